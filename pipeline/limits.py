@@ -1,0 +1,9 @@
+"""Sizes past which input is refused at once. docs/limits.md gives the reasons."""
+
+MAX_ENCODED_COLUMNS = 20_000
+MAX_CATEGORIES = 100  # one-hot columns for one feature; rarer values share the all-zeros code
+MAX_CLASSES = 1_000
+MAX_FITS = 1_000_000
+MAX_SPLITS = 100_000
+MAX_MODELS = 1_000
+MAX_EPOCHS = 1_000_000

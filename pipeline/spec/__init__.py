@@ -1,0 +1,1 @@
+"""Validated settings: flags, flow files and the Python API all become one of these objects."""

@@ -1,0 +1,224 @@
+"""Every setting, once. A field is a command-line flag, a flow-file key and a keyword of the Python API."""
+
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from cronsim import CronSim, CronSimError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from pipeline import limits
+from pipeline.spec.values import Grid, Listed, Overrides, as_text, byte_size, folded
+
+Task = Literal["regression", "classification"]
+Engine = Literal["auto", "compiled", "stacked", "keras"]
+Backend = Literal["tensorflow", "jax"]
+Names = Annotated[tuple[str, ...], Listed]
+Folded = BeforeValidator(folded)
+
+
+def _about(description: str, default: Any = None, **bounds: Any) -> Any:
+    return Field(default, description=description, **bounds)
+
+
+class Settings(BaseModel):
+    """The base of every group of settings: immutable, and strict about unknown names."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=False)
+
+    def given(self, *names: str) -> list[str]:
+        """Those of `names` that the user set, rather than left at their defaults."""
+        return [name for name in names if name in self.model_fields_set and getattr(self, name) is not None]
+
+
+def flag(name: str) -> str:
+    """The command-line spelling of a setting."""
+    return "--" + name.replace("_", "-")
+
+
+class Reading(Settings):
+    """Reading the table"""
+
+    data: Path | None = _about("The table: CSV, TSV, Parquet (a file or a folder) or Excel.")
+    encoding: str | None = _about("The text encoding of the table, if it is not UTF-8.")
+    separator: str | None = _about("The field separator, if the detected one is wrong.")
+    decimal: Literal[".", ","] | None = _about("The decimal mark, where the table leaves it ambiguous.")
+    date_format: str | None = _about("How dates are spelled, such as %d/%m/%Y, where that is ambiguous.")
+    skip_rows: int | None = _about("Lines above the header, if the detected number is wrong.", ge=0)
+    sheet: str | None = _about("The sheet of an Excel workbook.")
+
+
+class Columns(Settings):
+    """Columns"""
+
+    target: Names = _about("The column to predict. Repeat for several.", ())
+    feature: Names = _about("Use only these columns as features.", ())
+    drop: Names = _about("Leave these columns out.", ())
+    categorical: Names = _about("Treat these columns as categories.", ())
+    task: Annotated[Task | None, Folded] = _about("Default: classification for a text or boolean target.")
+    positive: Annotated[str | None, BeforeValidator(as_text)] = _about("The class that precision and recall are about.")
+    by: str | None = _about("Fit one model for each value of this column.")
+    group: str | None = _about("Keep rows that share this column's value on one side of every split.")
+    time: str | None = _about("Order rows by this column, and never test on the past.")
+
+
+class Splitting(Settings):
+    """Splits"""
+
+    splits: int = _about("The number of random splits.", 100, ge=1, le=limits.MAX_SPLITS)
+    test_size: float = _about("The share of rows that a random split tests on.", 0.2, gt=0, lt=1)
+    folds: int | None = _about("Use k-fold splits instead. With --time the default is 5.", ge=2, le=limits.MAX_SPLITS)
+    repeats: int = _about("Repeat the k-fold splits with new shuffles.", 1, ge=1, le=limits.MAX_SPLITS)
+    splits_file: Path | None = _about("A CSV 'split,row' of test rows; with a 'role' column, of both sides.")
+    gap: int = _about("With --time: distinct times to leave out between training and test rows.", 0, ge=0)
+
+
+class Modelling(Settings):
+    """Models and training"""
+
+    model: Names = _about("A built-in, file.py:function, file.keras or a chain A+B. NAME=M names it.", ("mlp",))
+    set: Overrides = _about("A parameter: STAGE.PARAM=VALUE, with a TOML value.", {})
+    epochs: int = _about("Passes over the training rows.", 100, ge=1, le=limits.MAX_EPOCHS)
+    batch_size: int = _about("Rows in each training step.", 32, ge=1)
+    patience: int | None = _about("Stop after this many epochs without progress, and keep the best weights.", ge=1)
+    validation_size: float | None = _about(
+        "The share of training rows held out for --patience and callbacks. Default: 0.1 when needed.", gt=0, lt=1
+    )
+    scale: bool = _about("Standardise numeric features.", True)
+    scale_target: bool = _about("Standardise the target for training. Scores stay in its own units.", False)
+    log_target: bool = _about("Train on log(1 + target). Scores stay in its own units.", False)
+    class_weight: Annotated[Literal["balanced"] | None, Folded] = _about("Weigh every class equally in training.")
+    metric: Annotated[str | None, Folded] = _about("The headline metric, by which models are compared.")
+    seed: int = _about("The seed of splits, starting weights and row order.", 0, ge=0)
+    engine: Annotated[Engine, Folded] = _about("How networks are trained. A named engine is never swapped.", "auto")
+    fit_timeout: float | None = _about("Fail any fit that takes longer than this many seconds.", gt=0)
+
+
+class Placement(Settings):
+    """Where it runs"""
+
+    backend: Annotated[Backend, Folded] = _about("The library under Keras.", "tensorflow")
+    gpus: Annotated[str, BeforeValidator(as_text), Folded] = _about("auto, none, or GPU numbers such as 0,2.", "auto")
+    workers_per_gpu: int = _about("Processes that share each GPU's memory budget.", 1, ge=1, le=64)
+    gpu_memory: Annotated[int | None, BeforeValidator(byte_size)] = _about(
+        "The budget on each GPU, such as 4GB. Default: 90% of what is free."
+    )
+    cpu_workers: int | None = _about("CPU processes. Default: one for each usable core.", ge=1, le=1024)
+    scheduler: str | None = _about("The address of an existing Dask scheduler to use.")
+    dashboard: Annotated[str, BeforeValidator(as_text)] = _about(
+        "Where the Dask dashboard listens, or 'none'. Default: a free port on loopback.", "127.0.0.1:0"
+    )
+
+    @field_validator("gpus")
+    @classmethod
+    def _gpu_list(cls, value: str) -> str:
+        value = value.replace(" ", "")
+        if not re.fullmatch(r"auto|none|\d+(,\d+)*", value):
+            raise ValueError("must be auto, none, or GPU numbers such as 0,2")
+        if len(set(value.split(","))) < len(value.split(",")):
+            raise ValueError("names a GPU twice; to share one between processes use --workers-per-gpu")
+        return value
+
+    @field_validator("dashboard")
+    @classmethod
+    def _dashboard_address(cls, value: str) -> str:
+        if value.lower() == "none":
+            return "none"
+        match = re.fullmatch(r"(?:([\w.-]*):)?(\d{1,5})", value)
+        if not match or int(match[2]) > 65535:
+            raise ValueError("must be HOST:PORT, a port, or none")
+        return f"{match[1] or '127.0.0.1'}:{match[2]}"
+
+    @property
+    def named_gpus(self) -> list[int] | None:
+        """The GPUs that the user insisted on, if any."""
+        return None if self.gpus in ("auto", "none") else [int(number) for number in self.gpus.split(",")]
+
+
+class Fitting(Placement, Modelling, Columns, Reading):
+    """What every flow that fits models has in common."""
+
+    @model_validator(mode="after")
+    def _one_role_each(self) -> Self:
+        if self.group and self.time:
+            raise ValueError("--group and --time are different ways to split. Choose one")
+        if self.group and self.group == self.by:
+            raise ValueError("--group and --by name the same column, which leaves nothing to split on. Choose one")
+        return self
+
+
+class Cv(Splitting, Fitting):
+    """Comparison and output"""
+
+    grid: Grid = _about("Try each value as a model of its own: STAGE.PARAM=[V1,V2].", {})
+    out: Path | None = _about("The run folder. Finished fits in it are reused. Default: a new one under runs/.")
+    fresh: bool = _about("Refit everything, even if the run folder has saved fits.", False)
+
+    @model_validator(mode="after")
+    def _one_way_to_split(self) -> Self:
+        random, folds = self.given("splits", "test_size"), self.given("folds", "repeats")
+        if self.splits_file and (other := random + folds + self.given("group", "time")):
+            raise ValueError(f"--splits-file fixes the splits, so {flag(other[0])} would do nothing. Remove one")
+        if self.time and (other := random + self.given("repeats")):
+            raise ValueError(f"--time makes expanding folds, so {flag(other[0])} would do nothing. Use --folds")
+        if random and folds:
+            raise ValueError(f"{flag(random[0])} asks for random splits and {flag(folds[0])} for k-fold. Choose one")
+        if self.repeats > 1 and not self.folds:
+            raise ValueError("--repeats needs --folds")
+        if self.gap and not self.time:
+            raise ValueError("--gap needs --time")
+        if (self.folds or 1) * self.repeats > limits.MAX_SPLITS:
+            raise ValueError(f"--folds times --repeats is over the limit of {limits.MAX_SPLITS:,} splits. Lower one")
+        return self
+
+
+class Train(Fitting):
+    """The store"""
+
+    store: Path = _about("The folder of model versions.", ...)
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if len(self.model) != 1:
+            raise ValueError("a store serves one model. Compare several with cv, then give the best as --model")
+        return self
+
+
+class Retrain(Train):
+    """Retraining"""
+
+    cron: str | None = _about("Keep running, and retrain on this schedule, such as '0 3 * * *'.")
+    trust_code: bool = _about("Run the code that the current version keeps, even if it is not your model's.", False)
+
+    @field_validator("cron")
+    @classmethod
+    def _schedule(cls, value: str | None) -> str | None:
+        try:
+            if value is not None:
+                next(CronSim(value, datetime.now()))
+        except (CronSimError, StopIteration) as error:
+            raise ValueError(f"is not a cron schedule ({error}). Write five fields, such as '0 3 * * *'") from None
+        return value
+
+
+class Predict(Placement, Reading):
+    """Prediction"""
+
+    store: Path = _about("The folder of model versions.", ...)
+    out: Path = _about("The file to write: .csv or .parquet.", ...)
+    version: int | None = _about("Predict with this version instead of the current one.", ge=1)
+    unknown: Annotated[Literal["error", "blank"], Folded] = _about("For rows of a group that has no model.", "error")
+    trust_code: bool = _about("Run the Python code that the version keeps.", False)
+
+
+class Doctor(Placement):
+    """What to check"""
+
+    model: Names = _about("Start the workers that this model would get.", ("mlp",))
+
+
+class Cluster(Doctor):
+    """The cluster"""
+
+    port: int = _about("The scheduler's port on loopback. Default: a free one.", 0, ge=0, le=65535)

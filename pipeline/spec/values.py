@@ -1,0 +1,74 @@
+"""How the spellings that people type become settings' values."""
+
+import tomllib
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, TypeAdapter, ValidationError
+
+
+def folded(value: Any) -> Any:
+    """Choices are not case-sensitive."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def as_text(value: Any) -> Any:
+    """TOML and Python write `0`, `true` and `[0, 2]` where a flag has text."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return value if value is None else str(value)
+
+
+def byte_size(value: Any) -> int | None:
+    if value is None:
+        return None
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(value))
+    except ValidationError:
+        size = 0
+    if size < 64 * 2**20:
+        raise ValueError("must be a size of at least 64MiB, with its unit, such as 4GB")
+    return size
+
+
+def _toml_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        # Shells eat quotes, so bare words are text, inside a list too.
+        if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
+            return [_toml_value(item.strip()) for item in text[1:-1].split(",")]
+        if not text or text.startswith(("[", "{")):
+            raise ValueError(f"has {text!r}, which is not a TOML value") from None
+        return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+
+
+def _parameters(value: Any) -> dict[str, Any]:
+    """`["mlp.hidden=[8]"]`, `{"mlp.hidden": [8]}` and `{"mlp": {"hidden": [8]}}` all give the second."""
+    found: dict[str, Any] = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, Mapping):
+            for key, inner in item.items():
+                nested = isinstance(inner, Mapping) and "." not in key
+                found |= {f"{key}.{name}": each for name, each in inner.items()} if nested else {key: inner}
+        else:
+            key, equals, text = str(item).partition("=")
+            if not equals:
+                raise ValueError("must be STAGE.PARAM=VALUE, such as ridge.alpha=0.5")
+            found[key.strip()] = _toml_value(text.strip())
+    for key in found:
+        if not all(key.partition(".")):
+            raise ValueError(f"has {key!r}, which must be STAGE.PARAM, such as ridge.alpha")
+    return found
+
+
+def _lists_only(grid: dict[str, Any]) -> dict[str, Any]:
+    for key, values in grid.items():
+        if not isinstance(values, list | tuple) or not values:
+            raise ValueError(f"needs a list of values for {key}, such as {key}=[0.1,1]")
+    return grid
+
+
+Listed = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
+Overrides = Annotated[dict[str, Any], BeforeValidator(_parameters)]
+Grid = Annotated[Overrides, AfterValidator(_lists_only)]
