@@ -1,0 +1,38 @@
+"""The plain records in which a finished fit travels from a worker to scores, folders and reports."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class Prediction:
+    """A model's answer for some rows, in the target's own units."""
+
+    values: np.ndarray  # regression: (rows, targets) floats; classification: (rows,) class codes
+    probabilities: np.ndarray | None = None  # (rows, classes), in the order of the schema's classes
+
+
+@dataclass
+class Curve:
+    """One network's loss after each epoch."""
+
+    loss: np.ndarray
+    validation_loss: np.ndarray | None = None
+
+
+@dataclass
+class FitResult:
+    """One model on one split of one group. Either `error` is empty or there is no prediction."""
+
+    model: str
+    split: int
+    by: str | None
+    key: str  # digest of everything that determines this fit; equal keys may be reused
+    n_train: int
+    test: np.ndarray  # positions in the dataset
+    prediction: Prediction | None = None
+    engine: str | None = None
+    error: str = ""
+    curves: dict[str, Curve] = field(default_factory=dict)  # by the name of the network's stage
+    reused: bool = False

@@ -1,0 +1,56 @@
+"""What a worker process knows about itself: its role, and how running out of GPU memory looks."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+Tag = Literal["PREP", "TRAIN", "ESTIMATE"]
+Device = Literal["CPU", "GPU"]
+
+# The role lives in the environment, so that a restarted worker has it before any library loads.
+ROLE_VARIABLE = "MANYFIT_ROLE"
+
+
+@dataclass(frozen=True)
+class Role:
+    """A worker's share of its machine. The defaults describe a process that manyfit did not start."""
+
+    name: str = "external"
+    threads: int | None = None
+    gpu: int | None = None  # as nvidia-smi numbers it
+    network_memory: int | None = None  # bytes of GPU memory for TensorFlow or JAX
+    estimator_memory: int | None = None  # bytes of GPU memory for RMM
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def current_role() -> Role:
+    return Role(**json.loads(os.environ.get(ROLE_VARIABLE, "{}")))
+
+
+_OUT_OF_MEMORY_TYPES = {"ResourceExhaustedError", "OutOfMemoryError"}
+_OUT_OF_MEMORY_WORDS = (
+    "resource_exhausted",
+    "out of memory",
+    "out_of_memory",
+    "cudaerrormemoryallocation",
+    "_status_alloc_failed",
+    # cuBLAS on a full card
+    "blas gemv launch failed",
+    "blas gemm launch failed",
+    "failed to create cublas handle",
+)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether any library ran out of memory. Goes by names, because the libraries may not be importable."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError)
+        or any(kind.__name__ in _OUT_OF_MEMORY_TYPES for kind in type(error).__mro__)
+        or any(words in str(error).lower() for words in _OUT_OF_MEMORY_WORDS)
+        or is_out_of_memory(error.__cause__)
+    )
