@@ -1,0 +1,1 @@
+"""What a model is: a chain of built-ins, users' functions and saved networks."""

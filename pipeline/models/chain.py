@@ -1,0 +1,153 @@
+"""From `--model`, `--set` and `--grid` to chains of stages. Runs in the driver, so it builds nothing."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pipeline import limits
+from pipeline.errors import InputError, nearest, no_such_file
+from pipeline.models import usercode
+from pipeline.models.estimators import ESTIMATORS
+from pipeline.seeds import digest
+
+NETWORKS = ("mlp", "autoencoder")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One link of a chain, in a form that travels without any machine-learning library."""
+
+    name: str
+    source: Literal["builtin", "file", "saved", "function", "object"]
+    params: Mapping[str, Any] = field(default_factory=dict)
+    code: usercode.Code | None = None  # file
+    payload: bytes = field(default=b"", repr=False)  # saved: the .keras file; function, object: its pickle
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.name, self.source, self.params, self.code and self.code.digest, self.payload)
+
+    @property
+    def uses_keras(self) -> bool:
+        """A guess, good enough to start importing Keras early."""
+        if self.source == "builtin":
+            return self.name in NETWORKS
+        if self.code:
+            return self.code.uses_keras
+        return self.source == "saved" or b"keras" in self.payload or b"tensorflow" in self.payload
+
+    def is_builtin(self, *names: str) -> bool:
+        return self.source == "builtin" and self.name in names
+
+
+@dataclass(frozen=True)
+class Chain:
+    name: str
+    stages: tuple[Stage, ...]
+    raw: bool = False  # takes the caller's X as it is, without our preprocessing
+    family: str | None = None  # the model whose grid point this is
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([stage.fingerprint for stage in self.stages], self.raw)
+
+    @property
+    def is_baseline(self) -> bool:
+        return len(self.stages) == 1 and self.stages[0].is_builtin("baseline")
+
+
+BASELINE = Chain("baseline", (Stage("baseline", "builtin"),))
+
+
+def parse_chain(text: str, folder: Path) -> Chain:
+    """`[NAME=]STAGE[+STAGE...]`, with files found from `folder`. A `+` or `=` in a folder's name is the path's."""
+    named = re.fullmatch(r"([^=/\\]+)=(.+)", text)
+    parts: list[str] = []
+    for piece in (named[2] if named else text).split("+"):
+        if parts and re.search(r"[/\\]", parts[-1]) and not re.search(r"(\.keras|\.py:\w+)\s*$", parts[-1]):
+            parts[-1] += "+" + piece
+        else:
+            parts.append(piece)
+    return Chain(named[1].strip() if named else text, tuple(_parse_stage(part.strip(), folder) for part in parts))
+
+
+def _parse_stage(text: str, folder: Path) -> Stage:
+    if text.lower() in (*NETWORKS, *ESTIMATORS):
+        return Stage(text.lower(), "builtin")
+    if text.endswith(".keras"):
+        return Stage(Path(text).stem, "saved", payload=_existing(folder, text).read_bytes())
+    if match := re.fullmatch(r"(.+\.py):(\w+)", text):
+        return Stage(match[2], "file", code=usercode.gather(_existing(folder, match[1])))
+    if text.rstrip(":").endswith(".py"):
+        raise InputError(f"Name the function that builds the model, as in {text.rstrip(':')}:build.")
+    raise InputError(
+        f"There is no built-in model {text!r}. {nearest(text, [*NETWORKS, *ESTIMATORS])} "
+        "Your own is written file.py:function."
+    )
+
+
+def _existing(folder: Path, text: str) -> Path:
+    path = folder / Path(text).expanduser()
+    if not path.is_file():
+        raise no_such_file(path)
+    return path
+
+
+def configure(chains: Sequence[Chain], overrides: Mapping[str, Any], grid: Mapping[str, Sequence[Any]]) -> list[Chain]:
+    """Apply the parameters, and make each point of the grid a chain of its own."""
+    stages = {stage.name for chain in chains for stage in chain.stages if stage.source != "saved"}
+    for key in (*overrides, *grid):
+        if (stage := key.partition(".")[0]) not in stages:
+            raise InputError(f"{key} is for the stage {stage!r}, which no model has. {nearest(stage, sorted(stages))}")
+        if key in overrides and key in grid:
+            raise InputError(f"{key} is given by both --set and --grid. Remove one.")
+    axes = [{key: grid[key] for key in _own(chain, grid)} for chain in chains]
+    if sum(math.prod(map(len, own.values())) for own in axes) > limits.MAX_MODELS:
+        raise InputError(f"That is more than the limit of {limits.MAX_MODELS:,} models. Use a smaller --grid.")
+    configured = [
+        _at_point(chain, overrides, dict(zip(own, values, strict=True)))
+        for chain, own in zip(chains, axes, strict=True)
+        for values in itertools.product(*own.values())
+    ]
+    _check(configured)
+    return configured
+
+
+def _own(chain: Chain, keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if any(key.partition(".")[0] == stage.name for stage in chain.stages)]
+
+
+def _at_point(chain: Chain, overrides: Mapping[str, Any], point: Mapping[str, Any]) -> Chain:
+    chosen = [(*key.split(".", 1), value) for key, value in {**overrides, **point}.items()]
+    stages = tuple(
+        replace(stage, params={param: value for owner, param, value in chosen if owner == stage.name})
+        for stage in chain.stages
+    )
+    if not point:
+        return replace(chain, stages=stages)
+    label = ", ".join(f"{key.partition('.')[2]}={value}" for key, value in point.items())
+    return replace(chain, stages=stages, name=f"{chain.name}[{label}]", family=chain.name)
+
+
+def _check(chains: Sequence[Chain]) -> None:
+    if not chains:
+        raise InputError("There is no model to fit. Give one with --model.")
+    seen = set()
+    for chain in chains:
+        if chain.name in seen:
+            raise InputError(f"Two models are called {chain.name!r}. Remove one, or name them: --model NAME=MODEL.")
+        seen.add(chain.name)
+        if chain.name == BASELINE.name and chain.fingerprint != BASELINE.fingerprint:
+            raise InputError("The name 'baseline' is kept for the constant model, as it is. Choose another name.")
+        if chain.stages[-1].is_builtin("autoencoder"):
+            raise InputError("An autoencoder predicts nothing by itself. Add an estimator, as in autoencoder+ridge.")
+        for stage in chain.stages[:-1]:
+            if stage.is_builtin(*ESTIMATORS):
+                raise InputError(
+                    f"{stage.name} can only end a chain, so {chain.name!r} cannot run. "
+                    "To compare models, give each its own --model."
+                )

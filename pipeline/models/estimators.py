@@ -1,0 +1,95 @@
+"""The built-in estimators: one table that poses the same problem to scikit-learn and to cuML.
+
+Parameters are named as scikit-learn names them. The driver reads this table, so it imports neither library.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from pipeline.errors import InputError, nearest
+from pipeline.spec.settings import Task
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One built-in. Class paths are the same under `sklearn` and `cuml`."""
+
+    regression: str | None
+    classification: str | None
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # given to both, where their own defaults differ
+    shared: tuple[str, ...] | None = None  # parameters that mean the same in cuML; None if it has no such model
+    several_targets: bool = True  # in scikit-learn; otherwise one copy is fitted for each target
+    several_targets_on_gpu: bool = False
+    scales_target: bool = False
+
+
+_DESCENT = ("alpha", "fit_intercept", "max_iter", "tol", "selection")
+_TREES = ("n_estimators", "max_depth", "max_features", "min_samples_leaf", "min_samples_split", "bootstrap")
+
+ESTIMATORS = {
+    "linear": Entry("linear_model.LinearRegression", None, shared=("fit_intercept",), several_targets_on_gpu=True),
+    "ridge": Entry("linear_model.Ridge", None, shared=("alpha", "fit_intercept"), several_targets_on_gpu=True),
+    "lasso": Entry("linear_model.Lasso", None, {"tol": 1e-4}, _DESCENT),
+    "elasticnet": Entry("linear_model.ElasticNet", None, {"tol": 1e-4}, (*_DESCENT, "l1_ratio")),
+    "logistic": Entry(
+        None, "linear_model.LogisticRegression", {"max_iter": 1000}, ("C", "fit_intercept", "max_iter", "tol")
+    ),
+    "forest": Entry("ensemble.RandomForestRegressor", "ensemble.RandomForestClassifier", {"max_depth": None}, _TREES),
+    "boosting": Entry(
+        "ensemble.HistGradientBoostingRegressor", "ensemble.HistGradientBoostingClassifier", several_targets=False
+    ),
+    "svm": Entry(
+        "svm.SVR",
+        "svm.SVC",
+        shared=("C", "kernel", "degree", "gamma", "coef0", "tol", "epsilon"),
+        several_targets=False,
+        scales_target=True,  # its epsilon and C assume a target near unit scale
+    ),
+    "knn": Entry(
+        "neighbors.KNeighborsRegressor",
+        "neighbors.KNeighborsClassifier",
+        shared=("n_neighbors", "weights", "p"),
+        several_targets_on_gpu=True,
+    ),
+    "baseline": Entry("dummy.DummyRegressor", "dummy.DummyClassifier"),
+}
+
+
+def class_path(name: str, task: Task) -> str:
+    if path := getattr(ESTIMATORS[name], task):
+        return path
+    fitting = [other for other, entry in ESTIMATORS.items() if getattr(entry, task)]
+    raise InputError(f"The model {name!r} cannot do {task}. Use mlp, {', '.join(fitting)}, or change --task.")
+
+
+def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: int) -> str:
+    """Why cuML cannot stand in for scikit-learn here, or nothing if it can."""
+    entry = ESTIMATORS[name]
+    if entry.shared is None:
+        return "cuML has no such model"
+    if unshared := [key for key in params if key not in (*entry.shared, "class_weight", "random_state")]:
+        return f"cuML has no equivalent of its parameter {unshared[0]!r}; leave that out to use the GPU"
+    if task == "regression" and n_outputs > 1 and not entry.several_targets_on_gpu:
+        return "cuML's version takes one target"
+    if name == "svm" and task == "classification" and n_outputs > 2:
+        return "cuML's version cannot be converted to scikit-learn's with more than two classes"
+    return ""
+
+
+def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: int, *, seed: int, gpu: bool) -> Any:
+    entry = ESTIMATORS[name]
+    module, _, class_name = class_path(name, task).partition(".")
+    kind = getattr(import_module(f"{'cuml' if gpu else 'sklearn'}.{module}"), class_name)
+    accepted = kind().get_params()
+    chosen = {**entry.defaults, **params}
+    if gpu and "random_state" not in accepted:
+        chosen.pop("random_state", None)
+    if unknown := [key for key in chosen if key not in accepted]:
+        raise InputError(f"{name} has no parameter {unknown[0]!r}. {nearest(unknown[0], accepted)}")
+    extra = {"random_state": seed, "output_type": "numpy"}
+    estimator = kind(**{key: value for key, value in extra.items() if key in accepted} | chosen)
+    if task == "regression" and n_outputs > 1 and not entry.several_targets:
+        return import_module("sklearn.multioutput").MultiOutputRegressor(estimator)
+    return estimator

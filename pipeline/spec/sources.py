@@ -1,0 +1,84 @@
+"""Flags, a flow file or keywords in; one validated settings object, or one message about every mistake, out."""
+
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from pipeline.errors import InputError, nearest, no_such_file
+from pipeline.spec.settings import Cv, Predict, Retrain, Settings, flag
+
+S = TypeVar("S", bound=Settings)
+
+_FLOW_KEYS = {name for kind in (Cv, Retrain, Predict) for name in kind.model_fields}
+_PATH_KEYS = ("data", "out", "store", "splits_file")
+_WAYS_TO_SPLIT = ({"splits", "test_size"}, {"folds", "repeats"}, {"splits_file"})
+
+
+def validate(kind: type[S], values: Mapping[str, Any]) -> S:
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(kind, problem) for problem in error.errors())
+        raise InputError("\n".join(problems)) from None
+
+
+def _explain(kind: type[Settings], problem: Any) -> str:
+    text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not problem["loc"]:
+        return f"{text[0].upper()}{text[1:]}."
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return f"There is no setting {name!r}. {nearest(name, kind.model_fields)}"
+    if problem["type"] == "missing":
+        return f"{flag(name)} is required. {kind.model_fields[name].description}"
+    return f"{flag(name)} {text} (it is {problem['input']!r})."
+
+
+def from_command_line(kind: type[S], flags: Mapping[str, Any], notify: Callable[[str], None]) -> tuple[S, Path]:
+    """The settings, and the folder that their models' paths are relative to. Flags override a flow file."""
+    source = Path(flags.get("data", ""))
+    if source.suffix.lower() != ".toml":
+        return validate(kind, flags), Path()
+    values = read_flow_file(source)
+    if unused := [key for key in values if key not in kind.model_fields]:
+        notify(f"{source.name}: not used by this command: {', '.join(unused)}.")
+    if chosen := [way for way in _WAYS_TO_SPLIT if way & set(flags)]:
+        unused += [key for way in _WAYS_TO_SPLIT if way not in chosen for key in way]
+    merged = {key: value for key, value in values.items() if key not in unused}
+    for key, value in flags.items():
+        if key in ("set", "grid") and key in merged:
+            merged[key] = [*_listed(merged[key]), *value]
+        elif key != "data":
+            merged[key] = value
+    return validate(kind, merged), Path() if "model" in flags else source.parent
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def read_flow_file(path: Path) -> dict[str, Any]:
+    """Its keys as the settings spell them, and its paths relative to the file."""
+    if not path.is_file():
+        raise no_such_file(path)
+    try:
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{path} is not UTF-8 TOML: {error}. Text needs quotes, and a Windows path single quotes."
+        ) from None
+    values: dict[str, Any] = {}
+    for key, value in written.items():
+        name = key.lower().replace("-", "_")
+        if name.removeprefix("no_") in _FLOW_KEYS and name.startswith("no_") and isinstance(value, bool):
+            name, value = name.removeprefix("no_"), not value
+        if name not in _FLOW_KEYS:
+            raise InputError(f"{path} has an unknown key {key!r}. {nearest(name, sorted(_FLOW_KEYS))}")
+        if name in values:
+            raise InputError(f"{path} sets {name!r} twice. Remove one.")
+        is_path = name in _PATH_KEYS and isinstance(value, str)
+        values[name] = path.parent / Path(value).expanduser() if is_path else value
+    return values
