@@ -1,0 +1,97 @@
+"""The bridge between the driver's thread and the Dask client's event loop."""
+
+import asyncio
+import concurrent.futures
+import queue
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from distributed import Client
+
+from pipeline.cluster import worker
+from pipeline.cluster.dispatch import Dispatcher
+from pipeline.cluster.hosting import Host
+from pipeline.cluster.pool import Pool, incompatible
+from pipeline.errors import InputError, RunError
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 5
+HEALTH_CHECK_SECONDS = 0.25
+
+
+def connect(address: str) -> Client:
+    """A client for someone else's scheduler, with TLS as Dask's configuration has it."""
+    try:
+        return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
+        raise InputError(
+            f"Cannot reach a Dask scheduler at {address}: {str(error).rstrip('.')}. "
+            "Check --scheduler, and for tls:// the certificates in Dask's configuration."
+        ) from None
+
+
+class Connection:
+    def __init__(self, client: Client, host: Host | None) -> None:
+        self.client = client
+        self._host = host
+        self._loop = client.loop.asyncio_loop
+        self.pool = Pool(client, host.request.prefix if host else "")
+        self.dispatcher = Dispatcher(self.pool)
+
+    async def open(self) -> None:
+        if self._host is None or self._host.request.join:
+            await self._check_scheduler()
+        await self.pool.assemble(self._host.greeting["workers"] if self._host else ())
+        self.pool.spawn(self.pool.keep_watch())
+
+    def close(self) -> None:
+        if not self._loop.is_closed() and self._loop.is_running():
+            with suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(self.pool.close(), self._loop).result(timeout=2)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        async def tracked() -> T:
+            return await self.pool.spawn(work)
+
+        try:
+            self.check()
+        except Exception:
+            work.close()
+            raise
+        return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
+
+    def finish(self, work: Coroutine[Any, Any, T]) -> T:
+        done: queue.SimpleQueue[concurrent.futures.Future[T]] = queue.SimpleQueue()
+        future = self.start(work)
+        future.add_done_callback(done.put)
+        try:
+            return self.take(done).result()
+        finally:
+            future.cancel()
+
+    def take(self, arrivals: queue.SimpleQueue[T]) -> T:
+        """The next arrival, for as long as the cluster is there to send one."""
+        while True:
+            with suppress(queue.Empty):
+                arrival = arrivals.get(timeout=HEALTH_CHECK_SECONDS)
+                self.check()  # the end of the cluster first looks like the loss of a worker
+                return arrival
+            self.check()
+
+    def check(self) -> None:
+        if self._host and not self._host.alive:
+            raise self._host.failure("The process that holds the workers has died.")
+        if self.client.status != "running":
+            raise RunError("The connection to the Dask scheduler was lost. Check the scheduler, then run again.")
+        if self.pool.failure:
+            raise self.pool.failure
+
+    async def _check_scheduler(self) -> None:
+        try:
+            version = await self.client.run_on_scheduler(worker.version)
+        except Exception as error:
+            raise incompatible("The scheduler", repr(error)) from None
+        if conflict := worker.version_conflict(version):
+            raise incompatible("The scheduler", conflict)

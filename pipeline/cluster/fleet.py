@@ -1,0 +1,159 @@
+"""The scheduler and nannies inside the host process."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import dask
+import dask.system
+import psutil
+from distributed import LocalCluster, Nanny, Scheduler
+from distributed.system import MEMORY_LIMIT
+
+from pipeline.cluster.devices import survey
+from pipeline.cluster.plan import Request, Seat, plan_cpus, plan_gpus, thread_environment
+from pipeline.cluster.startup import Startup
+from pipeline.cluster.work import Library
+from pipeline.runtime import Tag
+
+DASK_SETTINGS = {
+    "distributed.scheduler.allowed-failures": 0,  # the driver decides what is retried
+    "distributed.scheduler.work-stealing": False,  # and where it runs
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.scheduler.worker-ttl": None,  # a fit may hold the GIL for hours
+    "distributed.scheduler.idle-timeout": None,
+    "distributed.deploy.lost-worker-timeout": "365 days",  # a slow restart must not lose the worker for good
+    "distributed.worker.daemon": False,  # daemons cannot have children, which joblib and data loaders start
+    "distributed.worker.multiprocessing-method": "spawn",
+    "distributed.worker.lifetime.duration": None,
+    "distributed.worker.profile.enabled": False,  # it takes the GIL 100 times a second
+    "distributed.worker.http.routes": [],
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,  # it makes every large array a system call
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.tick.limit": "1h",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
+DASHBOARD_ROUTES = [f"distributed.http.{name}" for name in ("scheduler.info", "scheduler.json", "health", "statics")]
+
+
+class Fleet:
+    """Starts the CPU pool at once, and GPU workers when the driver knows which stages want them."""
+
+    def __init__(self, request: Request, folder: Path) -> None:
+        self.request = request
+        routes = DASHBOARD_ROUTES if request.dashboard else []
+        dask.config.set(
+            DASK_SETTINGS | {"temporary-directory": str(folder), "distributed.scheduler.http.routes": routes}
+        )
+        memory = min(MEMORY_LIMIT, psutil.virtual_memory().available)
+        self.cpu_seats = plan_cpus(request, dask.system.CPU_COUNT, memory)
+        self.threads = self.cpu_seats[0].role.threads or 1
+        os.environ.update(thread_environment(self.threads))  # a nanny's `env` comes too late for BLAS
+        self.gpus, self.no_gpu_reason = survey() if request.use_gpus else ([], "")
+        self.gpu_plan: tuple[list[Seat], list[str]] = [], []
+        self.cluster = self._start()
+
+    def greeting(self) -> dict[str, Any]:
+        shown = self.request.dashboard and not self.request.join
+        return {
+            "address": self.cluster.scheduler_address,
+            "dashboard": self.cluster.dashboard_link if shown else None,
+            "workers": [seat.role.name for seat in self.cpu_seats],
+        }
+
+    def add_gpus(self, tags: Collection[Tag]) -> dict[str, Any]:
+        """Start the GPU workers for these stages, unless an earlier call has divided the GPUs already."""
+        if self.no_gpu_reason:
+            return {"workers": [], "skipped": [self.no_gpu_reason]}
+        if not self.gpu_plan[0]:
+            self.gpu_plan = plan_gpus(self.request, self.gpus, tags, self.threads)
+            if self.gpu_plan[0]:
+                self.cluster.add([(seat, self._options(seat)) for seat in self.gpu_plan[0]])
+        seats, skipped = self.gpu_plan
+        return {"workers": [seat.role.name for seat in seats], "skipped": skipped}
+
+    def _options(self, seat: Seat) -> dict[str, Any]:
+        # A GPU worker imports its libraries in its proofs, which set their memory caps first.
+        libraries: Sequence[Library] = () if seat.gpu else self.request.preload
+        return {
+            "name": seat.role.name,
+            "nthreads": 1,
+            "resources": seat.resources,
+            "env": seat.environment,
+            "memory_limit": 0,  # a paused worker would wait for ever, since its memory is not Dask's to spill
+            "plugins": [Startup(libraries, self.request.backend)],
+        }
+
+    def _start(self) -> Any:
+        workers = [(seat, self._options(seat)) for seat in self.cpu_seats]
+        if self.request.join:
+            return _Joined(self.request.join, workers)
+        options = {
+            "host": "127.0.0.1",
+            "scheduler_port": self.request.port,
+            "dashboard_address": self.request.dashboard or "127.0.0.1:0",
+            "scheduler_kwargs": {"dashboard": False},
+            "threads_per_worker": 1,
+            "memory_limit": 0,
+        }
+        cluster = self._cuda_cluster(workers, options) or _CpuCluster(workers, options)
+        if self.request.dashboard:
+            cluster.scheduler.http_application.add_application(_DashboardOnDemand(cluster.scheduler))
+        return cluster
+
+    def _cuda_cluster(self, workers: list[tuple[Seat, dict[str, Any]]], options: dict[str, Any]) -> Any:
+        usable = [gpu for gpu in self.gpus if gpu.usable]
+        if not usable:
+            return None
+        try:
+            from pipeline.cluster.cuda_cluster import IsolatedCudaCluster
+        except Exception as error:  # a broken CUDA installation fails in many ways
+            self.no_gpu_reason = f"dask-cuda cannot be imported ({error}). Install it with `pip install 'manyfit[gpu]'`"
+            return None
+        return IsolatedCudaCluster(usable, workers, options)
+
+
+class _CpuCluster(LocalCluster):
+    def __init__(self, workers: list[tuple[Seat, dict[str, Any]]], options: dict[str, Any]) -> None:
+        super().__init__(n_workers=0, processes=True, **options)
+        for seat, own in workers:
+            self.worker_spec[seat.role.name] = {"cls": Nanny, "options": self.new_spec["options"] | own}
+        self.sync(self.__await_workers)
+
+    async def __await_workers(self) -> None:
+        await self
+
+
+class _Joined:
+    """Nannies for a scheduler that runs elsewhere."""
+
+    def __init__(self, address: str, workers: list[tuple[Seat, dict[str, Any]]]) -> None:
+        self.scheduler_address = address
+        self._nannies: list[Nanny] = []
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.add(workers)
+
+    def add(self, workers: list[tuple[Seat, dict[str, Any]]]) -> None:
+        async def start() -> None:
+            self._nannies += await asyncio.gather(*(Nanny(self.scheduler_address, **own) for _, own in workers))
+
+        asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+
+
+class _DashboardOnDemand:
+    """Builds the dashboard when someone first opens it, which keeps Bokeh's import out of every run's start."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def find_handler(self, request: Any, **kwargs: Any) -> Any:
+        from distributed.dashboard.scheduler import connect
+
+        application = self._scheduler.http_application
+        application.applications.remove(self)
+        connect(application, self._scheduler.http_server, self._scheduler, prefix="/")
+        return application.find_handler(request, **kwargs)

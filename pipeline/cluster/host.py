@@ -1,0 +1,78 @@
+"""The process that holds the scheduler and the nannies: `python -m pipeline.cluster.host FOLDER REQUEST`.
+
+It answers JSON lines. A blank line or the end of its input stops it and every worker, so they never outlive a driver.
+Every worker imports this module as its `__main__`, which is why a user's script needs no main guard.
+"""
+
+import json
+import multiprocessing
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NoReturn
+
+import psutil
+
+
+def main(folder: Path, request: str) -> None:
+    # Only the driver may read our replies, so whatever else is printed joins the log.
+    commands, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    pending: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(commands, pending, folder)).start()
+    try:
+        from pipeline.cluster.fleet import Fleet
+        from pipeline.cluster.plan import Request
+
+        fleet = Fleet(Request(**json.loads(request)), folder)
+        replies.write(json.dumps(fleet.greeting()) + "\n")
+        while True:
+            replies.write(json.dumps(fleet.add_gpus(**json.loads(pending.get()))) + "\n")
+    except Exception:
+        traceback.print_exc()
+        replies.close()  # the driver now quotes the log, and stops us
+
+
+def _listen(commands: IO[str], pending: queue.SimpleQueue[str], folder: Path) -> None:
+    while line := commands.readline().strip():
+        pending.put(line)
+    _stop(folder)
+
+
+def _stop(folder: Path) -> NoReturn:
+    """Kill the workers: they hold nothing worth saving, and a graceful close takes seconds or hangs."""
+    try:
+        doomed: list[psutil.Process] = []
+        for child in multiprocessing.active_children():
+            with suppress(psutil.Error):
+                worker = psutil.Process(child.pid)
+                doomed += [worker, *worker.children(recursive=True)]
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs([process for process in doomed if _is_our_child(process)], timeout=2)
+        shutil.rmtree(folder, ignore_errors=True)
+        if sys.platform != "win32" and os.getpgrp() == os.getpid():
+            # This reaches orphans of crashed workers. multiprocessing's resource tracker ignores it, and so
+            # lives just long enough to remove the nannies' semaphores.
+            os.killpg(0, signal.SIGTERM)
+    finally:
+        os._exit(0)
+
+
+def _is_our_child(process: psutil.Process) -> bool:
+    try:
+        return process.ppid() == os.getpid()
+    except psutil.Error:
+        return False
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
