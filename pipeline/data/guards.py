@@ -1,0 +1,90 @@
+"""Signs that a score will be better than the model is."""
+
+import re
+
+import numpy as np
+
+from pipeline.data.dataset import Dataset
+from pipeline.data.wording import Warn, counted
+
+_ID_WORD = re.compile(r"(?:^|[\W_])(?:id|uid|uuid|guid)[\W_]*$|^id[\W_]", re.IGNORECASE)
+_ID_NAME = re.compile(
+    r"unnamed: \d+|__index_level_\d+__|index|idx|key|#|no\.?|nr\.?|row[ _]?(?:n[ou]\w*|names?)?", re.I
+)
+_SAMPLE_ROWS = 5_000
+
+
+def is_named_like_an_id(name: str) -> bool:
+    return bool(_ID_WORD.search(name) or _ID_NAME.fullmatch(name) or re.search("[a-z]I[dD]$", name))
+
+
+def numbers_its_rows(name: str, values: np.ndarray, rows: np.ndarray) -> str | None:
+    """Why whole numbers are a row's name rather than a measurement of it, if they are."""
+    present = ~np.isnan(values)
+    values, rows = values[present], rows[present]
+    if len(values) < max(10, 0.9 * len(present)) or (values != np.round(values)).any():
+        return None
+    steps = np.diff(values) / np.diff(rows)
+    if steps[0] and (steps == steps[0]).all():
+        return "row counter"
+    distinct = len(np.unique(values))
+    if distinct == len(values):
+        span = np.ptp(values) + 1
+        # Thirty measurements that are all different do not crowd into sixty whole numbers by chance.
+        if span == len(values) or (span <= 2 * len(values) and (len(values) >= 30 or always_moves_one_way(values))):
+            return "row counter"
+    return "identifier" if distinct > 0.9 * len(values) and is_named_like_an_id(name) else None
+
+
+def always_moves_one_way(values: np.ndarray) -> bool:
+    steps = np.diff(values)
+    return bool((steps > 0).all() or (steps < 0).all())
+
+
+def warn_of_copies(dataset: Dataset, warn: Warn) -> None:
+    """Name each feature that all but determines the target by itself."""
+    schema = dataset.schema
+    sample = np.random.default_rng(0).permutation(len(dataset))[:_SAMPLE_ROWS]  # shuffled, so ties have no order
+    features, y = dataset.features.take(sample), dataset.y[sample]
+    targets = [y] if schema.classes else list(y.T)
+    numbers, codes = iter(features.numbers.T), iter(features.codes.T)
+    for column in schema.features:
+        parts = [next(codes)] if column.kind == "category" else [next(numbers) for _ in column.number_names]
+        for name, target in zip(schema.targets[:20], targets, strict=False):
+            if _determines(parts[0], target):
+                warn(
+                    f"Column {column.name!r} nearly copies the target {name!r}: alone, it predicts it almost "
+                    "perfectly. If it is not known at prediction time, the scores are too good; use --drop."
+                )
+
+
+def _determines(feature: np.ndarray, target: np.ndarray) -> bool:
+    """Sort the rows by the feature, and see whether neighbours differ far less than any two rows do."""
+    known = ~np.isnan(feature)
+    feature, target = feature[known], target[known]
+    if len(target) < 20 or np.ptp(target) == 0 or np.ptp(feature) == 0:
+        return False
+    target = target[order := np.argsort(feature, kind="stable")]
+    if target.dtype.kind != "f":
+        counts = np.bincount(target)
+        by_chance = len(target) - (counts**2).sum() / len(target)
+        unavoidable = np.count_nonzero(counts) - 1
+        return bool(by_chance >= 8 + unavoidable and np.count_nonzero(np.diff(target)) - unavoidable < 0.15 * by_chance)
+    if feature.dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            if abs(np.corrcoef(feature[order], target)[0, 1]) > 0.98:
+                return True
+    ranks = np.searchsorted(np.sort(target), target)
+    return bool(np.mean(np.diff(ranks) ** 2.0) < 0.04 * 2 * ranks.var())
+
+
+def warn_of_imbalance(dataset: Dataset, warn: Warn) -> None:
+    classes = dataset.schema.classes
+    counts = np.bincount(dataset.y, minlength=len(classes))
+    if counts.min() < 0.2 * counts.max():
+        warn(
+            f"The classes are imbalanced: {classes[counts.argmin()]!r} has {counted(counts.min(), 'row')} of "
+            f"{len(dataset):,}. Always answering {classes[counts.argmax()]!r} has accuracy "
+            f"{counts.max() / len(dataset):.2f}, so judge by recall or balanced accuracy; --class-weight balanced "
+            "may raise them."
+        )

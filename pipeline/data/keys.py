@@ -1,0 +1,52 @@
+"""The columns that sort rows rather than describe them: --by, --group and --time."""
+
+import re
+
+import numpy as np
+
+from pipeline.data.cells import Cells
+from pipeline.data.kinds import Interpreter
+from pipeline.data.labels import Labels, in_order, read_labels
+from pipeline.data.schema import GAP
+from pipeline.data.wording import Warn, counted
+from pipeline.errors import InputError
+
+
+def members_of(labels: Labels, rows: np.ndarray) -> dict[str | None, np.ndarray]:
+    """For each value, its positions among the kept `rows`."""
+    values = in_order(name for name in labels.names if name != GAP)
+    codes = labels.coded(values)[rows]
+    ends = np.cumsum(np.bincount(codes, minlength=len(values)))
+    return dict(zip(values, np.split(np.argsort(codes, kind="stable"), ends[:-1]), strict=True))
+
+
+def group_codes(cells: Cells, warn: Warn) -> np.ndarray:
+    labels = read_labels(cells)
+    if gaps := labels.counts.get(GAP):
+        warn(f"The --group column {cells.name!r} is empty in {counted(gaps, 'row')}, which are kept as one group.")
+    return labels.coded(in_order(labels.names))
+
+
+def time_ranks(cells: Cells, interpreter: Interpreter) -> np.ndarray:
+    """Dense ranks: only the order is used, and equal times share a rank."""
+    parsed = interpreter.parse(cells, "Mend the cell: --time needs numbers or dates.", codes=False)
+    values = parsed.values if parsed.kind != "category" else _period_ranks(cells)
+    if (gaps := ~np.isfinite(values)).any():
+        raise InputError(
+            f"The --time column {cells.name!r} has no value in {counted(int(gaps.sum()), 'row')}, first in data row "
+            f"{cells.rows[gaps][0] + 1}. Fill or remove them: a row without a time cannot be put in order."
+        )
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _period_ranks(cells: Cells) -> np.ndarray:
+    """Periods that start with their year, such as 2024Q1 or 2024-W05, sort as text if all have one shape."""
+    texts = cells.distinct[0].to_pylist()
+    shapes = np.array([re.sub(r"\d", "0", text) for text in texts])
+    first = shapes[np.argmax(~cells.missing)]
+    if (odd := ((shapes != first) | (not re.fullmatch(r"0000\D{1,2}0{1,3}", first))) & ~cells.missing).any():
+        raise InputError(
+            f"{cells.where(odd)}, which --time cannot put in order. It needs numbers or dates; "
+            "give an unusual form of date with --date-format."
+        )
+    return np.where(cells.missing, np.nan, np.unique(texts, return_inverse=True)[1])[cells.distinct[1]]

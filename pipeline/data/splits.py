@@ -1,0 +1,238 @@
+"""Plans of training and test rows. A split is made when it is asked for, so a plan's size is not its count."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import numpy as np
+
+from pipeline import limits
+from pipeline.data import splitters
+from pipeline.data.dataset import Dataset
+from pipeline.data.wording import Warn, counted, listed
+from pipeline.errors import InputError
+from pipeline.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from pipeline.spec.settings import Cv
+
+Kind = Literal["random", "kfold", "file", "grouped", "time", "custom"]
+Sides = tuple[np.ndarray, np.ndarray]
+
+MIN_TRAINING_ROWS = 5
+_TIME_FOLDS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    index: int
+    by: str | None
+    train: np.ndarray  # positions in the dataset
+    test: np.ndarray
+
+
+class _Rule(Protocol):
+    def cut(self, rows: np.ndarray, by: str | None, index: int) -> Sides: ...
+
+    def obstacle(self, rows: np.ndarray) -> str | None:
+        """Why these rows cannot be given every split, if they cannot."""
+
+
+class Splits:
+    """The same numbered splits for each usable group."""
+
+    def __init__(self, dataset: Dataset, kind: Kind, indices: Sequence[int], rule: _Rule) -> None:
+        self.kind, self.indices, self.count = kind, indices, len(indices)
+        self._members, self._rule = dataset.members, rule
+        self.groups, self.skipped = _usable_groups(dataset, rule.obstacle)
+
+    def get(self, by: str | None, index: int) -> Split:
+        """The split depends on the seed, `by`, `index` and that group's own rows, and on nothing else."""
+        return Split(index, by, *self._rule.cut(self._members[by], by, index))
+
+
+def plan_splits(dataset: Dataset, settings: "Cv", warn: Warn) -> Splits:
+    """Groups that are too small are in `skipped`, for the caller to list."""
+    if settings.splits_file:
+        from pipeline.data.splits_file import read_splits_file  # it needs pandas, which workers may not
+
+        splits = _listed_splits(dataset, "file", read_splits_file(settings.splits_file, warn))
+    elif dataset.times is not None:
+        folds = settings.folds or _TIME_FOLDS
+        splits = Splits(dataset, "time", range(folds), _Expanding(dataset.times, folds, settings.gap))
+    else:
+        kind: Kind = "grouped" if dataset.groups is not None else "kfold" if settings.folds else "random"
+        count = settings.folds * settings.repeats if settings.folds else settings.splits
+        splits = Splits(
+            dataset, kind, range(count), _Shuffled(dataset, settings.folds, settings.test_size, settings.seed)
+        )
+    if classes := dataset.schema.classes:
+        enough = settings.folds or 1 / settings.test_size
+        counts = np.bincount(dataset.y, minlength=len(classes))
+        if rare := [name for name, count in zip(classes, counts, strict=True) if count < enough]:
+            warn(
+                f"Too few rows to appear on both sides of every split: class {listed(rare)}. Scores for "
+                "a rare class are unreliable; add rows, or merge it with another."
+            )
+    return splits
+
+
+def given_splits(dataset: Dataset, pairs: Iterable[tuple[Any, Any]], kind: Kind = "custom") -> Splits:
+    """Splits from a scikit-learn splitter: rows of the input, in the order given."""
+    sides: dict[int, tuple[np.ndarray | None, np.ndarray]] = {}
+    for index, (train, test) in enumerate(pairs):
+        if index == limits.MAX_SPLITS:
+            raise InputError(f"The splitter gives more than {limits.MAX_SPLITS:,} splits, the limit. Ask for fewer.")
+        sides[index] = np.asarray(train), np.asarray(test)
+    return _listed_splits(dataset, kind, sides)
+
+
+def hold_out(dataset: Dataset, rows: np.ndarray, share: float, seed: int) -> Sides:
+    """(kept, held), cut from `rows` by the rule that keeps test rows honest."""
+    held = np.zeros(len(rows), bool)
+    if len(rows) > 1 and dataset.times is not None:
+        held = splitters.latest(dataset.times[rows], share)
+    elif len(rows) > 1:
+        units, strata = splitters.units_of(dataset, rows)
+        held = splitters.drawn(strata, min(splitters.share_of(len(strata), share), len(strata) - 1), seed)[units]
+    if not held.any():
+        unit = "time" if dataset.times is not None else "row" if dataset.groups is None else "group"
+        raise InputError(f"Training has one {unit}, so none can be held out for validation. Remove --patience.")
+    return rows[~held], rows[held]
+
+
+def trainable_groups(dataset: Dataset) -> tuple[list[str | None], dict[str, str]]:
+    """The groups that can be fitted on all their rows, and why each other cannot. There is at least one."""
+    return _usable_groups(dataset, lambda rows: None)
+
+
+def _usable_groups(
+    dataset: Dataset, obstacle: Callable[[np.ndarray], str | None]
+) -> tuple[list[str | None], dict[str, str]]:
+    def reason(rows: np.ndarray) -> str | None:
+        if not len(rows):
+            return "no rows with a target"
+        if len(rows) < MIN_TRAINING_ROWS:
+            return f"too few rows: {len(rows)}, where training needs {MIN_TRAINING_ROWS}"
+        if dataset.schema.classes and np.ptp(dataset.y[rows]) == 0:
+            return f"only one class, {dataset.schema.classes[dataset.y[rows[0]]]!r}"
+        return obstacle(rows)
+
+    reasons = {by: reason(rows) for by, rows in dataset.members.items()}
+    if all(reasons.values()):
+        by = max(reasons, key=lambda by: len(dataset.members[by]))
+        if by is None:
+            raise InputError(f"The table cannot be used: {reasons[by]}. Add rows, or change the splits.")
+        raise InputError(f"No --by group can be used. The largest, {by!r}: {reasons[by]}. Use a coarser column.")
+    return [by for by, why in reasons.items() if not why], {str(by): why for by, why in reasons.items() if why}
+
+
+def _too_few(training_rows: int) -> str | None:
+    if training_rows >= MIN_TRAINING_ROWS:
+        return None
+    return f"too few rows: a split may train on {training_rows}, where training needs {MIN_TRAINING_ROWS}"
+
+
+@dataclass(frozen=True, eq=False)
+class _Shuffled:
+    """Random splits or k-fold, of rows or of whole groups."""
+
+    dataset: Dataset
+    folds: int | None
+    test_size: float
+    seed: int
+
+    def cut(self, rows: np.ndarray, by: str | None, index: int) -> Sides:
+        units, strata = splitters.units_of(self.dataset, rows)
+        if self.folds:
+            repeat, fold = divmod(index, self.folds)
+            test = splitters.dealt(strata, self.folds, fold, derive_seed(self.seed, "folds", by, repeat))
+        else:
+            count = splitters.share_of(len(strata), self.test_size)
+            test = splitters.drawn(strata, count, derive_seed(self.seed, "split", by, index))
+        return rows[~test[units]], rows[test[units]]
+
+    def obstacle(self, rows: np.ndarray) -> str | None:
+        sizes = np.sort(np.bincount(splitters.units_of(self.dataset, rows)[0]))
+        if len(sizes) < (needed := self.folds or 2):
+            unit = "row" if self.dataset.groups is None else "--group value"
+            return f"too few {unit}s: {len(sizes)}, where {'--folds' if self.folds else 'a split'} needs {needed}"
+        tested = splitters.share_of(len(sizes), 1 / self.folds if self.folds else self.test_size)
+        return _too_few(int(sizes[:-tested].sum()))
+
+
+@dataclass(frozen=True, eq=False)
+class _Expanding:
+    times: np.ndarray
+    folds: int
+    gap: int
+
+    def cut(self, rows: np.ndarray, by: str | None, index: int) -> Sides:
+        train, test = splitters.expanding(self.times[rows], self.folds, index, self.gap)
+        return rows[train], rows[test]
+
+    def obstacle(self, rows: np.ndarray) -> str | None:
+        if (distinct := len(np.unique(self.times[rows]))) <= self.folds:
+            return f"{counted(distinct, 'distinct time')}, where --folds {self.folds} needs {self.folds + 1}"
+        reason = _too_few(len(self.cut(rows, None, 0)[0]))
+        return reason and f"{reason} (with --folds {self.folds} and --gap {self.gap})"
+
+
+@dataclass(frozen=True, eq=False)
+class _Listed:
+    """Positions that the user chose. Training rows of None are all those not tested."""
+
+    sides: dict[int, tuple[np.ndarray | None, np.ndarray]]
+    grouped: bool  # then the positions are sorted, and each group takes its own
+
+    def cut(self, rows: np.ndarray, by: str | None, index: int) -> Sides:
+        train, test = self.sides[index]
+        if not self.grouped:
+            return np.delete(rows, test) if train is None else train, test
+        tested = _among(rows, test)
+        return rows[~tested if train is None else _among(rows, train)], rows[tested]
+
+    def obstacle(self, rows: np.ndarray) -> str | None:
+        for index in self.sides:
+            train, test = self.cut(rows, None, index)
+            if not len(test):
+                return f"split {index} has no test row with a target"
+            if len(train) < (needed := MIN_TRAINING_ROWS if self.grouped else 1):
+                return f"split {index} has {counted(len(train), 'training row')}, where training needs {needed}"
+        return None
+
+
+def _among(rows: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return np.searchsorted(ordered, rows, "right") > np.searchsorted(ordered, rows)
+
+
+def _listed_splits(dataset: Dataset, kind: Kind, sides: dict[int, tuple[np.ndarray | None, np.ndarray]]) -> Splits:
+    if not sides:
+        raise InputError("No splits were given. List at least one.")
+    count, grouped = dataset.input_rows or int(dataset.rows[-1]) + 1, None not in dataset.members
+    positions = np.full(count, -1)
+    positions[dataset.rows] = np.arange(len(dataset))
+
+    def placed(rows: np.ndarray) -> np.ndarray:
+        found = positions[rows]
+        return np.sort(found[found >= 0]) if grouped else found[found >= 0]
+
+    for index, (train, test) in sides.items():
+        train, test = None if train is None else _row_numbers(train, count, index), _row_numbers(test, count, index)
+        if train is not None and len(both := np.intersect1d(train, test)):
+            raise InputError(f"Split {index} both trains and tests on row {both[0]}. Keep each row on one side.")
+        sides[index] = None if train is None else placed(train), placed(test)
+    return Splits(dataset, kind, list(sides), _Listed(sides, grouped))
+
+
+def _row_numbers(rows: np.ndarray, count: int, index: int) -> np.ndarray:
+    if rows.dtype == bool and rows.shape == (count,):
+        return np.flatnonzero(rows)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise InputError(f"Split {index} does not list row numbers. Give each side as a flat array of integers.")
+    if len(outside := rows[(rows < 0) | (rows >= count)]):
+        raise InputError(
+            f"Split {index} names row {outside[0]}, but the table's rows are 0 to {count - 1}. "
+            "Count data rows from 0, and check that the splits were made for this table."
+        )
+    return rows.astype(np.intp)
