@@ -1,0 +1,51 @@
+"""Each group's figures beside its own baseline's, and whether the pooled figures do them justice."""
+
+from statistics import median
+from typing import Any
+
+import pandas as pd
+
+from pipeline.scoring.intervals import number
+from pipeline.scoring.metrics import BASELINE, higher_is_better
+from pipeline.scoring.wording import figure
+
+# For each task, a metric that rewards telling groups apart, and how far pooling must lift it to earn a warning.
+_FLATTERED = {"regression": ("r2", 0.2), "classification": ("roc_auc", 0.1)}
+
+
+def describe_groups(scores: pd.DataFrame, summary: dict[str, Any]) -> dict[str, dict[str, dict[str, float | None]]]:
+    """Group -> model -> metric -> its mean over the group's splits."""
+    metrics = list(dict.fromkeys([summary["metric"], _FLATTERED[summary["task"]][0]]))
+    means = scores.groupby(["by", "model"], sort=False)[metrics].mean()
+    groups: dict[str, dict[str, dict[str, float | None]]] = {}
+    for (group, model), values in zip(means.index, means.to_numpy(), strict=True):
+        groups.setdefault(group, {})[model] = dict(zip(metrics, map(number, values), strict=True))
+    return groups
+
+
+def leads_over_baseline(summary: dict[str, Any], model: str) -> dict[str, float]:
+    """Group -> how much better than the group's own baseline `model` is on the headline metric."""
+    metric, leads = summary["metric"], {}
+    for group, models in summary["groups"].items():
+        own, baseline = (models.get(name, {}).get(metric) for name in (model, BASELINE))
+        if own is not None and baseline is not None:
+            leads[group] = own - baseline if higher_is_better(metric) else baseline - own
+    return leads
+
+
+def flattery_warnings(summary: dict[str, Any]) -> list[str]:
+    metric, lift = _FLATTERED[summary["task"]]
+    model = summary["best"]
+    if model is None:
+        return []
+    pooled = summary["models"][model]["metrics"][metric]["mean"]
+    own = [value for models in summary["groups"].values() if (value := models.get(model, {}).get(metric)) is not None]
+    if pooled is None or not own or pooled - median(own) < lift:
+        return []
+    warning = (
+        f"The pooled {metric} of {model}, {figure(pooled)}, flatters it: within the median group it is "
+        f"{figure(median(own))}. Pooling gives credit for differences between groups"
+    )
+    if (baseline := summary["models"].get(BASELINE, {}).get("metrics", {}).get(metric, {}).get("mean")) is not None:
+        warning += f", which even the baseline, one constant for each group, turns into {figure(baseline)}"
+    return [warning + ". Judge each group against its own baseline."]

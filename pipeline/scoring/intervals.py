@@ -1,0 +1,53 @@
+"""The corrected resampled t of Nadeau and Bengio (2003), and Holm's adjustment for many tests."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+LEVEL = 0.95
+
+
+class Estimate(NamedTuple):
+    """One entry for each series of scores. All but `splits` and `mean` are NaN with fewer than two splits."""
+
+    splits: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    p: np.ndarray  # two-sided, against a mean of zero
+
+
+def corrected_t(values: np.ndarray, n_train: np.ndarray, n_test: np.ndarray) -> Estimate:
+    """Estimate the mean of `values`, (..., splits), over the splits where it is not NaN.
+
+    Splits share rows, so the variance of their mean does not shrink as 1/J: it is taken to be
+    (1/J + n_test/n_train) times the variance between splits.
+    """
+    known = ~np.isnan(values)
+    count = known.sum(axis=-1)
+    with np.errstate(all="ignore"):
+        mean = values.sum(axis=-1, where=known) / count
+        squares = np.square(values - mean[..., None]).sum(axis=-1, where=known)
+        freedom = np.where(count > 1, count - 1, np.nan)
+        std = np.sqrt(squares / freedom)
+        error = std * np.sqrt(1 / count + (n_test * known).sum(axis=-1) / (n_train * known).sum(axis=-1))
+        margin = stdtrit(freedom, (1 + LEVEL) / 2) * error
+        t = np.where(mean == 0, 0, np.abs(mean) / error)
+        return Estimate(count, mean, std, mean - margin, mean + margin, 2 * stdtr(freedom, -t))
+
+
+def holm(p: np.ndarray) -> np.ndarray:
+    """Adjust p-values so that the chance of any false alarm among them stays at the level. NaN is no test."""
+    tests = np.count_nonzero(~np.isnan(p))
+    order = np.argsort(p)[:tests]
+    adjusted = np.full(len(p), np.nan)
+    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(tests, 0, -1)).clip(max=1)
+    return adjusted
+
+
+def number(value: float) -> float | None:
+    """A figure as strict JSON has it."""
+    return float(value) if math.isfinite(value) else None

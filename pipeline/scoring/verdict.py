@@ -1,0 +1,129 @@
+"""What a run's figures amount to, in plain words."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.dataset import Dataset
+from pipeline.scoring.groups import leads_over_baseline
+from pipeline.scoring.intervals import LEVEL
+from pipeline.scoring.metrics import BASELINE, higher_is_better, is_imbalanced
+from pipeline.scoring.wording import figure, listing
+
+Summary = dict[str, Any]
+
+
+def ranking(models: Mapping[str, Any], metric: str) -> list[str]:
+    """The models that have a figure for `metric`, best first."""
+    means = {name: mean for name, model in models.items() if (mean := model["metrics"][metric]["mean"]) is not None}
+    return sorted(means, key=means.__getitem__, reverse=higher_is_better(metric))
+
+
+def best_model(models: Mapping[str, Any], metric: str) -> str | None:
+    """The leader among the user's models. The baseline leads only when it is alone."""
+    return next((name for name in ranking(models, metric) if name != BASELINE or len(models) == 1), None)
+
+
+def winner(comparison: Mapping[str, Any]) -> str | None:
+    """The model that a comparison shows to be better, if it shows either."""
+    if comparison["p_adjusted"] is None or comparison["p_adjusted"] >= 1 - LEVEL:
+        return None
+    return (
+        comparison["a"] if (comparison["difference"] > 0) == higher_is_better(comparison["metric"]) else comparison["b"]
+    )
+
+
+def verdict(summary: Summary, dataset: Dataset, grids: Mapping[str, Sequence[str]]) -> str:
+    best = summary["best"]
+    if best is None:
+        return f"No model has a figure for {summary['metric']}, so there is no verdict. See the errors and warnings."
+    tests = {
+        test["b"] if test["a"] == best else test["a"]: test
+        for test in summary["comparisons"]
+        if best in (test["a"], test["b"]) and test["p"] is not None
+    }
+    return " ".join(
+        [
+            _headline(summary, best),
+            *_against_baseline(summary, best, tests),
+            *_against_rivals(summary, best, tests),
+            *_rare_classes(summary, best, dataset),
+            *_caveats(summary, best, grids),
+        ]
+    )
+
+
+def _mean(summary: Summary, model: str, metric: str) -> float | None:
+    return summary["models"][model]["metrics"][metric]["mean"] if model in summary["models"] else None
+
+
+def _headline(summary: Summary, best: str) -> str:
+    metric = ("pooled " if "groups" in summary else "") + summary["metric"]
+    mean, _, low, high = summary["models"][best]["metrics"][summary["metric"]].values()
+    interval = "from one split, which allows no interval or test"
+    if low is not None:
+        interval = f"with a {LEVEL:.0%} interval from {figure(low)} to {figure(high)}"
+    if len(summary["models"].keys() - {BASELINE}) > 1:
+        return f"{best} has the best {metric} of your models: {figure(mean)}, {interval}."
+    return f"The {metric} of {best} is {figure(mean)}, {interval}."
+
+
+def _against_baseline(summary: Summary, best: str, tests: Mapping[str, Any]) -> Iterator[str]:
+    score = _mean(summary, BASELINE, summary["metric"])
+    if best == BASELINE or score is None:
+        return
+    constant = "a constant for each group" if "groups" in summary else "a constant prediction"
+    baseline = f"the baseline, {constant} ({figure(score)})"
+    if BASELINE not in tests:
+        yield f"Compare {baseline}."
+    elif (better := winner(tests[BASELINE])) is None:
+        yield f"It does not clearly beat {baseline}: the data cannot tell these apart."
+    else:
+        yield f"It beats {baseline}." if better == best else f"It is worse than {baseline}."
+    if "groups" in summary and (leads := leads_over_baseline(summary, best)):
+        ahead = sum(lead > 0 for lead in leads.values())
+        yield f"It is ahead of the group's own baseline in {ahead:,} of {len(leads):,} groups."
+
+
+def _against_rivals(summary: Summary, best: str, tests: Mapping[str, Any]) -> Iterator[str]:
+    rivals = [name for name in ranking(summary["models"], summary["metric"]) if name in tests and name != BASELINE]
+    if beaten := [name for name in rivals if winner(tests[name]) == best]:
+        yield f"It is clearly better than {listing(beaten)}."
+    if level := [name for name in rivals if winner(tests[name]) is None]:
+        yield f"Its lead over {listing(level)} could be chance: the data cannot tell these apart."
+    if ahead := [name for name in rivals if winner(tests[name]) == name]:
+        yield f"But on the splits that both finished, it is clearly worse than {listing(ahead)}."
+
+
+def _rare_classes(summary: Summary, best: str, dataset: Dataset) -> Iterator[str]:
+    recall = _mean(summary, best, "recall") if is_imbalanced(dataset) else None
+    if recall is None:
+        return
+    found = f"{figure(recall)}, with precision {figure(_mean(summary, best, 'precision'))}"
+    if best != BASELINE and (baseline := _mean(summary, BASELINE, "recall")) is not None:
+        accuracy = _mean(summary, BASELINE, "accuracy")
+        found += f"; the baseline has recall {figure(baseline)} and yet accuracy {figure(accuracy)}"
+    if (positive := dataset.schema.positive) is None:
+        yield f"The classes are imbalanced, so accuracy flatters. The mean recall of {best} is {found}."
+    else:
+        share = 100 * np.mean(dataset.y == positive)
+        yield (
+            f"The classes are imbalanced, so accuracy flatters: {share:.3g}% of the rows are {summary['positive']!r}. "
+            f"The recall of {best} on them is {found}."
+        )
+
+
+def _caveats(summary: Summary, best: str, grids: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    for points in grids.values():
+        if len(points) > 1 and best in points:
+            yield (
+                f"{best} is the best of {len(points):,} grid points, picked on these same splits, "
+                "so its score is optimistic: confirm it on new rows."
+            )
+    if best not in {point for points in grids.values() for point in points} and any(len(p) > 1 for p in grids.values()):
+        yield "The best score within a grid is optimistic, because it was picked on these same splits."
+    if failed := summary["models"][best]["failed"]:
+        yield f"Its figures leave out failed fits ({failed:,} of {summary['models'][best]['fits']:,})."
+    if summary["interval"] != "corrected-t":
+        yield "Intervals and tests are unvalidated for this kind of split: read them as a rough guide."

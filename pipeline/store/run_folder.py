@@ -1,0 +1,149 @@
+"""The folder of one cross-validation: its outputs, and the saved fits from which it resumes."""
+
+import json
+import shutil
+import sqlite3
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from pipeline.data.dataset import Dataset
+from pipeline.errors import InputError, RunError
+from pipeline.files import write_json
+from pipeline.results import FitResult
+from pipeline.store.run_checkpoints import Checkpoints
+from pipeline.store.run_tables import write_fits, write_scores
+
+FORMAT = 1
+MARKER = "manyfit-run.json"
+LOCK = f".{MARKER}.lock"
+CHECKPOINTS = "fits.sqlite"
+SUMMARY = "summary.json"
+REPORT = "report.html"
+SCORES = "scores.csv"
+PREDICTIONS = "predictions.parquet"
+CURVES = "curves.parquet"
+_OUTPUTS = (SUMMARY, REPORT, SCORES, PREDICTIONS, CURVES)  # the summary, which marks a finished run, goes first
+
+
+class RunFolder:
+    """An open run folder, to be used from the thread that opened it."""
+
+    def __init__(self, path: Path, dataset: Dataset, checkpoints: Checkpoints) -> None:
+        self.path = path
+        self._dataset, self._checkpoints = dataset, checkpoints
+        self._recorded: dict[str, list[tuple[str | None, int, str]]] = {}
+
+    def saved_keys(self) -> Collection[str]:
+        """The keys of the successful fits of this and earlier runs. Failed fits are always run again."""
+        return self._checkpoints.keys
+
+    def load(self, keys: Sequence[str]) -> Iterator[FitResult]:
+        return map(self._checkpoints.load, keys)
+
+    def save(self, results: Sequence[FitResult]) -> None:
+        """Keep a batch of fits, so that they outlive a kill."""
+        with _writing(self.path, RunError):
+            self._checkpoints.save(results)
+
+    def record(self, result: FitResult) -> None:
+        """Count a fit, new or reused, as part of this run's outputs."""
+        if result.prediction is not None:
+            self.save([result])  # the outputs are streamed from the saved fits
+            self._recorded.setdefault(result.model, []).append((result.by, result.split, result.key))
+
+    def finish(self, summary: dict[str, Any], scores: pd.DataFrame) -> None:
+        """Write the outputs, each whole or not at all, and the summary last."""
+        fits = (
+            replace(self._checkpoints.load(key), model=model, by=by, split=split)
+            for model in summary["models"]
+            for by, split, key in sorted(self._recorded.get(model, ()))
+        )
+        with _writing(self.path, RunError):
+            write_scores(self.path / SCORES, scores)
+            write_fits(self.path / PREDICTIONS, self.path / CURVES, self._dataset, fits)
+            write_json(self.path / SUMMARY, summary)
+
+
+def check_run_folder(path: Path | None) -> None:
+    """Refuse a path that is neither new, nor empty, nor a run that this version can continue."""
+    if path is None:
+        return
+    with _writing(path, InputError):
+        if not path.exists():
+            return
+        if not path.is_dir():
+            raise InputError(f"{path} is a file. Give --out a folder.")
+        if (path / MARKER).exists():
+            _check_format(path / MARKER)
+        # A run killed while claiming the folder leaves only its lock and a draft of the marker.
+        elif any(not entry.name.startswith(f".{MARKER}.") for entry in path.iterdir()):
+            raise InputError(f"{path} is not empty and is not a manyfit run. Give --out a new or empty folder.")
+
+
+def _check_format(marker: Path) -> None:
+    try:
+        newer = json.loads(marker.read_bytes())["format"] > FORMAT
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{marker} is damaged, so its folder is left as it is. Give --out another folder.") from None
+    if newer:
+        raise InputError(f"{marker.parent} was written by a newer manyfit. Upgrade, or give --out another folder.")
+
+
+@contextmanager
+def open_run(path: Path | None, dataset: Dataset, *, fresh: bool, warn: Callable[[str], None]) -> Iterator[RunFolder]:
+    """Hold the run folder at `path`, or a new one under runs/. An earlier run's outputs are removed at once."""
+    path = path or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+    check_run_folder(path)
+    discard = False
+    try:
+        with ExitStack() as held:
+            with _writing(path, InputError):
+                created = not path.exists()
+                path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(_lock(path))
+                discard = created = created and not (path / MARKER).exists()  # another run may have been quicker
+                _claim(path)
+                checkpoints = held.enter_context(closing(Checkpoints(path / CHECKPOINTS, fresh=fresh, warn=warn)))
+            try:
+                yield RunFolder(path, dataset, checkpoints)
+            finally:
+                discard = created and not checkpoints.keys and not (path / SUMMARY).exists()
+    except BaseException:
+        if discard:
+            shutil.rmtree(path, ignore_errors=True)
+        raise
+
+
+def _lock(path: Path) -> Any:
+    try:
+        return FileLock(path / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another run is using {path}. Wait for it, or give --out another folder.") from None
+
+
+def _claim(path: Path) -> None:
+    """Mark the folder as ours, and clear away whatever could pass for this run's results."""
+    if not (path / MARKER).exists():
+        write_json(path / MARKER, {"format": FORMAT})
+    for name in _OUTPUTS:
+        for leftover in (path / name, *path.glob(f".{name}.*.part")):
+            leftover.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path, kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.DatabaseError) as error:
+        raise kind(
+            f"Cannot write to the run folder {path} ({error}). Check its permissions and free space, "
+            "or give --out another folder."
+        ) from error

@@ -1,0 +1,133 @@
+"""The tables that a run writes: scores, predictions and loss curves."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.data.dataset import Dataset
+from pipeline.data.schema import Schema
+from pipeline.files import atomically
+from pipeline.results import FitResult
+
+_PIECE_CELLS = 500_000  # written at a time
+_PIECE_FITS = 2_000
+_FORMULA = re.compile(r"\s*[-+=@]|\t")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_LOSSES = pa.list_(pa.float32())
+_CURVES = pa.schema(
+    {
+        "model": pa.string(),
+        "split": pa.int64(),
+        "by": pa.string(),
+        "stage": pa.string(),
+        "loss": _LOSSES,
+        "validation_loss": _LOSSES,
+    }
+)
+
+
+def write_scores(path: Path, scores: pd.DataFrame) -> None:
+    text = {name: scores[name].map(_inert) for name in ("model", "by", "error") if name in scores}
+    with atomically(path) as draft:
+        scores.assign(**text).rename(columns=_inert).to_csv(draft, index=False, lineterminator="\n")
+
+
+def _inert(text: str) -> str:
+    """`text`, with the apostrophe that keeps a spreadsheet from running it as a formula."""
+    text = text.replace("\r", "\n")  # the CSV writer would leave a lone return unquoted, and so start a new row
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def predictions_frame(dataset: Dataset, results: Iterable[FitResult], models: Sequence[str] = ()) -> pd.DataFrame:
+    """What predictions.parquet would hold for `results`. Models come in the order of `models`, or else by name."""
+    place = {model: index for index, model in enumerate(models)}
+    fits = sorted(
+        (result for result in results if result.prediction is not None),
+        key=lambda fit: (place.get(fit.model, len(place)), fit.model, fit.by or "", fit.split),
+    )
+    return _predictions(dataset, fits).to_pandas()
+
+
+def write_fits(predictions: Path, curves: Path, dataset: Dataset, fits: Iterable[FitResult]) -> None:
+    """Write the predictions and loss curves of successful `fits`, a piece at a time."""
+    with (
+        atomically(predictions) as predictions_draft,
+        atomically(curves) as curves_draft,
+        pq.ParquetWriter(predictions_draft, _columns(dataset.schema)) as predictions_file,
+        pq.ParquetWriter(curves_draft, _CURVES) as curves_file,
+    ):
+        for piece in _pieces(fits, len(predictions_file.schema) * len(dataset.schema.targets)):
+            predictions_file.write_table(_predictions(dataset, piece))
+            if any(fit.curves for fit in piece):
+                curves_file.write_table(_curves(piece))
+
+
+def _pieces(fits: Iterable[FitResult], cells_a_row: int) -> Iterator[list[FitResult]]:
+    piece, cells = [], 0
+    for fit in fits:
+        piece.append(fit)
+        cells += len(fit.test) * cells_a_row + sum(len(curve.loss) for curve in fit.curves.values())
+        if cells >= _PIECE_CELLS or len(piece) == _PIECE_FITS:
+            yield piece
+            piece, cells = [], 0
+    if piece:
+        yield piece
+
+
+def _columns(schema: Schema) -> pa.Schema:
+    value = pa.float64() if schema.task == "regression" else pa.string()
+    return pa.schema(
+        {"model": pa.string(), "split": pa.int64()}
+        | ({} if schema.by is None else {"by": pa.string()})
+        | {"row": pa.int64(), "target": pa.string(), "actual": value, "predicted": value}
+        | {f"proba_{label}": pa.float64() for label in schema.classes}
+    )
+
+
+def _predictions(dataset: Dataset, fits: Sequence[FitResult]) -> pa.Table:
+    """One row for each fit, test row and target."""
+    schema, targets = dataset.schema, len(dataset.schema.targets)
+    if not fits:
+        return _columns(schema).empty_table()
+    test = np.concatenate([fit.test for fit in fits])
+    owner = np.repeat(np.arange(len(fits)), [len(fit.test) * targets for fit in fits])
+    columns = {
+        "model": pa.array([fit.model for fit in fits]).take(owner),
+        "split": pa.array([fit.split for fit in fits]).take(owner),
+        "by": pa.array([fit.by for fit in fits], pa.string()).take(owner),
+        "row": np.repeat(dataset.rows[test], targets),
+        "target": pa.array(schema.targets).take(np.tile(np.arange(targets), len(test))),
+        "actual": dataset.y[test].ravel(),
+        "predicted": np.concatenate([fit.prediction.values.ravel() for fit in fits if fit.prediction]),
+    }
+    if schema.task == "classification":
+        columns |= {name: pa.array(schema.classes).take(columns[name]) for name in ("actual", "predicted")}
+        probabilities = np.concatenate([_probabilities(fit, len(schema.classes)) for fit in fits])
+        for label, column in zip(schema.classes, probabilities.T, strict=True):
+            columns[f"proba_{label}"] = pa.array(column, from_pandas=True)  # NaN becomes null
+    return pa.table(columns, schema=_columns(schema))
+
+
+def _probabilities(fit: FitResult, classes: int) -> np.ndarray:
+    if fit.prediction is None or fit.prediction.probabilities is None:
+        return np.full((len(fit.test), classes), np.nan)
+    return fit.prediction.probabilities.astype(np.float64)
+
+
+def _curves(fits: Sequence[FitResult]) -> pa.Table:
+    """One row for each fit and network, with a list of losses, one for each epoch."""
+    rows = [
+        (fit.model, fit.split, fit.by, stage, _single(curve.loss), _single(curve.validation_loss))
+        for fit in fits
+        for stage, curve in fit.curves.items()
+    ]
+    return pa.table([list(column) for column in zip(*rows, strict=True)], schema=_CURVES)
+
+
+def _single(losses: np.ndarray | None) -> np.ndarray | None:
+    return None if losses is None else losses.astype(np.float32)
