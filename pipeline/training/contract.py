@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 Goal = Literal["regression", "classification", "reconstruction"]
+Engine = Literal["compiled", "stacked", "keras"]
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,34 @@ class Replica:
     seed: int
     train: Rows
     validation: Rows | None = None
+
+
+@dataclass(frozen=True)
+class NetworkFacts:
+    """What building a network shows about it."""
+
+    goal: Goal
+    trainable: bool
+    wants_validation: bool  # one of its callbacks monitors a validation metric
+    parameters: int
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a fast engine runs one model."""
+
+    fused: bool = True  # whole epochs are one XLA program
+    pads_training: bool = False  # the last batch is filled up with rows of zero weight
+    pads_validation: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The engine for a network, with all that any worker needs in order to use it."""
+
+    engine: Engine
+    reason: str = ""  # why it is not the device's default
+    width: int = 1  # the most replicas worth fitting at once
+    mode: Mode = Mode()
+    quick_seeds: bool = False  # seeding `random` and NumPy is enough to fix what the builder returns
+    trains: bool = True  # false for a frozen network

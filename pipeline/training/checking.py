@@ -1,0 +1,104 @@
+"""A few steps of the user's own model on a fast engine, against the same steps by Keras itself."""
+
+from itertools import islice
+
+import keras
+import numpy as np
+
+from pipeline.training.backend import native
+from pipeline.training.building import Built
+from pipeline.training.contract import Replica
+from pipeline.training.layers import calling, layers_of
+from pipeline.training.noise import hashed_calls
+from pipeline.training.order import row_orders
+from pipeline.training.outputs import Columns
+from pipeline.training.programs import Job, Layout, Program, select
+from pipeline.training.state import State, build_optimizer, read_state, variables_of
+
+_EPOCHS = 2
+_NUDGE = 1e-6  # some ten roundings of a float32
+_SHARE_OF_CHANGE = 3e-3
+
+
+def find_difference(program: Program, built: Built, sample: Replica, width: int | None) -> str:
+    """What `program` computes differently from Keras for the model `built`, which this uses up; empty if nothing.
+
+    Rounding alone can move a variable far: Adam magnifies the noise that is all the gradient of a bias before
+    BatchNorm. So the program also runs from two starts nudged by about a rounding error, and each variable is
+    allowed a multiple of the spread that this causes.
+    """
+    tables = program.tables(sample)
+    layout = program.layout(tables)
+    tables = [_few_rows(table, *sizes) for table, sizes in zip(tables, layout.passes, strict=True)]
+    start = program.starting_state(built.model)
+    starts = [start, _nudged(start, built.model, 1), _nudged(start, built.model, 2)]
+    jobs = [Job(state, tables, row_orders(sample.seed, len(tables[0].x))) for state in starts]
+    together = width or 1
+    ends = [
+        end
+        for first in range(0, len(jobs), together)
+        for end in _run_fast(program, jobs[first : first + together], layout, width, bool(built.callbacks))
+    ]
+    with calling(hashed_calls(layers_of(built.model)) if program.mode.fused else {}):
+        expected = _run_plainly(built.model, tables, layout, sample.seed)
+    names = [f"the variable {variable.name!r}" for variable in built.model.variables]
+    names = ["the loss", *names, *["the optimizer's state"] * (len(start) - len(names))]
+    for name, before, wanted, *found in zip(names, [expected[0], *start], expected, *ends, strict=True):
+        if not _agree(before, wanted, *found):
+            return name
+    return ""
+
+
+def _few_rows(table: Columns, batch_size: int, tail: int | None) -> Columns:
+    """A short batch where it is padded; otherwise a full batch and the real tail, which keeps the compilation."""
+    rows = max(1, batch_size * 2 // 3) if tail is None else batch_size + tail
+    return select(table, np.arange(rows if len(table.x) > batch_size or tail is None else tail) % len(table.x))
+
+
+def _nudged(state: State, model: keras.Model, seed: int) -> State:
+    generator = np.random.default_rng(seed)
+    count = len(model.trainable_variables)
+    nudged = [value * (1 + _NUDGE * generator.standard_normal(value.shape)) for value in state[:count]]
+    return [np.asarray(new, old.dtype) for new, old in zip(nudged, state, strict=False)] + state[count:]
+
+
+def _run_fast(program: Program, jobs: list[Job], layout: Layout, width: int | None, by_epoch: bool) -> list[State]:
+    """For each job, its losses and then its state."""
+    if by_epoch:
+        epochs = list(islice(program.epochs(jobs, layout, width), _EPOCHS))
+        losses = [[logs[place][name] for name in ("loss", "val_loss") for logs in epochs if name in logs[place]]
+                  for place in range(len(jobs))]  # fmt: skip
+        return [[np.array(loss), *job.state] for loss, job in zip(losses, jobs, strict=True)]
+    ends = []
+    for state, _, curve in program.train(jobs, layout, width, _EPOCHS):
+        held = [] if curve.validation_loss is None else curve.validation_loss
+        ends.append([np.concatenate([curve.loss, held]), *state])
+    return ends
+
+
+def _run_plainly(model: keras.Model, tables: list[Columns], layout: Layout, seed: int) -> State:
+    build_optimizer(model)
+    losses = np.zeros((len(tables), _EPOCHS))
+    for epoch, shuffled in enumerate(islice(row_orders(seed, len(tables[0].x)), _EPOCHS)):
+        for side, (table, (size, _)) in enumerate(zip(tables, layout.passes, strict=True)):
+            order = np.arange(len(table.x)) if side else shuffled
+            for rows in np.split(order, range(size, len(order), size)):
+                loss = native.step_plainly(model, select(table, rows), training=not side)
+                losses[side, epoch] += loss * len(rows) / len(order)
+    return [losses.ravel(), *read_state(variables_of(model))]
+
+
+def _agree(before: np.ndarray, wanted: np.ndarray, found: np.ndarray, *nudged: np.ndarray) -> bool:
+    if not np.isfinite(wanted).all():  # a sample that diverges must do so on both; its fit will say so
+        return not np.isfinite(found).all()
+    if any(value.shape != wanted.shape for value in (found, *nudged)):
+        return False
+    if wanted.dtype.kind in "iub":
+        return np.array_equal(wanted, found)
+    spread = max(_length(other - found) for other in nudged)
+    allowed = _SHARE_OF_CHANGE * _length(wanted - before) + 10 * spread + _NUDGE * _length(wanted)
+    return _length(found - wanted) <= allowed
+
+
+def _length(array: np.ndarray) -> float:
+    return float(np.linalg.norm(np.asarray(array, np.float64).ravel()))

@@ -1,0 +1,150 @@
+"""Choosing the fastest engine that is exact for a network, and fitting with it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import keras
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.runtime import current_role, is_out_of_memory
+from pipeline.training.backend import native
+from pipeline.training.building import Built, build_model, first_line
+from pipeline.training.checking import find_difference
+from pipeline.training.contract import Choice, Engine, Mode, Network, Replica
+from pipeline.training.fitting import NARROWEST_STACK, fit_compiled, fit_stacked, stack_width
+from pipeline.training.layers import layers_of
+from pipeline.training.outputs import columns_for, outputs_of
+from pipeline.training.programs import head, program_for
+from pipeline.training.reference import fit_plainly
+from pipeline.training.signature import signature
+from pipeline.training.state import build_optimizer, read_state, variables_of
+from pipeline.training.structure import best_mode, why_not_compiled, why_not_stacked
+from pipeline.training.trained import Trained, unless_diverged
+
+__all__ = ["Trained", "choose_engine", "fit_networks"]
+
+_WIDEST_STACK = 1024
+_ASSUMED_GPU_MEMORY = 2 << 30  # on a worker that was given no cap
+
+
+def choose_engine(network: Network, requested: Engine | Literal["auto"], sample: Replica) -> Choice:
+    """The engine for `network`, proved on `sample`. One that is named is used or refused, never swapped."""
+    trial = _Trial(network, sample)
+    if not trial.built.model.trainable_weights:
+        return Choice("keras" if requested == "auto" else requested, quick_seeds=trial.quick_seeds, trains=False)
+    fast: list[Engine] = ["stacked", "compiled"] if native.observed_device() == "GPU" else ["compiled"]
+    reasons: dict[Engine, str] = {}
+    for engine in fast if requested == "auto" else [requested]:
+        if engine != "keras":
+            verdict = trial.attempt(engine, insist=engine == requested)
+            if isinstance(verdict, Choice):
+                return replace(verdict, reason=_explain(reasons))
+            reasons[engine] = verdict
+    trial.prove_reference()
+    if requested in reasons:
+        raise InputError(f"{network.name} cannot use --engine {requested}: {reasons[requested]}. Use --engine auto.")
+    return Choice("keras", _explain(reasons), quick_seeds=trial.quick_seeds)
+
+
+def fit_networks(network: Network, choice: Choice, replicas: Sequence[Replica]) -> list[Trained | Exception]:
+    """A trained network for each replica, or in its place the error that stopped it."""
+    results: list[Trained | Exception] = []
+    if choice.engine == "stacked" and choice.trains:
+        results = fit_stacked(network, choice, replicas)
+    else:
+        fit = fit_compiled if choice.engine == "compiled" and choice.trains else fit_plainly
+        for replica in replicas:
+            try:
+                results.append(fit(network, choice, replica))
+            except Exception as error:
+                results.append(error)
+    return [unless_diverged(result) if isinstance(result, Trained) else result for result in results]
+
+
+def _explain(reasons: dict[Engine, str]) -> str:
+    return "; ".join(dict.fromkeys(reasons.values()))
+
+
+class _Trial:
+    """Builds of one network, on which the engines are tried."""
+
+    def __init__(self, network: Network, sample: Replica) -> None:
+        self._network = network
+        self._sample = sample
+        self.built, again = (build_model(network, sample.seed, quick=True) for _ in range(2))
+        self._signature = signature(self.built.model)
+        states = [read_state(variables_of(built.model)) for built in (self.built, again)]
+        self.quick_seeds = signature(again.model) == self._signature and all(map(np.array_equal, *states))
+        self._outputs = outputs_of(again.model, network.input_shape)
+
+    def attempt(self, engine: Engine, insist: bool) -> Choice | str:
+        """A choice that passed the check, or the reason that there is none."""
+        stacked = engine == "stacked"
+        other = self._build(self._sample.seed ^ 1)
+        if reason := why_not_compiled(other) or (stacked and why_not_stacked(self.built, other)):
+            return reason
+        if not insist and signature(other.model) != self._signature:
+            return "each build has other constants in its code, so no compilation could be reused"
+        best = best_mode(other, self._outputs, stacked)
+        choice = Choice(engine, width=self._width() if stacked else 1, quick_seeds=self.quick_seeds)
+        for mode in dict.fromkeys([best, Mode(fused=best.fused), Mode(fused=stacked)]):
+            verdict = self._check(replace(choice, mode=mode), other)
+            if isinstance(verdict, Choice):
+                return verdict
+            reason = reason or verdict
+            other = self._build(self._sample.seed ^ 1)
+        return reason
+
+    def prove_reference(self) -> None:
+        network, model = self._network, self._build(self._sample.seed).model
+        try:
+            rows = columns_for(network, model, self._outputs, self._sample.train)
+            build_optimizer(model)
+            model.train_on_batch(*head(rows, network.schedule.batch_size))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{network.name} cannot take a training step: {first_line(error)} "
+                "Check that its loss and metrics suit its output and the target."
+            ) from error
+
+    def _check(self, choice: Choice, other: Built) -> Choice | str:
+        """The program is traced from the sample's build and run on another's state, as it will be in the fits."""
+        try:
+            same = signature(other.model) == self._signature
+            source, digest = (self.built, self._signature) if same else (other, signature(other.model))
+            seed = self._sample.seed if same else self._sample.seed ^ 1
+            program = program_for(self._network, choice, replace(self._sample, seed=seed), source, digest)
+            width = stack_width(1, choice.width) if choice.engine == "stacked" else None
+            difference = find_difference(program, other, self._sample, width)
+        except Exception as error:
+            if is_out_of_memory(error) and choice.width > 1:
+                narrower = replace(choice, width=stack_width(1, choice.width) // 2)
+                return self._check(narrower, self._build(self._sample.seed ^ 1))
+            return f"it does not run as one {choice.engine} program ({first_line(error)})"
+        return f"after a few {choice.engine} steps, {difference} differs from Keras's" if difference else choice
+
+    def _build(self, seed: int) -> Built:
+        return build_model(self._network, seed, quick=self.quick_seeds)
+
+    def _width(self) -> int:
+        """The largest power of two whose replicas fill at most half of the memory budget."""
+        if native.observed_device() == "CPU":
+            return NARROWEST_STACK
+        sample, model = self._sample, self.built.model
+        data = sum(rows.x.nbytes + rows.y.nbytes for rows in (sample.train, sample.validation) if rows is not None)
+        units = sum(_row_size(layer) for layer in layers_of(model))
+        # Weights come with gradients, slots, a best copy and temporaries; tables are padded up to twice their size.
+        replica = 4 * (12 * model.count_params() + 4 * units * self._network.schedule.batch_size) + 2 * data + (1 << 20)
+        budget = (current_role().network_memory or _ASSUMED_GPU_MEMORY) // 2
+        return min(_WIDEST_STACK, 1 << (max(1, budget // replica).bit_length() - 1))
+
+
+def _row_size(layer: keras.Layer) -> int:
+    """The numbers that a layer puts out for one row, where its graph says so."""
+    outputs = keras.tree.flatten(getattr(layer, "output", []))
+    return sum(math.prod(size or 1 for size in output.shape[1:]) for output in outputs)

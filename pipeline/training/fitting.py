@@ -1,0 +1,154 @@
+"""The `compiled` and `stacked` engines: a fresh build for each replica, trained by a shared program."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from pipeline.runtime import is_out_of_memory
+from pipeline.training.backend import NAME, native
+from pipeline.training.building import build_model
+from pipeline.training.contract import Choice, Network, Replica
+from pipeline.training.order import row_orders
+from pipeline.training.outputs import columns_for, outputs_of
+from pipeline.training.programs import Job, Outcome, head, program_for
+from pipeline.training.reference import callbacks_for, curve_of
+from pipeline.training.signature import signature
+from pipeline.training.state import build_optimizer, read_state, variables_of, write_state
+from pipeline.training.structure import ELEMENTWISE_OPTIMIZERS
+from pipeline.training.trained import Trained
+
+NARROWEST_STACK = 8
+
+
+def fit_compiled(network: Network, choice: Choice, replica: Replica) -> Trained:
+    return _train([_Fit(network, choice, replica)], None)[0]
+
+
+def fit_stacked(network: Network, choice: Choice, replicas: Sequence[Replica]) -> list[Trained | Exception]:
+    """Fit the replicas in stacks, which become half as wide whenever one runs out of memory."""
+    results: dict[int, Trained | Exception] = {}
+    widest = choice.width
+    while pending := [place for place in range(len(replicas)) if place not in results][: choice.width]:
+        groups: defaultdict[Any, list[tuple[int, _Fit]]] = defaultdict(list)
+        for place in pending:
+            try:
+                fit = _Fit(network, choice, replicas[place])
+                groups[fit.kinship()].append((place, fit))
+            except Exception as error:
+                results[place] = error
+        for group in groups.values():
+            while group:
+                stack, group = dict(group[:widest]), group[widest:]
+                width = stack_width(len(stack), widest)
+                try:
+                    results.update(zip(stack, _train(list(stack.values()), width), strict=True))
+                except Exception as error:
+                    if width > 1 and (is_out_of_memory(error) or len(stack) > 1):
+                        widest = width // 2  # its replicas are built again in the next round
+                    else:
+                        results.update(dict.fromkeys(stack, error))
+    return [results[place] for place in range(len(replicas))]
+
+
+def stack_width(replicas: int, widest: int) -> int:
+    """Few widths, so few compilations."""
+    width = NARROWEST_STACK
+    while width < replicas:
+        width *= 2
+    return min(width, widest)
+
+
+class _Fit:
+    """One replica's own model and callbacks, and the program that will train it."""
+
+    def __init__(self, network: Network, choice: Choice, replica: Replica) -> None:
+        built = build_model(network, replica.seed, quick=choice.quick_seeds)
+        self.network = network
+        self.model = built.model
+        self.signature = traced = signature(self.model)
+        self.callbacks = None
+        if built.callbacks:
+            self.callbacks = keras.callbacks.CallbackList(
+                callbacks_for(network, built, replica),
+                add_history=True,
+                model=self.model,
+                verbose=0,
+                epochs=network.schedule.epochs,
+                steps=-(-len(replica.train.x) // network.schedule.batch_size),
+            )
+            if self._begin_callbacks(replica):
+                traced = signature(self.model)
+        self.program = program_for(network, choice, replica, built, traced)
+        tables = self.program.tables(replica)
+        self.job = Job(self.program.starting_state(self.model), tables, row_orders(replica.seed, len(tables[0].x)))
+        self.layout = self.program.layout(tables)
+
+    def _begin_callbacks(self, replica: Replica) -> bool:
+        """Do what `fit` does before it traces the model, and say whether that changed the model's code."""
+        assert self.callbacks
+        model = self.model
+        outputs = outputs_of(model, self.network.input_shape)
+        native.build_metrics(model, head(columns_for(self.network, model, outputs, replica.train), 2))
+        build_optimizer(model)
+        before = signature(model)
+        model.stop_training = False
+        self.callbacks.on_train_begin()
+        self.callbacks.on_epoch_begin(0)
+        return signature(model) != before
+
+    def kinship(self) -> tuple[Any, ...]:
+        """Equal for fits that can share a stack."""
+        kinds = tuple((table.x.dtype, table.weights is None) for table in self.job.tables)
+        if NAME == "jax":
+            return self.program, self.layout, kinds
+        # On TensorFlow one optimiser serves the stack, with one step count and one learning rate.
+        counts = [len(table.x) for table in self.job.tables]
+        steps = tuple(-(-rows // sizes.batch_size) for rows, sizes in zip(counts, self.layout.passes, strict=True))
+        scalars = tuple(value.item() for value in self.job.state[len(self.model.variables) :] if not value.ndim)
+        return self.program, self.layout, kinds, steps, scalars
+
+    def finish(self, outcome: Outcome) -> Trained:
+        weights = outcome.best_weights or [outcome.state[place] for place in self.program.weights_at]
+        optimizer = self.model.optimizer
+        if not outcome.best_weights and (optimizer.use_ema or type(optimizer) not in ELEMENTWISE_OPTIMIZERS):
+            build_optimizer(self.model)
+            write_state(variables_of(self.model), outcome.state)
+            optimizer.finalize_variable_values(self.model.trainable_weights)
+            weights = self.model.get_weights()
+        return Trained(
+            [np.array(weight) for weight in weights], outcome.curve, self.signature, self.program.form, self.model
+        )
+
+    def end_epoch(self, epoch: int, logs: dict[str, Any]) -> Trained | None:
+        """Show the callbacks this epoch, and take what they change. Gives the result once the fit is over."""
+        assert self.callbacks
+        model, variables = self.model, variables_of(self.model)
+        write_state(variables, self.job.state)
+        self.callbacks.on_epoch_end(epoch, logs)
+        if model.stop_training or epoch + 1 == self.network.schedule.epochs or not np.isfinite(logs["loss"]):
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+            self.callbacks.on_train_end(logs)
+            return Trained(
+                model.get_weights(), curve_of(model.history.history), self.signature, self.program.form, model
+            )
+        self.callbacks.on_epoch_begin(epoch + 1)
+        self.job.state = read_state(variables)
+        return None
+
+
+def _train(fits: Sequence[_Fit], width: int | None) -> list[Trained]:
+    first, jobs = fits[0], [fit.job for fit in fits]
+    if first.callbacks is None:
+        outcomes = first.program.train(jobs, first.layout, width, first.network.schedule.epochs)
+        return [fit.finish(outcome) for fit, outcome in zip(fits, outcomes, strict=True)]
+    finished: dict[_Fit, Trained] = {}
+    for epoch, all_logs in enumerate(first.program.epochs(jobs, first.layout, width)):
+        for fit, logs in zip(fits, all_logs, strict=True):
+            if fit not in finished and (trained := fit.end_epoch(epoch, logs)):
+                finished[fit] = trained
+        if len(finished) == len(fits):
+            break
+    return [finished[fit] for fit in fits]
