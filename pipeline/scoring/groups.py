@@ -44,8 +44,8 @@ def flattery_warnings(summary: dict[str, Any]) -> list[str]:
         return []
     warning = (
         f"The pooled {metric} of {model}, {figure(pooled)}, flatters it: within the median group it is "
-        f"{figure(median(own))}. Pooling gives credit for differences between groups"
+        f"{figure(median(own))}. Pooling gives credit for merely telling groups apart"
     )
     if (baseline := summary["models"].get(BASELINE, {}).get("metrics", {}).get(metric, {}).get("mean")) is not None:
-        warning += f", which even the baseline, one constant for each group, turns into {figure(baseline)}"
+        warning += f"; the baseline, one constant for each group, gets {figure(baseline)}"
     return [warning + ". Judge each group against its own baseline."]

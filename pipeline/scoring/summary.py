@@ -180,7 +180,7 @@ class Scoreboard:
             failed = len({split for (_, split), fit in self._fits[model].items() if fit.error})
             if failed and self._dataset.schema.by is not None:
                 gaps[
-                    f"A group's fit failed in {failed} of {total} splits, which the pooled figures leave out whole: "
+                    f"a group's fit failed in {failed} of {total} splits, which the pooled figures leave out whole: "
                     "without that group they could flatter"
                 ].append(model)
             elif 0 < failed < total:

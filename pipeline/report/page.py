@@ -1,0 +1,115 @@
+"""The report: one HTML file that needs no script and no network, and shows a bounded amount of any run."""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jinja2 import Environment, FileSystemLoader
+
+from pipeline.files import atomically
+from pipeline.report import diagnostics
+from pipeline.report.plots import HEIGHT, WIDTH, Axis
+from pipeline.scoring.groups import leads_over_baseline
+from pipeline.scoring.metrics import BASELINE, higher_is_better
+from pipeline.scoring.verdict import ranking, winner
+from pipeline.scoring.wording import figure
+from pipeline.store.run_folder import CURVES, PREDICTIONS, REPORT
+
+Summary = dict[str, Any]
+
+_MODELS = 15  # in the tables, beside the baseline
+_LEADERS = 3  # models whose predictions are drawn
+_PLOTS = 6  # of each kind
+_DOTS = 100  # scores drawn for one model
+_GROUPS = 15
+
+
+def write_report(folder: Path, summary: Summary, scores: pd.DataFrame) -> None:
+    """Write report.html into a finished run's folder."""
+    ranked = ranking(summary["models"], summary["metric"])
+    ranked += [name for name in summary["models"] if name not in ranked]
+    shown = [name for place, name in enumerate(ranked) if place < _MODELS or name == BASELINE]
+    networks = [name for name in ranked if summary["models"][name]["engine"]]
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": figure, "whole": "{:,}".format, "percent": "{:.2%}".format}
+    environment.globals |= {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "BASELINE": BASELINE, "winner": winner}
+    page = environment.get_template("report.html").render(
+        run=summary,
+        higher_is_better=higher_is_better(summary["metric"]),
+        shown=shown,
+        spread=_spread(summary, scores, shown),
+        comparisons=_comparisons(summary, ranked),
+        losses=list(islice(diagnostics.loss_curves(folder / CURVES, networks), _PLOTS)),
+        worst_groups=_worst_groups(summary),
+        stages=_stages(summary.get("stages", ())),
+        **_predictions(folder / PREDICTIONS, summary, ranked),
+    )
+    with atomically(folder / REPORT) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def _spread(summary: Summary, scores: pd.DataFrame, shown: Sequence[str]) -> dict[str, Any]:
+    """Each model's headline scores, by split or else by group, and an axis to draw them on."""
+    metric, dots, extents = summary["metric"], {}, {}
+    for name in shown:
+        own = scores[scores["model"] == name]
+        values = (own.groupby("by")[metric].mean() if "by" in own else own[metric]).to_numpy(float)
+        values = values[np.isfinite(values)]
+        dots[name] = np.quantile(values, np.linspace(0, 1, _DOTS), method="nearest") if len(values) > _DOTS else values
+        figures = summary["models"][name]["metrics"][metric]
+        extents[name] = np.append(dots[name], np.array([figures[key] for key in ("mean", "low", "high")], float))
+    # A model that diverged is left off the axis, where it would squeeze all the others into one point.
+    core = Axis.around(metric, np.concatenate([extents[name] for name in shown if name in (shown[0], BASELINE)]))
+    near = [values[np.abs(core.place(values) - 0.5) < 4] for values in extents.values()]
+    return {"axis": Axis.around(metric, np.concatenate(near)), "dots": dots}
+
+
+def _comparisons(summary: Summary, ranked: Sequence[str]) -> list[dict[str, Any]]:
+    """The tests that involve the better models come first."""
+    place = {name: index for index, name in enumerate(ranked)}
+    return sorted(summary["comparisons"], key=lambda test: sorted([place[test["a"]], place[test["b"]]]))
+
+
+def _predictions(path: Path, summary: Summary, ranked: Sequence[str]) -> dict[str, Any]:
+    fitted = [name for name in ranked if summary["models"][name]["failed"] < summary["models"][name]["fits"]]
+    leaders = [name for name in fitted if name != BASELINE][:_LEADERS] or fitted
+    if not leaders:
+        return {"plots": []}
+    if summary["task"] == "regression":
+        metrics = summary["models"][leaders[0]]["metrics"]
+        targets = [name.removeprefix("mse:") for name in metrics if name.startswith("mse:")]
+        return {"plots": list(islice(diagnostics.predicted_against_actual(path, leaders, targets), _PLOTS))}
+    positive = summary.get("positive")
+    matrix = diagnostics.confusion(path, leaders[0], positive)
+    models = leaders + [name for name in fitted if name == BASELINE and name not in leaders]
+    curve = diagnostics.precision_recall_plot(path, models, matrix["labels"] if positive is None else [positive])
+    return {"confusion": matrix, "plots": [curve] if curve else []}
+
+
+def _worst_groups(summary: Summary) -> dict[str, Any]:
+    """The groups in which the best model leads its baseline least. Those without a figure come first."""
+    if "groups" not in summary:
+        return {}
+    model = summary["best"] or next(iter(summary["models"]))
+    leads = leads_over_baseline(summary, model)
+    worst = sorted(summary["groups"], key=lambda group: leads.get(group, -np.inf))[:_GROUPS]
+    return {"model": model, "leads": {group: leads.get(group) for group in worst}}
+
+
+def _stages(stages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Seconds by stage and device, added up over workers, longest first."""
+    totals: dict[tuple[str, ...], dict[str, Any]] = {}
+    for stage in stages:
+        key = tuple(stage[name] for name in ("stage", "tag", "device", "library"))
+        total = totals.setdefault(key, stage | {"seconds": 0.0, "workers": set()})
+        total["seconds"] += stage["seconds"]
+        total["workers"].add(stage["worker"])
+    return sorted(totals.values(), key=lambda total: -total["seconds"])
