@@ -1,5 +1,6 @@
 """One view of a column, whether it came as text, from Parquet or in a data frame of any types."""
 
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -48,7 +49,10 @@ class Cells:
         values = encoded.dictionary
         if self.is_numeric or self.is_boolean or self.is_dated:
             values = pa.array(map(_text, values.to_pylist()), pa.large_string())
-        return pc.utf8_trim_whitespace(values.fill_null("")), encoded.indices.to_numpy()
+        texts = pc.utf8_trim_whitespace(values.fill_null(""))
+        if not pc.all(pc.string_is_ascii(texts), min_count=0).as_py():  # an accent has two encodings
+            texts = pa.array([unicodedata.normalize("NFC", text) for text in texts.to_pylist()], pa.large_string())
+        return texts, encoded.indices.to_numpy()
 
     @cached_property
     def missing(self) -> np.ndarray:
@@ -84,8 +88,7 @@ class Table:
         return Cells(name, _simplified(column, name), self.rows)
 
     def original(self, name: str) -> pd.Series:
-        column = self._frame.iloc[:, self.names.places[name]]
-        return column.reset_index(drop=True)
+        return self._frame.iloc[:, self.names.places[name]]
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:
@@ -97,7 +100,8 @@ def _as_arrow(series: pd.Series) -> pa.Array | pa.ChunkedArray:
         series = series.sparse.to_dense()
     try:
         array = pa.array(series, from_pandas=True)
-        if not isinstance(array.type, pa.BaseExtensionType):
+        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        if not isinstance(kind, pa.BaseExtensionType):
             return array
     except (pa.ArrowException, OverflowError, TypeError):
         pass

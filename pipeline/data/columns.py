@@ -1,6 +1,6 @@
 """From a data frame, or from arrays, to a dataset: every column gets a role, and every surprise is stated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,7 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
     features = _kept(found, warn)
     y = target.y[rows]
     positive = positive_class(target.classes, y, settings.positive)
-    columns = tuple(feature.column for feature in features)
+    columns = _with_one_decimal_mark(features)
     schema = Schema(columns, tuple(named.target), target.task, target.classes, positive, next(iter(named.by), None))
     _check_size(len(rows), schema.width)
     dataset = Dataset(
@@ -117,7 +117,8 @@ def dataset_from_arrays(
         raise InputError("positive would do nothing for regression. Remove it, or give task='classification'.")
     numbers = np.empty((len(rows), 0)) if x is None else without_infinities("X", _matrix(x)[rows], warn)
     _check_size(*numbers.shape)
-    features = tuple(Column(f"x{i}", "number", gaps) for i, gaps in enumerate(np.isnan(numbers).any(axis=0).tolist()))
+    gaps = np.isnan(numbers).sum(axis=0)
+    features = tuple(Column(f"x{i}", "number", bool(count)) for i, count in enumerate(gaps))
     code = positive_class(target.classes, target.y[rows], None if positive is None else str(positive))
     if groups is not None:
         groups = group_codes(Table(pd.DataFrame({"groups": np.ravel(groups)})).cells("groups").take(rows), warn)
@@ -200,6 +201,17 @@ def _kept(found: dict[str, Feature | str], warn: Warn) -> list[Feature]:
     for message in reasons:
         warn(message)
     return features
+
+
+def _with_one_decimal_mark(features: list[Feature]) -> tuple[Column, ...]:
+    """Whole numbers show no mark. Beside decimal commas, a later 1.040 among them must not become 1.04."""
+    commas = any(feature.column.decimal == "," for feature in features)
+    return tuple(
+        replace(each.column, decimal=",")
+        if commas and each.column.kind == "number" and not each.column.thousands and not np.any(each.values % 1 > 0)
+        else each.column
+        for each in features
+    )
 
 
 def _described(found: Feature | str) -> str:

@@ -5,8 +5,8 @@ import csv
 import gzip
 import io
 import lzma
-import tempfile
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -22,7 +22,7 @@ from pipeline.errors import InputError
 from pipeline.spec.settings import Reading
 
 _BLOCK_CHARACTERS = 4 * 2**20
-_SEPARATORS = ",;\t|"
+_SEPARATORS = "\t;|,"  # a tie goes to the earlier, which is less often part of a value
 _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
 
@@ -54,7 +54,7 @@ def _blocks(text: IO[str], settings: Reading, warn: Warn) -> Iterator[pa.Table]:
     sample = "".join(head)
     if "\0" in sample:
         raise UnicodeError
-    separator = _named_separator(settings.separator) if settings.separator else _sniff_separator(head)
+    separator = _named_separator(settings.separator) if settings.separator else _likeliest_separator(head)
     dialect = {"delimiter": separator, "skipinitialspace": separator == " " or f'{separator} "' in sample}
     header, used = _header(head, dialect, settings.skip_rows is not None, warn)
     schema = pa.schema([(name, pa.string()) for name in column_names(header, warn)], {"separator": separator})
@@ -130,27 +130,18 @@ def _without_empty_rows(block: pa.Table) -> pa.Table:
     return block.filter(pc.invert(empty))
 
 
-def _sniff_separator(head: list[str]) -> str:
-    sample = "".join(line.rstrip("\r\n") + "\n" for line in head if line.strip())
-    present = [separator for separator in _SEPARATORS if separator in sample] or [","]
-    if len(present) == 1:
-        return present[0]
-    import duckdb  # a quarter of a second, which most files need not pay
+def _likeliest_separator(head: list[str]) -> str:
+    """The one that gives the most rows the same width.
 
-    offline: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    query = """select Delimiter, len(Columns) from sniff_csv(?, all_varchar=true, header=false, quote='"',
-               comment='', strict_mode=false, null_padding=?)"""
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=offline) as connection:
-        copy = Path(folder, "head.csv")
-        copy.write_bytes(sample.encode())
-        for ragged in (False, True):  # a ragged row hides the separator, and should get its own message
-            try:
-                [(separator, columns)] = connection.execute(query, [str(copy), ragged]).fetchall()
-            except duckdb.Error:
-                continue
-            if columns > 1:
-                return separator
-    return present[0]
+    Sniffers that favour the most columns cut `1,5;2,5` at its commas, and take the header for a title.
+    """
+
+    def agreeing_rows(separator: str) -> int:
+        widths = Counter(len(cells) for cells in csv.reader(head, delimiter=separator) if len(cells) > 1)
+        return max(widths.values(), default=0)
+
+    best = max(_SEPARATORS, key=agreeing_rows)
+    return best if agreeing_rows(best) else ","
 
 
 def _named_separator(typed: str) -> str:

@@ -1,6 +1,7 @@
 """Finding a table's header, naming its columns, and matching the names that users type."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -84,4 +85,4 @@ class Names:
 
 def folded(name: str) -> str:
     """A name without its case, and with any run of spaces or underscores as one space."""
-    return " ".join(name.replace("_", " ").split()).casefold()
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()

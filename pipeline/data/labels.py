@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ def match_labels(labels: Labels, known: Sequence[str]) -> Labels:
 
 
 def lookalikes(names: Iterable[str]) -> list[str]:
-    """Labels that differ from another only in case or in how a number is written."""
+    """Labels that differ from another only in case, spacing, a full stop, or how a number is written."""
     keys = {name: _loosely(name) for name in names}
     counts = Counter(keys.values())
     return sorted((name for name, key in keys.items() if counts[key] > 1), key=str.casefold)
@@ -77,4 +78,6 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 def _loosely(name: str) -> str | float:
     # Longer numbers are identifiers, whose last digits a float would lose.
-    return float(name) if len(name) < 16 and _DECIMAL.fullmatch(name) else " ".join(name.casefold().split())
+    if len(name) < 16 and _DECIMAL.fullmatch(name):
+        return float(name)
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")

@@ -73,7 +73,7 @@ class Schema:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         features = tuple(Column(**_tupled(column)) for column in saved["features"])
-        return cls(**_tupled(saved) | {"features": features})
+        return cls(**_tupled(saved | {"features": features}))
 
 
 def _listed(fields: dict[str, Any]) -> dict[str, Any]:

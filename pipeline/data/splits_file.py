@@ -47,7 +47,7 @@ def _sides(table: Table, warn: Warn) -> dict[int, tuple[np.ndarray | None, np.nd
 def _split_numbers(cells: Cells, warn: Warn) -> np.ndarray:
     if cells.missing.any():
         raise InputError(f"{cells.where(cells.missing)}. Give every row its split.")
-    if matches(cells.distinct[0], _WHOLE).all():
+    if matches(cells.distinct[0], _WHOLE).any():
         return _whole_numbers(cells)
     labels = read_labels(cells)
     order = labels.names

@@ -62,7 +62,7 @@ def _is_quantity(cells: Cells, parsed: Parsed, warn: Warn) -> bool:
     if not 1 < len(values) <= 3 * _FEW_VALUES or (values % 1).any() or counts.sum() < 2 * len(values):
         return True
     # Counts start at zero and thin out; class codes and ratings stop abruptly.
-    thins_out = len(values) > 5 and values[0] == 0 and counts[-1] < 0.02 * counts.sum() and counts[-2] < counts[-3]
+    thins_out = len(values) > 5 and values[0] == 0 and (counts[-2:] < counts.sum() * np.array([0.1, 0.03])).all()
     described = f"The target {cells.name!r} has only {len(values)} values, all whole numbers"
     if len(values) <= _FEW_VALUES and not thins_out:
         raise InputError(

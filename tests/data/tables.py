@@ -1,0 +1,35 @@
+"""Small tables, and the whole path from a file or a frame to a dataset."""
+
+import numpy as np
+import pandas as pd
+
+from pipeline.data.columns import build_dataset
+from pipeline.data.reading import read_table
+from pipeline.spec.settings import Cv
+
+
+def measurements(rows=60, **columns):
+    random = np.random.default_rng(7)
+    return pd.DataFrame({"x": random.normal(size=rows).round(2), "y": random.normal(size=rows).round(2), **columns})
+
+
+def cycled(values, rows=60):
+    return [values[i % len(values)] for i in range(rows)]
+
+
+def build(frame, shuffled=True, **settings):
+    """The dataset, and its warnings as one text."""
+    said = []
+    dataset = build_dataset(frame, Cv(**{"target": "y", **settings}), said.append, shuffled=shuffled)
+    return dataset, "\n".join(said)
+
+
+def read(path, **settings):
+    said = []
+    return read_table(Cv(data=path, **settings), said.append), "\n".join(said)
+
+
+def saved(folder, content, name="table.csv"):
+    path = folder / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
