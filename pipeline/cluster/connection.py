@@ -5,7 +5,7 @@ import concurrent.futures
 import queue
 from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from distributed import Client
 
@@ -32,11 +32,18 @@ def connect(address: str) -> Client:
         ) from None
 
 
+def connect_locally(address: str) -> Client:
+    client = Client(address, set_as_default=False, direct_to_workers=True)
+    cast(Any, client.scheduler_comm).interval = 0  # else a free worker waits up to 10 ms for a batch of messages
+    return client
+
+
 class Connection:
     def __init__(self, client: Client, host: Host | None) -> None:
         self.client = client
         self._host = host
-        self._loop = client.loop.asyncio_loop
+        self._loop: asyncio.AbstractEventLoop = cast(Any, client.loop).asyncio_loop
+        self._running: set[concurrent.futures.Future[Any]] = set()
         self.pool = Pool(client, host.request.prefix if host else "")
         self.dispatcher = Dispatcher(self.pool)
 
@@ -48,19 +55,21 @@ class Connection:
 
     def close(self) -> None:
         if not self._loop.is_closed() and self._loop.is_running():
+            for future in self._running.copy():
+                future.cancel()
             with suppress(TimeoutError):
                 asyncio.run_coroutine_threadsafe(self.pool.close(), self._loop).result(timeout=2)
 
     def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        async def tracked() -> T:
-            return await self.pool.spawn(work)
-
         try:
             self.check()
         except Exception:
             work.close()
             raise
-        return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        self._running.add(future)
+        future.add_done_callback(self._running.discard)
+        return future
 
     def finish(self, work: Coroutine[Any, Any, T]) -> T:
         done: queue.SimpleQueue[concurrent.futures.Future[T]] = queue.SimpleQueue()
@@ -92,6 +101,6 @@ class Connection:
         try:
             version = await self.client.run_on_scheduler(worker.version)
         except Exception as error:
-            raise incompatible("The scheduler", repr(error)) from None
+            raise incompatible("The scheduler", str(error)) from None
         if conflict := worker.version_conflict(version):
             raise incompatible("The scheduler", conflict)

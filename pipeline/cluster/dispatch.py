@@ -26,7 +26,7 @@ LARGE_CALL_BYTES = 1_000_000
 
 @dataclass(frozen=True)
 class Call:
-    """A step, pickled in the driver's thread while its arguments are still what the caller meant."""
+    """A step as bytes, with its shared values set apart."""
 
     step: Step
     parcel: Parcel
@@ -134,6 +134,8 @@ class Dispatcher:
                 return outcome
         finally:
             task.cancel()
+        if previous and previous.holder is not member and await self.pool.client.nthreads([member.address]):
+            raise _InputLost  # Dask gave up on the task, yet its worker lives
         self.pool.bury(member)
         return Lost(call.step.name, *await asyncio.shield(member.death))
 

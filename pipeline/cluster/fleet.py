@@ -10,16 +10,17 @@ from typing import Any
 import dask
 import dask.system
 import psutil
-from distributed import LocalCluster, Nanny, Scheduler
+from distributed import LocalCluster, Nanny, Scheduler, SchedulerPlugin
 from distributed.system import MEMORY_LIMIT
+from distributed.utils import format_dashboard_link
 
-from pipeline.cluster.devices import survey
+from pipeline.cluster.devices import Gpu
 from pipeline.cluster.plan import Request, Seat, plan_cpus, plan_gpus, thread_environment
 from pipeline.cluster.startup import Startup
 from pipeline.cluster.work import Library
 from pipeline.runtime import Tag
 
-DASK_SETTINGS = {
+DASK_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.allowed-failures": 0,  # the driver decides what is retried
     "distributed.scheduler.work-stealing": False,  # and where it runs
     "distributed.scheduler.active-memory-manager.start": False,
@@ -42,7 +43,7 @@ DASHBOARD_ROUTES = [f"distributed.http.{name}" for name in ("scheduler.info", "s
 class Fleet:
     """Starts the CPU pool at once, and GPU workers when the driver knows which stages want them."""
 
-    def __init__(self, request: Request, folder: Path) -> None:
+    def __init__(self, request: Request, folder: Path, gpus: list[Gpu], no_gpu_reason: str) -> None:
         self.request = request
         routes = DASHBOARD_ROUTES if request.dashboard else []
         dask.config.set(
@@ -52,15 +53,14 @@ class Fleet:
         self.cpu_seats = plan_cpus(request, dask.system.CPU_COUNT, memory)
         self.threads = self.cpu_seats[0].role.threads or 1
         os.environ.update(thread_environment(self.threads))  # a nanny's `env` comes too late for BLAS
-        self.gpus, self.no_gpu_reason = survey() if request.use_gpus else ([], "")
+        self.gpus, self.no_gpu_reason = gpus, no_gpu_reason
         self.gpu_plan: tuple[list[Seat], list[str]] = [], []
         self.cluster = self._start()
 
     def greeting(self) -> dict[str, Any]:
-        shown = self.request.dashboard and not self.request.join
         return {
             "address": self.cluster.scheduler_address,
-            "dashboard": self.cluster.dashboard_link if shown else None,
+            "dashboard": self._dashboard_link(),
             "workers": [seat.role.name for seat in self.cpu_seats],
         }
 
@@ -74,6 +74,12 @@ class Fleet:
                 self.cluster.add([(seat, self._options(seat)) for seat in self.gpu_plan[0]])
         seats, skipped = self.gpu_plan
         return {"workers": [seat.role.name for seat in seats], "skipped": skipped}
+
+    def _dashboard_link(self) -> str | None:
+        if self.request.join or not self.request.dashboard:
+            return None
+        host = self.request.dashboard.rpartition(":")[0].replace("0.0.0.0", "127.0.0.1")
+        return format_dashboard_link(host, self.cluster.scheduler.http_server.port)
 
     def _options(self, seat: Seat) -> dict[str, Any]:
         # A GPU worker imports its libraries in its proofs, which set their memory caps first.
@@ -95,7 +101,7 @@ class Fleet:
             "host": "127.0.0.1",
             "scheduler_port": self.request.port,
             "dashboard_address": self.request.dashboard or "127.0.0.1:0",
-            "scheduler_kwargs": {"dashboard": False},
+            "scheduler_kwargs": {"dashboard": False, "plugins": [_SendAtOnce()]},
             "threads_per_worker": 1,
             "memory_limit": 0,
         }
@@ -121,9 +127,9 @@ class _CpuCluster(LocalCluster):
         super().__init__(n_workers=0, processes=True, **options)
         for seat, own in workers:
             self.worker_spec[seat.role.name] = {"cls": Nanny, "options": self.new_spec["options"] | own}
-        self.sync(self.__await_workers)
+        self.sync(self._await_workers)
 
-    async def __await_workers(self) -> None:
+    async def _await_workers(self) -> None:
         await self
 
 
@@ -142,6 +148,13 @@ class _Joined:
             self._nannies += await asyncio.gather(*(Nanny(self.scheduler_address, **own) for _, own in workers))
 
         asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+
+
+class _SendAtOnce(SchedulerPlugin):
+    """Dask holds messages back for some milliseconds to batch them, while our worker idles until its next step."""
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        scheduler.stream_comms[worker].interval = 0
 
 
 class _DashboardOnDemand:

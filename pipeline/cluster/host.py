@@ -4,6 +4,7 @@ It answers JSON lines. A blank line or the end of its input stops it and every w
 Every worker imports this module as its `__main__`, which is why a user's script needs no main guard.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -15,9 +16,12 @@ import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, TYPE_CHECKING, NoReturn
 
 import psutil
+
+if TYPE_CHECKING:
+    from pipeline.cluster.fleet import Fleet
 
 
 def main(folder: Path, request: str) -> None:
@@ -28,16 +32,30 @@ def main(folder: Path, request: str) -> None:
     pending: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(commands, pending, folder)).start()
     try:
-        from pipeline.cluster.fleet import Fleet
-        from pipeline.cluster.plan import Request
-
-        fleet = Fleet(Request(**json.loads(request)), folder)
+        fleet = _start_fleet(folder, request)
         replies.write(json.dumps(fleet.greeting()) + "\n")
         while True:
             replies.write(json.dumps(fleet.add_gpus(**json.loads(pending.get()))) + "\n")
     except Exception:
         traceback.print_exc()
         replies.close()  # the driver now quotes the log, and stops us
+
+
+def _start_fleet(folder: Path, request_json: str) -> "Fleet":
+    from pipeline.cluster.devices import survey
+    from pipeline.cluster.plan import Request
+
+    request = Request(**json.loads(request_json))
+    gpus, no_gpu_reason = survey() if request.use_gpus else ([], "")
+    if not gpus or not all(gpu.total_memory for gpu in gpus):
+        # Dask's own GPU monitor, which starts on import, would stop the cluster over a driver or card that is broken.
+        os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
+    gc.disable()  # imports make no garbage, and looking for some slows them by a fifth
+    from pipeline.cluster.fleet import Fleet
+
+    gc.freeze()
+    gc.enable()
+    return Fleet(request, folder, gpus, no_gpu_reason)
 
 
 def _listen(commands: IO[str], pending: queue.SimpleQueue[str], folder: Path) -> None:

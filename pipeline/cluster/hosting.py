@@ -6,6 +6,7 @@ import os
 import queue
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -18,8 +19,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.plan import Request, thread_environment
-from pipeline.cluster.work import Library
-from pipeline.errors import RunError
+from pipeline.cluster.work import Library, Notify
+from pipeline.errors import InputError, RunError
 from pipeline.runtime import Tag
 
 if TYPE_CHECKING:
@@ -41,6 +42,24 @@ def request_for(placement: "Placement", preload: Sequence[Library], **rest: Any)
         dashboard=None if placement.dashboard == "none" else placement.dashboard,
         **rest,
     )
+
+
+def check_dashboard(placement: "Placement", notify: Notify) -> None:
+    if placement.dashboard == "none":
+        return
+    host, _, port = placement.dashboard.rpartition(":")
+    if problem := cannot_listen(host, 0):
+        raise InputError(f"The dashboard cannot listen on {host}: {problem}. Give --dashboard a local address.")
+    if problem := cannot_listen(host, int(port)):
+        notify(f"The dashboard moves to a free port, since it cannot listen on {port}: {problem}.")
+
+
+def cannot_listen(host: str, port: int) -> str:
+    try:
+        socket.create_server((host, port)).close()
+    except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
+        return str(error)
+    return ""
 
 
 class Host:

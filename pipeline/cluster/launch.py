@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from pipeline.cluster.hosting import Host, request_for
+from pipeline.cluster.hosting import Host, check_dashboard, request_for
 from pipeline.cluster.work import Library, Notify
 from pipeline.cluster.workers import Workers
 from pipeline.errors import InputError
@@ -31,6 +31,7 @@ def open_workers(
     with ExitStack() as stack:
         host = None
         if client is None and placement.scheduler is None:
+            check_dashboard(placement, notify)
             host = stack.enter_context(closing(Host(request_for(placement, preload, most_workers=most_workers))))
         else:
             _check_existing(placement, client, notify)

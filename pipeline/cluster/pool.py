@@ -185,7 +185,7 @@ class Pool:
             self._strangers.pop(address, None)
             return
         except Exception as error:
-            self.failure = incompatible(f"Worker {address}", repr(error))
+            self.failure = incompatible(f"Worker {address}", str(error))
             return
         if conflict := worker.version_conflict(about.version):
             self.failure = incompatible(f"Worker {address}", conflict)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
-from pipeline.cluster.hosting import Host, request_for
+from pipeline.cluster.hosting import Host, cannot_listen, check_dashboard, request_for
 from pipeline.cluster.work import Library, Notify
 from pipeline.cluster.workers import Workers
 from pipeline.errors import InputError
@@ -35,19 +35,12 @@ def standing_cluster(
             prefix = f"{socket.gethostname().partition('.')[0]}-{secrets.token_hex(2)}-"
             request = request_for(placement, preload, join=client.scheduler.address, prefix=prefix)
         else:
-            _check_free(port)
+            if problem := cannot_listen("127.0.0.1", port):
+                raise InputError(f"The scheduler cannot listen on port {port}: {problem}. Choose another --port.")
+            check_dashboard(placement, notify)
             request = request_for(placement, preload, port=port)
         host = stack.enter_context(closing(Host(request)))
         workers = stack.enter_context(closing(Workers(placement, notify, host, client)))
         workers.place([tag for tag in _LIBRARY_OF if tag in tags])
         workers.describe()  # returns once every worker is up
         yield workers
-
-
-def _check_free(port: int) -> None:
-    try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except OSError as error:
-        raise InputError(
-            f"The scheduler cannot listen on port {port}: {error.strerror}. Choose another --port."
-        ) from None

@@ -1,6 +1,7 @@
 """What a worker that manyfit started does first, and again after every restart."""
 
 import ctypes
+import gc
 import logging
 import signal
 import sys
@@ -36,6 +37,10 @@ def _preload(library: Library, backend: Any) -> None:
 
             load_keras(backend)
         else:
+            gc.disable()  # imports make no garbage, and looking for some slows them by a fifth
             import sklearn.linear_model  # noqa: F401
     except Exception:
         logging.getLogger(__name__).exception("Could not preload %s; the task that needs it will say why", library)
+    finally:
+        gc.freeze()
+        gc.enable()

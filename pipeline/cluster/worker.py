@@ -103,7 +103,7 @@ def version_conflict(theirs: str | None) -> str:
 def introduce(dask_worker: Any) -> Introduction:
     role = current_role()
     info = WorkerInfo(
-        name=str(dask_worker.name),
+        name=_name(dask_worker),
         pid=os.getpid(),
         host=socket.gethostname(),
         cuda_visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
@@ -129,6 +129,12 @@ def read_last_words(crash_log: str) -> tuple[bool, str]:
     return False, ""
 
 
+def _name(dask_worker: Any) -> str:
+    # A worker without a name goes by its address, which changes when it restarts. Its nanny's does not.
+    unnamed = dask_worker.name == dask_worker.address
+    return str(dask_worker.nanny if unnamed and dask_worker.nanny else dask_worker.name)
+
+
 def _crash_log_path(dask_worker: Any) -> Path:
     # Beside the worker's own folder, which its successor deletes.
     return Path(f"{dask_worker.local_directory}.crash")
@@ -140,7 +146,7 @@ def _recording_crashes() -> Iterator[None]:
     from distributed import get_worker
 
     worker = get_worker()
-    _running.worker = str(worker.name)
+    _running.worker = _name(worker)
     if not worker.nanny:
         yield
         return

@@ -147,14 +147,12 @@ class Workers:
 
     @functools.cached_property
     def _connection(self) -> "Connection":
-        from distributed import Client
-
-        from pipeline.cluster.connection import Connection, connect
+        from pipeline.cluster.connection import Connection, connect, connect_locally
 
         client = self._given_client
         if client is None:
             if self._host and not self.placement.scheduler:
-                client = Client(self._host.greeting["address"], set_as_default=False, direct_to_workers=True)
+                client = connect_locally(self._host.greeting["address"])
             else:
                 client = connect(str(self.placement.scheduler))
             self._exit.callback(_close_quietly, client)
