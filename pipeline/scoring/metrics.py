@@ -1,7 +1,7 @@
 """The scores of one fit. They equal scikit-learn's, which would cost 1.5 s to import and 5 ms a fit."""
 
 import math
-from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 
@@ -70,7 +70,7 @@ def score(schema: Schema, actual: np.ndarray, prediction: Prediction) -> dict[st
     return {name: scores.get(name, math.nan) for name in CLASSIFICATION}
 
 
-def residuals(actual: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _residuals(actual: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The errors, (rows, targets), and each target's variance, which is NaN for a constant target."""
     # Shaping both alike keeps (n,) against (n, 1) from broadcasting to (n, n).
     actual = np.asarray(actual, np.float64).reshape(len(actual), -1)
@@ -79,7 +79,7 @@ def residuals(actual: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _regression_scores(schema: Schema, actual: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    errors, variance = residuals(actual, predicted)
+    errors, variance = _residuals(actual, predicted)
     mse = np.square(errors).mean(axis=0)
     by_target = np.array([mse, np.sqrt(mse), np.abs(errors).mean(axis=0), 1 - mse / variance])
     values = by_target.mean(axis=1).tolist() + (by_target.ravel().tolist() if len(mse) > 1 else [])
@@ -92,40 +92,40 @@ def _label_scores(schema: Schema, actual: np.ndarray, predicted: np.ndarray) -> 
         np.bincount(codes, minlength=len(schema.classes)) for codes in (actual, predicted, actual[right])
     )
     recall = caught / np.maximum(present, 1)
-    scores = {"accuracy": float(right.mean()), "balanced_accuracy": float(recall[present > 0].mean())}
+    scores = {"accuracy": _mean(right), "balanced_accuracy": _mean(recall[present > 0])}
     positive = schema.positive
     if positive is not None and not present[positive]:
         return scores
-    about = np.flatnonzero(present + claimed) if positive is None else [positive]
+    about = np.flatnonzero(present + claimed) if positive is None else np.array([positive])
     return scores | {
-        "precision": float((caught / np.maximum(claimed, 1))[about].mean()),
-        "recall": float(recall[about].mean()),
-        "f1": float((2 * caught[about] / (present + claimed)[about]).mean()),
+        "precision": _mean(caught[about] / np.maximum(claimed[about], 1)),
+        "recall": _mean(recall[about]),
+        "f1": _mean(2 * caught[about] / (present + claimed)[about]),
     }
 
 
 def _probability_scores(schema: Schema, actual: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
-    scores = {"log_loss": float(surprise(actual, probabilities).mean())}
+    scores = {"log_loss": _mean(_surprise(actual, probabilities))}
     present = np.flatnonzero(np.bincount(actual)).tolist()
     if len(present) < 2:
         return scores
-    ranks = {code: rank_members(actual == code, probabilities[:, code]) for code in present}
     positive = schema.positive
     # With two classes, either one's curve has the same area.
     by_area = [positive] if positive is not None and len(schema.classes) == 2 else present
-    by_precision = present if positive is None else [positive] if positive in ranks else []
-    scores["roc_auc"] = _mean([ranks[code][0].mean() for code in by_area])
-    scores["average_precision"] = _mean([ranks[code][1].mean() for code in by_precision])
+    ranks = {code: _rank_members(actual == code, probabilities[:, code]) for code in by_area}
+    scores["roc_auc"] = fmean(_mean(area) for area, _ in ranks.values())
+    if precisions := [_mean(precision) for code, (_, precision) in ranks.items() if positive in (None, code)]:
+        scores["average_precision"] = fmean(precisions)
     return scores
 
 
-def surprise(actual: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+def _surprise(actual: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     """Each row's log loss."""
     given = probabilities[np.arange(len(actual)), actual].astype(np.float64)
     return -np.log(given.clip(_EPSILON, 1 - _EPSILON))
 
 
-def rank_members(member: np.ndarray, confidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _rank_members(member: np.ndarray, confidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each row of a class: the share of other rows ranked below it, and the precision at its threshold.
 
     Their means are the area under the ROC curve and the average precision. A tie counts as half below.
@@ -137,8 +137,8 @@ def rank_members(member: np.ndarray, confidence: np.ndarray) -> tuple[np.ndarray
     return (below + not_above) / (2 * len(others)), found / (found + len(others) - below)
 
 
-def _mean(values: Sequence[float]) -> float:
-    return float(sum(values) / len(values)) if values else math.nan
+def _mean(values: np.ndarray) -> float:
+    return float(values.sum()) / len(values)  # on short arrays, `mean` takes several times as long
 
 
 def row_losses(schema: Schema, actual: np.ndarray, prediction: Prediction, metric: str) -> np.ndarray:
@@ -149,7 +149,7 @@ def row_losses(schema: Schema, actual: np.ndarray, prediction: Prediction, metri
     if math.isnan(score(schema, actual, prediction)[metric]):
         return np.full(len(actual), np.nan)
     if schema.task == "regression":
-        errors, variance = residuals(actual, prediction.values)
+        errors, variance = _residuals(actual, prediction.values)
         name, _, target = metric.partition(":")
         losses = np.abs(errors) if name == "mae" else np.square(errors) / (variance if name == "r2" else 1)
         return losses[:, schema.targets.index(target)] if target else losses.mean(axis=1)
@@ -157,7 +157,7 @@ def row_losses(schema: Schema, actual: np.ndarray, prediction: Prediction, metri
         return (actual != prediction.values).astype(np.float64)
     if metric == "log_loss":
         assert prediction.probabilities is not None
-        return surprise(actual, prediction.probabilities)
+        return _surprise(actual, prediction.probabilities)
     codes = _averaged_classes(schema, actual, prediction.values, metric)
     return sum((_class_losses(code, actual, prediction, metric) for code in codes), np.zeros(len(actual))) / len(codes)
 
@@ -174,7 +174,7 @@ def _class_losses(code: int, actual: np.ndarray, prediction: Prediction, metric:
     member, claimed = actual == code, prediction.values == code
     if metric in ("roc_auc", "average_precision"):
         assert prediction.probabilities is not None
-        area, precision = rank_members(member, prediction.probabilities[:, code])
+        area, precision = _rank_members(member, prediction.probabilities[:, code])
         losses = np.zeros(len(actual))
         losses[member] = 1 - (area if metric == "roc_auc" else precision)
         return losses / member.mean()

@@ -203,6 +203,6 @@ def test_users_metrics_get_what_scikit_learn_would_give_them():
 
 
 def test_scoring_and_reporting_import_nothing_slow():
-    code = "import sys, pipeline.scoring.summary, pipeline.store.run_folder; print(*sys.modules)"
+    code = "import sys, pipeline.scoring.summary, pipeline.report.page; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"sklearn", "scipy.stats"} & set(loaded)

@@ -1,0 +1,74 @@
+"""Whether a candidate should replace the current model. docs/retraining.md explains the rules."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import stdtr
+
+_CLEARLY = 0.05  # one-sided
+_SURELY = 0.01
+
+
+def chance_of_excess(differences: np.ndarray) -> float:
+    """The one-sided p-value of a paired t-test that the differences' mean is above zero."""
+    if len(differences) < 2 or not np.isfinite(differences).all():
+        return 1.0
+    return _p(float(differences.mean()), float(differences.std(ddof=1)) / math.sqrt(len(differences)), len(differences))
+
+
+def _p(excess: float, error: float, rows: int) -> float:
+    return float(excess <= 0) if error == 0 else float(stdtr(rows - 1, -excess / error))
+
+
+@dataclass(frozen=True)
+class Lead:
+    """How far a model is ahead of the constant baseline, on rows that neither trained on."""
+
+    share: float  # of the baseline's loss that the model removes: 1 is perfect, 0 no better
+    error: float  # the standard error of `share`
+    p: float
+    rows: int
+
+    @classmethod
+    def of(cls, losses: np.ndarray, baseline: np.ndarray) -> Self | None:
+        if len(losses) < 2 or not np.isfinite([losses, baseline]).all() or baseline.mean() <= 0:
+            return None
+        ratio = losses.mean() / baseline.mean()
+        error = (losses - ratio * baseline).std(ddof=1) / math.sqrt(len(losses)) / baseline.mean()
+        return cls(float(1 - ratio), float(error), chance_of_excess(baseline - losses), len(losses))
+
+    @property
+    def is_clear(self) -> bool:
+        return self.p < _CLEARLY
+
+
+@dataclass(frozen=True)
+class Verdict:
+    promote: bool
+    reason: str
+    p_worse: float | None = None
+
+
+def judge(lead: Lead | None, recorded: dict[str, Any], excess: np.ndarray | None) -> Verdict:
+    """`recorded` is the current model's held-out record. `excess` is the candidate's loss less the current model's,
+    on rows that neither trained on, or None if there were too few.
+    """
+    before = Lead(**recorded["lead"]) if recorded.get("lead") else None
+    if before and recorded["ahead"]:
+        if lead is None:
+            return Verdict(False, "the candidate cannot be compared with the baseline on these rows")
+        if lead.share < before.share / 2 and lead.p >= _SURELY:
+            return Verdict(
+                False, f"the lead over the baseline is lost: it was {before.share:.0%}, and is now {lead.share:.0%}"
+            )
+    if excess is not None:
+        p, against = chance_of_excess(excess), f"the current model on {len(excess)} rows that neither trained on"
+    elif lead and before:
+        p = _p(before.share - lead.share, math.hypot(before.error, lead.error), min(before.rows, lead.rows))
+        against = "the current model's recorded lead over the baseline, for want of rows to compare them on"
+    else:
+        return Verdict(True, "there is nothing to compare the candidate with")
+    worse = p < _CLEARLY
+    return Verdict(not worse, f"the candidate is {'' if worse else 'not '}clearly worse than {against}", p)
