@@ -8,7 +8,7 @@ from pipeline import limits
 from pipeline.data import guards
 from pipeline.data.cells import Cells
 from pipeline.data.dates import PARTS, expand_dates
-from pipeline.data.kinds import Interpreter, Parsed, without_infinities
+from pipeline.data.kinds import Interpreter, without_infinities
 from pipeline.data.labels import in_order, lookalikes, match_labels, merge_gaps, read_labels
 from pipeline.data.schema import GAP, Column
 from pipeline.data.wording import Warn, counted, listed
@@ -50,15 +50,14 @@ def read_feature(
         return Feature(column, expanded[:, varies], role)
     if not named and (reason := guards.numbers_its_rows(cells.name, values, cells.rows)):
         return reason
-    _warn_about_numbers(cells.name, parsed, named, warn)
+    _warn_about_numbers(cells.name, values, parsed.spelling.unit, named, warn)
     return Feature(Column(cells.name, "number", gaps > 0, **asdict(parsed.spelling)), values[:, None], role)
 
 
-def _warn_about_numbers(name: str, parsed: Parsed, named: bool, warn: Warn) -> None:
-    spelling = parsed.spelling
-    if spelling.unit:
-        warn(f"Column {name!r} is read as numbers without its {spelling.unit} sign.")
-    if not named and len(parsed.values) >= 20 and guards.always_moves_one_way(parsed.values):
+def _warn_about_numbers(name: str, values: np.ndarray, unit: str, named: bool, warn: Warn) -> None:
+    if unit:
+        warn(f"Column {name!r} is read as numbers without its {unit} sign.")
+    if not named and len(values) >= 20 and guards.always_moves_one_way(values):
         warn(
             f"The table is in the order of column {name!r}. If that is an identifier, use --drop; "
             "if it is time, use --time."
