@@ -30,6 +30,9 @@ def corrected_t(values: np.ndarray, n_train: np.ndarray, n_test: np.ndarray) -> 
     count = known.sum(axis=-1)
     with np.errstate(all="ignore"):
         mean = values.sum(axis=-1, where=known) / count
+        least = values.min(axis=-1, where=known, initial=np.inf)
+        # Equal scores get no spread from the rounding of their mean.
+        mean = np.where(least == values.max(axis=-1, where=known, initial=-np.inf), least, mean)
         squares = np.square(values - mean[..., None]).sum(axis=-1, where=known)
         freedom = np.where(count > 1, count - 1, np.nan)
         std = np.sqrt(squares / freedom)

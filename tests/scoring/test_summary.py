@@ -14,7 +14,7 @@ from sklearn.metrics import f1_score, max_error, r2_score, roc_auc_score
 
 from pipeline.errors import InputError
 from pipeline.results import Prediction
-from pipeline.scoring.intervals import holm
+from pipeline.scoring.intervals import corrected_t, holm
 from pipeline.scoring.summary import Scoreboard
 from tests.scoring.samples import CLASSIFIERS, REGRESSORS, board_of, classification, dataset_of, fits, regression, shops
 
@@ -60,6 +60,11 @@ def test_comparisons_pair_the_splits_that_both_finished():
     assert "stiff: 2 of 10 splits failed" in summary["warnings"][0]
     assert "It beats the baseline" in summary["verdict"]
     assert "clearly better than stiff" in summary["verdict"]
+
+
+def test_equal_scores_have_no_spread():
+    estimate = corrected_t(np.array([0.1, 0.1, np.nan, 0.1]), np.full(4, 80), np.full(4, 20))
+    assert (estimate.mean, estimate.std, estimate.low, estimate.high) == (0.1, 0, 0.1, 0.1)
 
 
 def test_holm_by_hand():
