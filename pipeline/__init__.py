@@ -1,0 +1,35 @@
+"""manyfit: fit one Keras or scikit-learn model many times, in seconds, on any mix of GPUs and CPUs.
+
+The names in `__all__` are the public API. They are imported on first use, so that workers and commands start quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.api.clusters import map, start_cluster
+    from pipeline.api.fitting import cross_validate, train
+    from pipeline.api.loading import load
+    from pipeline.errors import InputError, RunError
+
+__all__ = ["InputError", "RunError", "cross_validate", "load", "map", "start_cluster", "train"]
+
+_HOMES = {
+    "InputError": "errors",
+    "RunError": "errors",
+    "cross_validate": "api.fitting",
+    "train": "api.fitting",
+    "load": "api.loading",
+    "map": "api.clusters",
+    "start_cluster": "api.clusters",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

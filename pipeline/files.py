@@ -25,3 +25,13 @@ def atomically(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with atomically(path) as draft:
         draft.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def sync_folder(path: Path) -> None:
+    """Make a folder's entries durable. Windows has no such call."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,6 +1,7 @@
 """The plain records in which a finished fit travels from a worker to scores, folders and reports."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -36,3 +37,13 @@ class FitResult:
     error: str = ""
     curves: dict[str, Curve] = field(default_factory=dict)  # by the name of the network's stage
     reused: bool = False
+
+
+@dataclass
+class Kept:
+    """A fitted chain as a store keeps it. docs/formats.md describes the parts."""
+
+    stages: list[dict[str, Any]] = field(default_factory=list)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    estimators: dict[str, bytes] = field(default_factory=dict)  # file name -> skops
+    networks: dict[str, bytes] = field(default_factory=dict)  # signature -> .keras, shared between fits

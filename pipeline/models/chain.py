@@ -24,7 +24,7 @@ class Stage:
     name: str
     source: Literal["builtin", "file", "saved", "function", "object"]
     params: Mapping[str, Any] = field(default_factory=dict)
-    code: usercode.Code | None = None  # file
+    code: usercode.Code | None = None  # file; function: a copy of its source, when bound for a store
     payload: bytes = field(default=b"", repr=False)  # saved: the .keras file; function, object: its pickle
 
     @property
@@ -36,9 +36,13 @@ class Stage:
         """A guess, good enough to start importing Keras early."""
         if self.source == "builtin":
             return self.name in NETWORKS
-        if self.code:
-            return self.code.uses_keras
-        return self.source == "saved" or b"keras" in self.payload or b"tensorflow" in self.payload
+        return self.source == "saved" or bool(self.imports & {"keras", "tensorflow"})
+
+    @property
+    def imports(self) -> set[str]:
+        if self.code and self.source == "file":
+            return self.code.imports
+        return {name for name in ("keras", "tensorflow", "cuml") if name.encode() in self.payload}
 
     def is_builtin(self, *names: str) -> bool:
         return self.source == "builtin" and self.name in names
@@ -61,6 +65,10 @@ class Chain:
 
 
 BASELINE = Chain("baseline", (Stage("baseline", "builtin"),))
+
+
+def with_baseline(chains: Sequence[Chain]) -> tuple[Chain, ...]:
+    return (*chains, BASELINE) if all(chain.name != BASELINE.name for chain in chains) else tuple(chains)
 
 
 def parse_chain(text: str, folder: Path) -> Chain:

@@ -93,3 +93,21 @@ def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: 
     if task == "regression" and n_outputs > 1 and not entry.several_targets:
         return import_module("sklearn.multioutput").MultiOutputRegressor(estimator)
     return estimator
+
+
+def cpu_equivalent(estimator: Any) -> Any:
+    """A user's unfitted cuML estimator as scikit-learn's. cuML's own conversion needs a GPU driver."""
+    class_name = type(estimator).__name__
+    defaults, params = type(estimator)().get_params(), estimator.get_params()
+    for entry in ESTIMATORS.values():
+        for path in filter(None, (entry.regression, entry.classification)):
+            if path.endswith(f".{class_name}") and entry.shared is not None:
+                kind = getattr(import_module(f"sklearn.{path.partition('.')[0]}"), class_name)
+                carried = {*entry.shared, "class_weight", "random_state"} & set(kind().get_params())
+                harmless = {*carried, "verbose", "output_type", "random_state"}
+                if all(value == defaults[key] for key, value in params.items() if key not in harmless):
+                    return kind(**{key: value for key, value in params.items() if key in carried})
+    raise InputError(
+        f"cuML's {class_name} needs a GPU, and with these parameters it has no known equivalent on the CPU. "
+        "Return scikit-learn's estimator, or run `manyfit doctor` to see why there is no usable GPU."
+    )

@@ -42,9 +42,9 @@ class Code:
         # Prefixed, so that a file called random.py shadows nothing. Stored estimators refer to this name.
         return "manyfit_user_" + re.sub(r"\W", "_", self.entry.removesuffix(".py"))
 
-    @property
-    def uses_keras(self) -> bool:
-        return any({"keras", "tensorflow"} & set(_imports(source, name)) for name, source in self.files.items())
+    @cached_property
+    def imports(self) -> set[str]:
+        return {module for name, source in self.files.items() for module in _imports(source, name)}
 
 
 def gather(path: Path) -> Code:

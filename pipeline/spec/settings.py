@@ -25,7 +25,7 @@ def _about(description: str, default: Any = None, **bounds: Any) -> Any:
 class Settings(BaseModel):
     """The base of every group of settings: immutable, and strict about unknown names."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` that the user set, rather than left at their defaults."""
@@ -212,8 +212,18 @@ class Predict(Placement, Reading):
     trust_code: bool = _about("Run the Python code that the version keeps.", False)
 
 
+class Export(Settings):
+    """Export"""
+
+    store: Path = _about("The folder of model versions.", ...)
+    out: Path = _about("A new or empty folder for the files.", ...)
+    version: int | None = _about("Export this version instead of the current one.", ge=1)
+    by: Names = _about("Export only the models of these --by values.", ())
+    trust_code: bool = _about("Run the Python code that the version keeps.", False)
+
+
 class Doctor(Placement):
-    """What to check"""
+    """The workers"""
 
     model: Names = _about("Start the workers that this model would get.", ("mlp",))
 

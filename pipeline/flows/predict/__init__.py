@@ -1,0 +1,1 @@
+"""Batch prediction from a model store."""

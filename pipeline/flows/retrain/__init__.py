@@ -1,0 +1,1 @@
+"""Retraining that promotes only what has earned it."""

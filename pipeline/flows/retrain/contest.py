@@ -1,0 +1,131 @@
+"""The candidate against the current model, group by group, on rows that neither has trained on."""
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.flows.predict.flow import predict_in_order
+from pipeline.flows.train.candidate import HELD_SHARE, Candidate
+from pipeline.results import Prediction
+from pipeline.scoring.promotion import judge
+from pipeline.stages.records import Fit
+from pipeline.stages.serving import Answer, Server
+from pipeline.store.model_version import Version
+
+FEWEST_ROWS = 10  # to compare two models on
+
+
+def unseen(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Which rows are new. Equal rows are counted: of three, where training had two, the last is new."""
+    order = np.argsort(digests, kind="stable")
+    ordered = digests[order]
+    occurrence = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+    new = np.empty(len(digests), bool)
+    new[order] = occurrence >= np.searchsorted(seen, ordered, "right") - np.searchsorted(seen, ordered)
+    return new
+
+
+class Contest:
+    def __init__(self, candidate: Candidate, current: Version, *, trust_code: bool) -> None:
+        self._candidate, self._current = candidate, current
+        self._trusted = trust_code or self._is_own_code()
+        self._unchanged: set[str | None] = set()
+        self._direct: list[str | None] = []  # groups whose trial tests on rows that the current model has not seen
+
+    def trials(self) -> list[Fit]:
+        """A trial for each group that has changed and is large enough."""
+        trials = [trial for trial in map(self._trial, self._candidate.groups) if trial]
+        if not self._trusted and any(self._current.groups[by].needs_code for by in self._direct):
+            raise InputError(
+                f"Judging version {self._current.number} runs the code that it keeps, which differs from your model's. "
+                "If you trust this store, add --trust-code."
+            )
+        return trials
+
+    def decide(self) -> dict[str | None, dict[str, Any]]:
+        """Each group's status and reason, with the figures behind them."""
+        incumbent = self._current_predictions()
+        return {by: self._decision(by, incumbent.get(by)) for by in self._candidate.groups}
+
+    def record(self, by: str | None) -> dict[str, Any]:
+        """A promoted group's held-out record. A lead that was once clear must be defended from then on."""
+        record, before = self._candidate.held_out(by), self._current.groups.get(by)
+        if record and before and before.held_out.get("ahead"):
+            record["ahead"] = True
+        return record
+
+    def _is_own_code(self) -> bool:
+        def code(stages: Any) -> set[str]:
+            return {stage.code.digest for stage in stages if stage.code}
+
+        stored = [self._current.recipes[group.recipe] for group in self._current.groups.values() if group.needs_code]
+        return all(code(each.stages) and code(each.stages) <= code(self._candidate.chain.stages) for each in stored)
+
+    def _trial(self, by: str | None) -> Fit | None:
+        candidate, members = self._candidate, self._candidate.dataset.members[by]
+        if by not in self._current.groups:
+            return candidate.hold_out(by)
+        recipe, seen = self._current.recipes[self._current.groups[by].recipe], self._current.seen(by)
+        try:
+            digests = candidate.digests(by, recipe.identifying)
+        except InputError as error:
+            candidate.session.warn(f"The current model cannot read this table, so its record stands in. {error}")
+            return candidate.hold_out(by)
+        if recipe.digest == candidate.recipe.digest and np.array_equal(np.sort(digests), seen):
+            self._unchanged.add(by)
+            return None
+        new = members[unseen(digests, seen)]
+        # The candidate gets half of the new rows at least, or it could not show that it has followed a drift.
+        wanted = max(FEWEST_ROWS, min(len(new) / 2, HELD_SHARE * len(members)))
+        if len(new) > wanted and (trial := candidate.hold_out(by, new, wanted / len(new))):
+            self._direct.append(by)
+            return trial
+        return candidate.hold_out(by)
+
+    def _current_predictions(self) -> dict[str | None, Prediction]:
+        if not self._direct:
+            return {}
+        candidate, settings = self._candidate, self._candidate.study.settings
+        held = [candidate.trials[by].fit.test for by in self._direct]
+        spelling: dict[str, Any] = {"decimal": settings.decimal, "date_format": settings.date_format}
+        server = Server(self._current, settings.backend, trust_code=self._trusted, **spelling)
+        pieces = iter([candidate.input_rows(np.concatenate(held))])
+        [(_, answer)] = predict_in_order(candidate.fitter.workers, server, pieces)
+        places = np.split(np.arange(len(answer.known)), np.cumsum([len(rows) for rows in held])[:-1])
+        return {
+            by: self._in_todays_classes(server, answer, place, rows)
+            for by, place, rows in zip(self._direct, places, held, strict=True)
+        }
+
+    def _in_todays_classes(self, server: Server, answer: Answer, places: np.ndarray, rows: np.ndarray) -> Prediction:
+        classes, actual = self._candidate.dataset.schema.classes, self._candidate.dataset.y[rows]
+        if not classes:
+            return Prediction(answer.values[places])
+        today = np.array([classes.index(name) if name in classes else -1 for name in server.classes])
+        codes = today[answer.values[places]]
+        codes = np.where(codes < 0, (actual + 1) % len(classes), codes)  # a class that is gone is simply wrong
+        if np.isnan(given := answer.probabilities[places]).any():
+            return Prediction(codes)
+        probabilities = np.zeros((len(rows), len(classes)))
+        probabilities[:, today[today >= 0]] = given[:, today >= 0]
+        return Prediction(codes, probabilities)
+
+    def _decision(self, by: str | None, incumbent: Prediction | None) -> dict[str, Any]:
+        candidate, trial = self._candidate, self._candidate.trials.get(by)
+        if by in self._unchanged:
+            return {"status": "unchanged", "reason": "same rows, settings and code"}
+        figures: dict[str, Any] = {"held_out": candidate.held_out(by)}
+        if trial and trial.model.error:
+            candidate.failures[by] = trial.model.error
+            return {"status": "kept", **figures}
+        if by not in self._current.groups:
+            return {"status": "added", "reason": "a new group", **figures}
+        excess, recorded = None, self._current.groups[by].held_out
+        if trial and incumbent:
+            excess = candidate.losses(trial, trial.model.prediction) - candidate.losses(trial, incumbent)
+            excess = excess if np.isfinite(excess).all() else None
+            figures["current_score"] = candidate.headline(trial, incumbent)
+        verdict = judge(candidate.lead(by), recorded, excess)
+        status = "promoted" if verdict.promote else "kept"
+        return {"status": status, "reason": verdict.reason, **figures, "p_worse": verdict.p_worse}

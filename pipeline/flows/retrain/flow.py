@@ -1,0 +1,68 @@
+"""Retraining: stop if nothing changed; else try the candidate against the current model, and promote what passes."""
+
+from collections import Counter
+from typing import Any
+
+from pipeline.errors import InputError
+from pipeline.flows.retrain.contest import Contest
+from pipeline.flows.session import Session
+from pipeline.flows.train.candidate import Candidate
+from pipeline.flows.train.flow import conclude, drafting, publish, read_candidate, train
+from pipeline.models.chain import Chain
+from pipeline.spec.settings import Retrain
+from pipeline.store.model_store import Store
+from pipeline.store.model_version import Version
+
+
+def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> dict[str, Any]:
+    candidate = read_candidate(settings, chain, session)
+    if store.current() is None:
+        return train(candidate, store, "the store had no current model")
+    if _already_decided(candidate, store):
+        return conclude(candidate, store, {"status": "unchanged", "reason": "same data, settings and code"})
+    current = Version.read(store)
+    _require_same_question(candidate, current)
+
+    contest = Contest(candidate, current, trust_code=settings.trust_code)
+    with drafting(store) as draft:
+        if trials := contest.trials():
+            candidate.fit(trials, [], draft)
+        decisions = contest.decide()
+        if winners := [by for by, decision in decisions.items() if decision["status"] in ("promoted", "added")]:
+            candidate.fit([], winners, draft)
+        for by, error in candidate.failures.items():
+            decisions[by] |= {"status": "kept", "reason": f"the candidate's fit failed: {error}"}
+        if promoted := list(draft.groups):
+            for by in [by for by in current.groups if by not in draft.groups]:
+                draft.carry_over(current, by)
+            records = {by: group.held_out for by, group in current.groups.items()}
+            publish(candidate, store, draft, records | {by: contest.record(by) for by in promoted})
+    return conclude(candidate, store, _overall(decisions))
+
+
+def _already_decided(candidate: Candidate, store: Store) -> bool:
+    """Also true of what was rolled back, which would otherwise be promoted again by the next run."""
+    current = store.resolve(None)
+    return store.manifest(current)["fingerprint"] == candidate.fingerprint or any(
+        decision.get("fingerprint") == candidate.fingerprint and decision["version"] >= current
+        for decision in store.decisions()
+    )
+
+
+def _require_same_question(candidate: Candidate, current: Version) -> None:
+    new, old = candidate.dataset.schema, next(iter(current.recipes.values())).schema
+    for what, flag in (("targets", "--target"), ("task", "--task"), ("by", "--by")):
+        if getattr(new, what) != getattr(old, what):
+            raise InputError(
+                f"{flag} is {getattr(new, what)!r}, and version {current.number} has {getattr(old, what)!r}, so they "
+                "cannot be compared. To replace it anyway, use `manyfit train`."
+            )
+
+
+def _overall(decisions: dict[str | None, dict[str, Any]]) -> dict[str, Any]:
+    counts = Counter(decision["status"] for decision in decisions.values())
+    status = "promoted" if counts["promoted"] or counts["added"] else "kept" if counts["kept"] else "unchanged"
+    if None in decisions:
+        return decisions[None] | {"status": status}
+    reason = "of the groups, " + ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
+    return {"status": status, "reason": reason, "groups": decisions}

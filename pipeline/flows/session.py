@@ -1,0 +1,75 @@
+"""What every flow is given: workers, and someone to tell. Light, so that workers start before the rest is imported."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+from pipeline.cluster.launch import Workers, open_workers
+from pipeline.cluster.work import Library, WorkerInfo
+from pipeline.models.chain import Chain
+from pipeline.spec.settings import Placement
+
+
+class Observer:
+    """Hears how a flow is going. This one ignores it."""
+
+    def notice(self, message: str) -> None:
+        """Something to know, such as a fallback to the CPU."""
+
+    def warning(self, message: str) -> None:
+        """Something that bears on whether the results can be trusted."""
+
+    def columns(self, rows: int, task: str, roles: Mapping[str, str]) -> None:
+        """What became of each column."""
+
+    def workers(self, workers: Sequence[WorkerInfo], dashboard: str | None, chains: Mapping[str, str]) -> None:
+        """The workers, and for each model where its stages will run."""
+
+    def progress(self, what: str, done: int, total: int | None) -> None:
+        """`done` of `total` have ended."""
+
+
+class Session:
+    """One run's workers, started when first wanted and always stopped, and all that the run has had to say."""
+
+    def __init__(self, placement: Placement, observer: Observer, client: Any = None) -> None:
+        self.placement, self.observer = placement, observer
+        self.warnings: list[str] = []
+        self.notices: list[str] = []
+        self._client, self._exit, self._started = client, ExitStack(), time.perf_counter()
+        self._workers: Workers | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exit.__exit__(*error)
+
+    def start(self, preload: Sequence[Library] = (), most_workers: int | None = None) -> Workers:
+        """Begin starting the workers, without waiting for them. Only the first call's arguments count."""
+        if self._workers is None:
+            opening = open_workers(
+                self.placement, notify=self.notify, client=self._client, preload=preload, most_workers=most_workers
+            )
+            self._workers = self._exit.enter_context(opening)
+        return self._workers
+
+    def start_for(self, chains: Sequence[Chain], most_workers: int | None = None) -> Workers:
+        uses_keras = any(stage.uses_keras for chain in chains for stage in chain.stages)
+        return self.start(["keras" if uses_keras else "sklearn"], most_workers)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self.observer.warning(message)
+
+    def notify(self, message: str) -> None:
+        if message not in self.notices:
+            self.notices.append(message)
+            self.observer.notice(message)
+
+    def closing_words(self) -> dict[str, Any]:
+        """The keys that end every flow's summary."""
+        seconds = round(time.perf_counter() - self._started, 3)
+        return {"warnings": self.warnings, "notices": self.notices, "seconds": seconds}

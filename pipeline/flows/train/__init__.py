@@ -1,0 +1,1 @@
+"""Training into a model store."""

@@ -1,0 +1,197 @@
+"""A model on its way into a store: tried on held-out rows, fitted on all, and checked as it will be served."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from pipeline.data.encoding import row_digests
+from pipeline.data.splits import MIN_TRAINING_ROWS, hold_out, trainable_groups
+from pipeline.errors import InputError
+from pipeline.flows.fitting import Fitter, Order
+from pipeline.flows.identity import recipe_digest
+from pipeline.flows.session import Session
+from pipeline.results import FitResult, Prediction
+from pipeline.scoring.intervals import number
+from pipeline.scoring.metrics import headline_metric, row_losses, score
+from pipeline.scoring.promotion import Lead
+from pipeline.scoring.summary import Scoreboard
+from pipeline.seeds import derive_seed, digest
+from pipeline.stages.records import Fit, Outcome, Study
+from pipeline.stages.work import take
+from pipeline.store.model_version import Draft, Recipe, jsonable
+
+HELD_SHARE = 0.2
+_NO_ROWS = np.empty(0, np.intp)
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One group's model and the baseline, fitted without some rows and scored on those."""
+
+    fit: Fit
+    model: Outcome
+    baseline: Outcome
+
+
+class Candidate:
+    """The study's first chain is the model, and its last the baseline. `rows` is the input, as a table or an array."""
+
+    def __init__(self, session: Session, study: Study, rows: Any) -> None:
+        self.session, self.study, self.dataset, self.rows = session, study, study.dataset, rows
+        self.chain, self.metric = study.chains[0], headline_metric(study.dataset, study.settings.metric)
+        self.groups, self.skipped = trainable_groups(study.dataset)
+        self.recipe = _recipe(study)
+        self.trials: dict[str | None, Trial] = {}
+        self.failures: dict[str | None, str] = {}
+        self._attempted: set[str | None] = set()
+        self._digests: dict[tuple[str, ...], np.ndarray] = {}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the data, the settings and the code. The order of the rows is no part of it."""
+        if not isinstance(self.rows, pd.DataFrame):
+            return digest(self.recipe.digest, self.metric, self.study.fingerprint())
+        members = self.dataset.members
+        return digest(self.recipe.digest, self.metric, [(by, np.sort(self.digests(by))) for by in members])
+
+    def digests(self, by: str | None, columns: Sequence[str] = ()) -> np.ndarray:
+        """A number for each of the group's rows, from its values in `columns`; by default, in the recipe's."""
+        key = tuple(columns or self.recipe.identifying)
+        if key not in self._digests:
+            table = isinstance(self.rows, pd.DataFrame)
+            found = row_digests(self.rows, key, self.study.settings) if table else np.zeros(self.rows.shape[0], "u8")
+            self._digests[key] = found[self.dataset.rows]
+        return self._digests[key][self.dataset.members[by]]
+
+    def input_rows(self, positions: np.ndarray) -> Any:
+        """These rows as `predict` would be given them."""
+        rows = take(self.rows, self.dataset.rows[positions])
+        if isinstance(rows, pd.DataFrame) and "separator" in self.rows.attrs:  # read from a file
+            return pa.table([pa.array(rows.iloc[:, place]) for place in range(rows.shape[1])], list(rows))
+        return rows
+
+    def hold_out(self, by: str | None, among: np.ndarray | None = None, share: float = HELD_SHARE) -> Fit | None:
+        """A trial that tests on a share of the rows `among`, by default the group's. None if it has too few."""
+        members, seed = self.dataset.members[by], self.study.settings.seed
+        with suppress(InputError):
+            held = hold_out(self.dataset, members if among is None else among, share, derive_seed(seed, "held", by))[1]
+            if len(members) - len(held) >= MIN_TRAINING_ROWS:
+                return Fit(0, by, derive_seed(seed, "trial", by), np.setdiff1d(members, held), held)
+        return None
+
+    @cached_property
+    def fitter(self) -> Fitter:
+        self.session.observer.columns(len(self.dataset), self.dataset.schema.task, self.dataset.roles)
+        largest = max(self.groups, key=lambda by: len(self.dataset.members[by]))
+        return Fitter(self.session, self.study, self._final(largest))
+
+    def fit(self, trials: Sequence[Fit], finals: Sequence[str | None], draft: Draft) -> None:
+        """Run the trials, and add to the draft the models of `finals`, fitted on all their rows."""
+        model, baseline = self.fitter.plans[0], self.fitter.plans[-1]
+        fits = [*map(self._final, finals), *trials]
+        orders = [Order(model, iter(fits), len(fits))] + [Order(baseline, iter(trials), len(trials))] * (
+            baseline is not model
+        )
+        tried: dict[tuple[int, str | None], Outcome] = {}
+        done, what = 0, self.chain.name if finals else f"{self.chain.name}, on trial"
+        for plan, finished in self.fitter.run(orders):
+            for fit, outcome in finished:
+                if not fit.keep:
+                    tried[plan.chain, fit.by] = outcome
+                elif outcome.kept:
+                    draft.add(fit.by, self.recipe, outcome.kept, self.digests(fit.by))
+                else:
+                    self.failures[fit.by] = outcome.error
+            if plan is model:
+                self.session.observer.progress(what, done := done + len(finished), len(fits))
+        self._attempted |= {fit.by for fit in fits}
+        self.trials |= {fit.by: Trial(fit, tried[model.chain, fit.by], tried[baseline.chain, fit.by]) for fit in trials}
+
+    def losses(self, trial: Trial, prediction: Prediction | None) -> np.ndarray:
+        if prediction is None:
+            return np.full(len(trial.fit.test), np.nan)
+        return row_losses(self.dataset.schema, self.dataset.y[trial.fit.test], prediction, self.metric)
+
+    def headline(self, trial: Trial, prediction: Prediction | None) -> float | None:
+        actual = self.dataset.y[trial.fit.test]
+        return prediction and number(score(self.dataset.schema, actual, prediction)[self.metric])
+
+    def lead(self, by: str | None) -> Lead | None:
+        trial = self.trials.get(by)
+        return trial and Lead.of(*(self.losses(trial, each.prediction) for each in (trial.model, trial.baseline)))
+
+    def held_out(self, by: str | None) -> dict[str, Any]:
+        """What the store records of a group's trial."""
+        if not (trial := self.trials.get(by)):
+            return {}
+        lead = self.lead(by)
+        return {
+            "metric": self.metric,
+            "rows": len(trial.fit.test),
+            "score": self.headline(trial, trial.model.prediction),
+            "baseline": self.headline(trial, trial.baseline.prediction),
+            "lead": lead and asdict(lead),
+            "ahead": bool(lead and lead.is_clear),
+        }
+
+    def models(self) -> dict[str, Any]:
+        """The summary's `models`: the trials' scores, pooled over the groups, and a count of the groups' fits."""
+        names = list(dict.fromkeys([self.chain.name, "baseline"]))
+        board = Scoreboard(self.dataset, names, split_kind="random", metric=self.metric, groups=len(self.trials))
+        for by, trial in self.trials.items():
+            for name, outcome in zip(names, (trial.model, trial.baseline), strict=False):
+                found = outcome.prediction, None, outcome.error
+                board.add(FitResult(name, 0, by, "", len(trial.fit.train), trial.fit.test, *found))
+        models = board.summarise()["models"] if self.trials else {self.chain.name: {"metrics": {}}}
+        errors = [{"message": text, "count": count} for text, count in Counter(self.failures.values()).most_common()]
+        engine = self.fitter.plans[0].engine if self._attempted else None
+        counts = {"fits": len(self._attempted), "reused": 0, "failed": len(self.failures), "errors": errors}
+        return models | {self.chain.name: {"engine": engine, **counts, "metrics": models[self.chain.name]["metrics"]}}
+
+    def about(self) -> dict[str, Any]:
+        """What a version's manifest says of how it was made."""
+        settings, models = self.study.settings, self.models()
+        return {
+            "model": self.chain.name,
+            "fingerprint": None if self.failures else self.fingerprint,
+            "data": {"name": settings.data and settings.data.name, "rows": len(self.dataset)}
+            | {"fingerprint": self.dataset.fingerprint()},
+            "settings": jsonable(settings.model_dump(exclude=_NOT_THE_MODELS)),
+            "backend": settings.backend,
+            "libraries": self.fitter.plans[0].libraries,
+            "metric": self.metric,
+            "scores": {name: _means(model["metrics"]) for name, model in models.items()},
+        }
+
+    def _final(self, by: str | None) -> Fit:
+        seed = derive_seed(self.study.settings.seed, "final", by)
+        return Fit(0, by, seed, self.dataset.members[by], _NO_ROWS, keep=True)
+
+
+_NOT_THE_MODELS = {"data", "store", "scheduler", "dashboard", "cron", "trust_code"}
+
+
+def _means(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+    return {name: figures["mean"] for name, figures in metrics.items()}
+
+
+def _recipe(study: Study) -> Recipe:
+    chain, dataset, schema, settings = study.chains[0], study.dataset, study.dataset.schema, study.settings
+    raw, columns = None, [column.name for column in schema.features]
+    if chain.raw and isinstance(study.raw, pd.DataFrame):
+        raw = {"columns": jsonable([[name, str(dtype)] for name, dtype in study.raw.dtypes.items()])}
+        columns = list(map(str, study.raw))
+    elif chain.raw:
+        raw = {"shape": list(study.raw.shape[1:])}
+    identifying = [*columns, *schema.targets, *filter(None, [settings.time])]
+    kinds = sorted((column.name, column.kind) for column in schema.features)
+    whole = digest(recipe_digest(chain, settings), kinds, raw, schema.targets, schema.task, schema.by)
+    labels = [] if dataset.labels is None else jsonable(dataset.labels.tolist())
+    return Recipe(schema, chain.stages, whole, labels, identifying, raw)

@@ -1,0 +1,149 @@
+"""A model store: a folder of immutable versions, an atomically switched `current`, and a log of decisions."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from pipeline.errors import InputError, RunError
+from pipeline.files import atomically, sync_folder, write_json
+
+FORMAT = 1
+MARKER = "manyfit-store.json"
+MANIFEST = "manifest.json"
+_LOCK = f".{MARKER}.lock"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Store:
+    """Readers take no lock: a version is complete before it has its name, and never changes afterwards."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not (path / MARKER).is_file():
+            raise InputError(f"{path} is not a model store. Check --store, or make one with `manyfit train`.")
+        self._read_json(path / MARKER)
+
+    @classmethod
+    @contextmanager
+    def writing(cls, path: Path) -> Iterator[Self]:
+        """Hold the store's lock, making the store if need be."""
+        if path.exists() and not (path / MARKER).exists():
+            if not path.is_dir() or any(not entry.name.startswith(f".{MARKER}.") for entry in path.iterdir()):
+                raise InputError(f"{path} is neither empty nor a model store. Give --store a new or empty folder.")
+        with ExitStack() as held:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(path / _LOCK).acquire(timeout=0))
+                if not (path / MARKER).exists():
+                    write_json(path / MARKER, {"format": FORMAT})
+                store = cls(path)
+                for abandoned in path.glob("versions/.draft-*"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
+            except Timeout:
+                raise RunError(f"The store {path} is busy: another run is writing to it. Try again later.") from None
+            except OSError as error:
+                raise InputError(f"Cannot write to the store {path} ({error}). Check its permissions.") from None
+            yield store
+
+    def versions(self) -> list[int]:
+        return sorted(int(entry.name) for entry in self.path.glob("versions/*") if entry.name.isdecimal())
+
+    def folder(self, version: int) -> Path:
+        return self.path / "versions" / f"{version:06d}"
+
+    def current(self) -> int | None:
+        """The version that serves, if one has been promoted."""
+        try:
+            return int((self.path / "current").read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            raise self.damaged("its file `current` does not hold a number") from None
+
+    def resolve(self, version: int | None) -> int:
+        """`version` if the store has it, and by default the current one."""
+        chosen = version or self.current()
+        if chosen is None:
+            raise InputError(f"The store {self.path} has no current model. Make one with `manyfit train`.")
+        if not self.folder(chosen).is_dir():
+            if version is None:
+                raise self.damaged(f"its current version, {chosen}, is missing")
+            raise InputError(f"The store {self.path} has no version {chosen}. `manyfit models list` shows them.")
+        return chosen
+
+    def manifest(self, version: int) -> dict[str, Any]:
+        return self._read_json(self.folder(version) / MANIFEST)
+
+    @contextmanager
+    def drafting(self) -> Iterator[Path]:
+        """A folder in which to write a version. Unless it is published, it is removed."""
+        draft = self.path / "versions" / f".draft-{uuid.uuid4().hex[:8]}"
+        try:
+            with self._changing():
+                draft.mkdir(parents=True)
+                yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def next_version(self) -> int:
+        return max(self.versions(), default=0) + 1
+
+    def publish(self, draft: Path, version: int) -> None:
+        sync_folder(draft)
+        draft.rename(self.folder(version))
+        sync_folder(draft.parent)
+
+    def promote(self, version: int) -> None:
+        with self._changing(), atomically(self.path / "current") as draft:
+            draft.write_text(f"{version}\n")
+
+    def record(self, decision: dict[str, Any]) -> None:
+        """Add to the log. One file each, so that a crash cannot tear an earlier one."""
+        folder = self.path / "decisions"
+        number = max((int(path.stem) for path in folder.glob("[0-9]*.json")), default=0) + 1
+        with self._changing():
+            folder.mkdir(exist_ok=True)
+            write_json(folder / f"{number:06d}.json", {"format": FORMAT, "time": now(), **decision})
+
+    def decisions(self) -> Iterator[dict[str, Any]]:
+        """The log, newest first."""
+        return map(self._read_json, sorted(self.path.glob("decisions/[0-9]*.json"), reverse=True))
+
+    def damaged(self, what: str) -> InputError:
+        return InputError(
+            f"The store {self.path} is damaged: {what}. Restore it from a copy, "
+            "or switch to a sound version with `manyfit models rollback --version N`."
+        )
+
+    def _read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(path.read_bytes())
+            newer = content["format"] > FORMAT
+        except (OSError, ValueError, KeyError, TypeError):
+            raise self.damaged(f"{path.relative_to(self.path)} cannot be read") from None
+        if newer:
+            raise InputError(
+                f"The store {self.path} has format {content['format']}, and this manyfit reads up to {FORMAT}. "
+                "Upgrade manyfit."
+            )
+        return content
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to the store {self.path} ({error}). Check its free space and permissions. "
+                "The version that `current` names still serves."
+            ) from error

@@ -1,0 +1,204 @@
+"""One version of a store, read or written. docs/formats.md describes its files."""
+
+import hashlib
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from pipeline.data.schema import Schema
+from pipeline.files import atomically, write_json
+from pipeline.models.chain import Stage
+from pipeline.models.usercode import Code
+from pipeline.results import Kept
+from pipeline.seeds import digest
+from pipeline.store.model_store import FORMAT, MANIFEST, Store, now
+
+_FITS, _GROUPS = "fits.zip", "groups.json"
+_HEADER_BYTES = 10_000_000  # NumPy's default refuses the header of a network with a few hundred weight arrays
+
+
+def jsonable(value: Any) -> Any:
+    """`value` as strict JSON holds it: what JSON lacks becomes text."""
+    return json.loads(json.dumps(value, default=str), parse_constant=str)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the fits of one training run share. Retraining group by group leaves a version with several."""
+
+    schema: Schema
+    stages: tuple[Stage, ...]
+    digest: str  # of the model, the settings and the columns: under an equal one, equal rows give an equal fit
+    labels: list[Any]  # the classes, in the type that they were given in
+    identifying: list[str]  # the columns whose values tell one row from another
+    raw: dict[str, Any] | None = None  # for a chain that takes X as it is: its columns' types, or its shape
+
+    def to_json(self) -> dict[str, Any]:
+        stages = [
+            {
+                "name": stage.name,
+                "source": "file" if stage.code else stage.source,
+                "params": jsonable(stage.params),
+                "code": stage.code and {"folder": f"code/{stage.code.digest}", "entry": stage.code.entry},
+            }
+            for stage in self.stages
+        ]
+        return {**vars(self), "schema": self.schema.to_json(), "stages": stages}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any], files: Mapping[str, bytes]) -> Self:
+        def code(folder: str, entry: str) -> Code:
+            own = {name.removeprefix(f"{folder}/"): data for name, data in files.items() if name.startswith(folder)}
+            return Code(entry, {name: data.decode() for name, data in own.items()}, folder)
+
+        stages = tuple(Stage(**{**stage, "code": stage["code"] and code(**stage["code"])}) for stage in saved["stages"])
+        return cls(**{**saved, "schema": Schema.from_json(saved["schema"]), "stages": stages})
+
+
+@dataclass(frozen=True)
+class Group:
+    """One fitted model of a version: the only one, or that of a --by value."""
+
+    by: str | None
+    recipe: str
+    rows: int
+    trained: int  # the version that fitted it; later ones may carry it over
+    needs_code: bool
+    held_out: dict[str, Any] = field(default_factory=dict)  # how it did before it was refitted on all rows
+
+
+class Version:
+    """A whole version in memory, checked against its manifest. It can travel to workers that have no store."""
+
+    def __init__(self, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
+        self.manifest, self.files, self.number = manifest, files, manifest["version"]
+        self.recipes = {key: Recipe.from_json(saved, files) for key, saved in manifest["recipes"].items()}
+        self.groups = {saved["by"]: Group(**saved) for saved in json.loads(files[_GROUPS])}
+        self._places = {by: place for place, by in enumerate(self.groups)}
+
+    @classmethod
+    def read(cls, store: Store, number: int | None = None) -> Self:
+        number = store.resolve(number)
+        try:
+            return cls.at(store.folder(number), store.manifest(number))
+        except (OSError, KeyError, TypeError, AttributeError) as error:
+            raise store.damaged(f"in version {number}, {error}") from None
+
+    @classmethod
+    def at(cls, folder: Path, manifest: dict[str, Any]) -> Self:
+        files = {}
+        for name, checksum in manifest["files"].items():
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise OSError(f"the manifest names {name}, which is outside it")
+            files[name] = (folder / name).read_bytes()
+            if hashlib.sha256(files[name]).hexdigest() != checksum:
+                raise OSError(f"{name} has changed since it was written")
+        return cls(manifest, files)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Version, (self.manifest, self.files)
+
+    @cached_property
+    def _fits(self) -> zipfile.ZipFile:
+        return zipfile.ZipFile(io.BytesIO(self.files[_FITS]))
+
+    def kept(self, by: str | None) -> Kept:
+        place = self._places[by]
+        stages = json.loads(self._fits.read(f"{place}/stages.json"))
+        record = np.load(io.BytesIO(self._fits.read(f"{place}/arrays.npy")), max_header_size=_HEADER_BYTES)
+        estimators = [f"{index}.skops" for index, stage in enumerate(stages) if stage["kind"] == "estimator"]
+        networks = {stage["network"]: f"networks/{stage['network']}.keras" for stage in stages if "network" in stage}
+        return Kept(
+            stages,
+            {name: record[name] for name in record.dtype.names or ()},
+            {name: self._fits.read(f"{place}/{name}") for name in estimators},
+            {key: self.files[name] for key, name in networks.items() if name in self.files},
+        )
+
+    def seen(self, by: str | None) -> np.ndarray:
+        """A digest of each row that the group's model was trained on, sorted."""
+        return np.load(io.BytesIO(self._fits.read(f"{self._places[by]}/seen.npy")))
+
+
+class Draft:
+    """A version being written. Fits go to disk as they are added."""
+
+    def __init__(self, folder: Path, number: int) -> None:
+        self.folder, self.number = folder, number
+        self.groups: dict[str | None, Group] = {}
+        self._recipes: dict[int, tuple[str, dict[str, Any]]] = {}
+        self._fits = zipfile.ZipFile(folder / _FITS, "w")
+
+    def add(self, by: str | None, recipe: Recipe, kept: Kept, seen: np.ndarray, trained: int | None = None) -> None:
+        place, arrays = len(self.groups), kept.arrays
+        # One record, not one file for each array: that is ten times quicker over thousands of groups.
+        record = np.array(tuple(arrays.values()), [(name, each.dtype, each.shape) for name, each in arrays.items()])
+        parts = {"stages.json": json.dumps(kept.stages), "arrays.npy": _npy(record), "seen.npy": _npy(np.sort(seen))}
+        for name, data in (parts | kept.estimators).items():
+            self._fits.writestr(f"{place}/{name}", data)  # type: ignore[arg-type]
+        for key, data in kept.networks.items():
+            self._put(f"networks/{key}.keras", data)
+        needs_code = any(stage["needs_code"] for stage in kept.stages)
+        for code in (stage.code for stage in recipe.stages if stage.code and needs_code):
+            for name, source in code.files.items():
+                self._put(f"code/{code.digest}/{name}", source.encode())
+        self.groups[by] = Group(by, self._key(recipe), len(seen), trained or self.number, needs_code)
+
+    def carry_over(self, version: Version, by: str | None) -> None:
+        group = version.groups[by]
+        self.add(by, version.recipes[group.recipe], version.kept(by), version.seen(by), group.trained)
+
+    def finish(self, held_out: Mapping[str | None, dict[str, Any]], about: dict[str, Any]) -> Version:
+        """Write the manifest, and read it all back."""
+        self.close()
+        with atomically(self.folder / _FITS) as durable:
+            (self.folder / _FITS).rename(durable)
+        groups = [{**asdict(group), "held_out": held_out.get(by, {})} for by, group in self.groups.items()]
+        write_json(self.folder / _GROUPS, groups)
+        paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
+        manifest = {
+            "format": FORMAT,
+            "version": self.number,
+            "created": now(),
+            **about,
+            "groups": len(groups),
+            "needs_code": any(group.needs_code for group in self.groups.values()),
+            "recipes": dict(self._recipes.values()),
+            "files": {path.relative_to(self.folder).as_posix(): _checksum(path) for path in paths},
+        }
+        write_json(self.folder / MANIFEST, manifest)
+        return Version.at(self.folder, manifest)
+
+    def close(self) -> None:
+        self._fits.close()
+
+    def _key(self, recipe: Recipe) -> str:
+        if id(recipe) not in self._recipes:
+            saved = recipe.to_json()
+            self._recipes[id(recipe)] = digest(saved)[:12], saved
+        return self._recipes[id(recipe)][0]
+
+    def _put(self, name: str, data: bytes) -> None:
+        path = self.folder / name
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomically(path) as draft:
+                draft.write_bytes(data)
+
+
+def _npy(array: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

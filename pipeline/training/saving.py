@@ -1,0 +1,136 @@
+"""Networks as `.keras` files: an architecture on its way into a store or back out, and a user's frozen network."""
+
+import io
+import json
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from cachetools import LRUCache
+
+from pipeline.errors import InputError
+from pipeline.seeds import digest
+from pipeline.training.applying import Applier
+from pipeline.training.building import build_model, first_line
+from pipeline.training.contract import Goal, Network, Schedule
+from pipeline.training.outputs import encoding_layer, output_form
+from pipeline.training.signature import signature
+from pipeline.training.trained import Trained
+
+
+@dataclass(frozen=True)
+class Architecture:
+    file: bytes  # empty if Keras cannot read back what it writes of this model, which is then rebuilt by its function
+    needs_code: bool
+    repeatable: bool  # no layer stays random at inference
+
+
+class Fixed:
+    """A network whose weights never change."""
+
+    def __init__(self, model: keras.Model, form: str) -> None:
+        self.model, self.form = model, form
+        self._applier, self._weights = Applier(model, form), model.get_weights()
+
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        return self._applier.apply(self._weights, x)
+
+
+_architectures: LRUCache[str, Architecture] = LRUCache(16)
+
+
+def probe_rows(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Two made-up rows in [0, 1), which an Embedding accepts too. Stores keep the answers, so they never change."""
+    return (np.arange(2 * int(np.prod(shape))) * 0.618034 % 1).reshape(2, *shape).astype(dtype)
+
+
+def agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether two answers differ by no more than another device's or backend's rounding."""
+    size = float(np.nan_to_num(np.abs(expected), posinf=0).max())
+    return found.shape == expected.shape and np.allclose(found, expected, 1e-2, 1e-3 * size + 1e-4, equal_nan=True)
+
+
+def architecture(trained: Trained, probe: np.ndarray, names: Mapping[str, Any]) -> Architecture:
+    """How networks like this one are stored. Found once, by saving it and loading it back with the user's `names`."""
+    if trained.signature not in _architectures:
+        model = trained.to_model()
+        repeatable = np.array_equal(_call(model, probe), _call(model, probe), equal_nan=True)
+        try:
+            file = to_bytes(model)
+            custom = _is_custom(json.loads(zipfile.ZipFile(io.BytesIO(file)).read("config.json")))
+            copy = from_bytes(file, names if custom else {})
+            if repeatable and not agree(_call(copy, probe), _call(model, probe)):
+                raise ValueError("the copy differs")
+            _architectures[trained.signature] = Architecture(file, custom, repeatable)
+        except Exception:  # a Lambda, or a layer without get_config: Keras raises all sorts
+            _architectures[trained.signature] = Architecture(b"", True, repeatable)
+    return _architectures[trained.signature]
+
+
+def _call(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    return keras.ops.convert_to_numpy(keras.tree.flatten(model(x, training=False))[0])
+
+
+def _is_custom(config: Any) -> bool:
+    """Whether loading would need anything but Keras. The loss is not loaded, so it may be anyone's."""
+    if isinstance(config, list):
+        return any(map(_is_custom, config))
+    if not isinstance(config, dict):
+        return False
+    if "class_name" in config and (config.get("module", "keras") or "").partition(".")[0] != "keras":
+        return True
+    return any(_is_custom(value) for key, value in config.items() if key != "compile_config")
+
+
+def to_bytes(model: keras.Model) -> bytes:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        model.save(path := Path(folder, "model.keras"))
+        return path.read_bytes()
+
+
+def from_bytes(file: bytes, names: Mapping[str, Any] = {}, *, with_loss: bool = False) -> keras.Model:
+    custom = {name: value for name, value in names.items() if callable(value)}
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        (path := Path(folder, "model.keras")).write_bytes(file)
+        return keras.saving.load_model(path, custom, compile=with_loss, safe_mode=True)
+
+
+def rebuild(build: Callable[[], Any], input_shape: tuple[int, ...], seed: int) -> keras.Model:
+    """The model that a fit with this seed started from."""
+    return build_model(Network("", build, input_shape, "regression", 1, False, Schedule(1, 1)), seed).model
+
+
+def first_build(build: Callable[[], Any], input_shape: tuple[int, ...], goal: Goal, encodes: bool) -> tuple[str, Fixed]:
+    """A digest of what `build` makes under a fixed seed, pretrained weights included, and that untrained network."""
+    model = rebuild(build, input_shape, 0)
+    return digest(signature(model), model.get_weights()), Fixed(model, output_form(model, goal, encodes))
+
+
+@lru_cache(maxsize=8)
+def frozen(file: bytes, task: Goal, encodes: bool) -> Fixed:
+    """A user's trained network."""
+    try:
+        model = from_bytes(file)
+        if json.loads(zipfile.ZipFile(io.BytesIO(file)).read("config.json")).get("compile_config"):
+            model = from_bytes(file, with_loss=True)
+    except Exception as error:
+        raise InputError(
+            f"Keras cannot load this file by itself ({first_line(error)[:160]}). If it has custom parts, "
+            "load it in a function that sets `model.trainable = False`, and give the model as file.py:function."
+        ) from None
+    return Fixed(model, output_form(model, task, encodes))
+
+
+def standalone(model: keras.Model, form: str) -> bytes:
+    """A `.keras` file whose output is what the stage hands on, with no loss or optimiser to be found on loading."""
+    if form == "encoding":
+        layer, wants_output = encoding_layer(model)
+        model = keras.Model(model.inputs[0], layer.output if wants_output else layer.input)
+    return to_bytes(model)
