@@ -144,6 +144,7 @@ class Dispatcher:
         client, step = self.pool.client, call.step
         inputs = {0: previous.future} if previous else {}
         try:
+            await self._anchor(member, step.name)
             for place, shared in call.shared.items():
                 inputs[place] = await self._copy_on(member, shared)
         except OSError:
@@ -174,6 +175,12 @@ class Dispatcher:
                 return results[0] if results else None
             unless_held.pop_all()
             return _Held(future, member)
+
+    async def _anchor(self, member: Member, name: str) -> None:
+        """Keep one key of each name alive. Whenever a name has no task left, the scheduler leaks 5 kB of statistics."""
+        if not any(name in other.copies for other in self.pool.members.values()):
+            key = f"{name}-{uuid.uuid4().hex}"
+            member.copies[name] = (await self.pool.client.scatter({key: 0}, workers=[member.address], timeout=600))[key]
 
     async def _copy_on(self, member: Member, shared: Shared) -> Future:
         """Each worker has a copy under its own key, which Dask removes even if the driver is killed."""

@@ -32,7 +32,7 @@ class Member:
     about: worker.Introduction
     death: asyncio.Future[tuple[bool, str]]  # whether it timed out, and what ended it
     busy: bool = False
-    copies: dict[Shared, "Future"] = field(default_factory=dict)
+    copies: dict[Shared | str, "Future"] = field(default_factory=dict)  # shared values, and anchors by step name
     proven: set[Tag | None] = field(default_factory=set)
 
     @property

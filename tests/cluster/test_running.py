@@ -153,12 +153,14 @@ def test_a_shared_value_outlives_every_worker(workers):
     assert workers.on_each(cpu(sum, table)) == [10, 10]
 
 
-def test_nothing_stays_on_the_scheduler_after_a_run(workers):
-    def steps_known(dask_scheduler):
-        return [key for key in dask_scheduler.tasks if key.startswith("tidy")]
+def test_the_scheduler_does_not_grow_with_the_number_of_steps(workers):
+    def records(dask_scheduler):
+        groups = [group for span in dask_scheduler.extensions["spans"].spans.values() for group in span.groups]
+        return sum(key.startswith("tidy") for key in dask_scheduler.tasks), sum(g.name == "tidy" for g in groups)
 
-    run_all(workers, *[[cpu(abs, n, name="tidy"), cpu(abs, name="tidy")] for n in range(10)])
-    assert eventually(lambda: workers.client.run_on_scheduler(steps_known) == [])
+    for n in range(10):
+        run_all(workers, [cpu(abs, n, name="tidy"), cpu(abs, name="tidy")])
+    assert eventually(lambda: workers.client.run_on_scheduler(records) == (1, 1))
 
 
 def test_the_dashboard_loads_and_everything_listens_on_loopback(workers):
