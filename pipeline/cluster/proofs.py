@@ -60,4 +60,9 @@ def _prove_training(backend: Any) -> None:
 def _prove_estimating() -> None:
     from pipeline.models.rapids import prove_gpu
 
-    prove_gpu()
+    try:
+        prove_gpu()
+    except ImportError as error:
+        raise RuntimeError(f"cuML cannot be imported ({error}). Install it with `pip install 'manyfit[gpu]'`") from None
+    except Exception as error:
+        raise RuntimeError(f"cuML cannot use the GPU ({error}). Check the driver with `nvidia-smi`") from None

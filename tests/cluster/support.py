@@ -50,4 +50,5 @@ def python(*args, env=None, **options):
             if process.poll() is None:
                 for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
                     with suppress(psutil.NoSuchProcess):
-                        member.kill()
+                        if "resource_tracker" not in str(member.cmdline()):  # it cleans up, then exits
+                            member.kill()
