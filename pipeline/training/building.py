@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.training.backend import native
 from pipeline.training.contract import Goal, Network, NetworkFacts
 from pipeline.training.layers import layers_of
 from pipeline.training.outputs import encoding_layer, fits_target, loss_name, output_form, outputs_of, row_shapes
@@ -36,8 +37,9 @@ def build_model(network: Network, seed: int, *, quick: bool = False) -> Built:
         np.random.seed(seed)
     else:
         seed_everything(seed)
-    built = _unpack(network.build())
-    _create_weights(built.model, network.input_shape)
+    with native.creating_variables():
+        built = _unpack(network.build())
+        _create_weights(built.model, network.input_shape)
     return built
 
 

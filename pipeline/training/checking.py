@@ -12,7 +12,7 @@ from pipeline.training.layers import calling, layers_of
 from pipeline.training.noise import hashed_calls
 from pipeline.training.order import row_orders
 from pipeline.training.outputs import Columns
-from pipeline.training.programs import Job, Layout, Program, select
+from pipeline.training.programs import Job, Layout, Program, head, select
 from pipeline.training.state import State, build_optimizer, read_state, variables_of
 
 _EPOCHS = 2
@@ -65,26 +65,26 @@ def _nudged(state: State, model: keras.Model, seed: int) -> State:
 def _run_fast(program: Program, jobs: list[Job], layout: Layout, width: int | None, by_epoch: bool) -> list[State]:
     """For each job, its losses and then its state."""
     if by_epoch:
-        epochs = list(islice(program.epochs(jobs, layout, width), _EPOCHS))
-        losses = [[logs[place][name] for name in ("loss", "val_loss") for logs in epochs if name in logs[place]]
-                  for place in range(len(jobs))]  # fmt: skip
-        return [[np.array(loss), *job.state] for loss, job in zip(losses, jobs, strict=True)]
-    ends = []
+        ends = zip(jobs, *islice(program.epochs(jobs, layout, width), _EPOCHS), strict=True)
+        names = ("loss", "val_loss")[: len(layout.passes)]
+        return [[np.array([logs[name] for name in names for logs in epochs]), *job.state] for job, *epochs in ends]
+    results = []
     for state, _, curve in program.train(jobs, layout, width, _EPOCHS):
         held = [] if curve.validation_loss is None else curve.validation_loss
-        ends.append([np.concatenate([curve.loss, held]), *state])
-    return ends
+        results.append([np.concatenate([curve.loss, held]), *state])
+    return results
 
 
 def _run_plainly(model: keras.Model, tables: list[Columns], layout: Layout, seed: int) -> State:
+    native.build_metrics(model, head(tables[0], 2))
     build_optimizer(model)
+    steps = [native.plain_step(model, training) for training in (True, False)]
     losses = np.zeros((len(tables), _EPOCHS))
     for epoch, shuffled in enumerate(islice(row_orders(seed, len(tables[0].x)), _EPOCHS)):
         for side, (table, (size, _)) in enumerate(zip(tables, layout.passes, strict=True)):
             order = np.arange(len(table.x)) if side else shuffled
             for rows in np.split(order, range(size, len(order), size)):
-                loss = native.step_plainly(model, select(table, rows), training=not side)
-                losses[side, epoch] += loss * len(rows) / len(order)
+                losses[side, epoch] += steps[side](select(table, rows)) * len(rows) / len(order)
     return [losses.ravel(), *read_state(variables_of(model))]
 
 

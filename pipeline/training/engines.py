@@ -20,7 +20,7 @@ from pipeline.training.outputs import columns_for, outputs_of
 from pipeline.training.programs import head, program_for
 from pipeline.training.reference import fit_plainly
 from pipeline.training.signature import signature
-from pipeline.training.state import build_optimizer, read_state, variables_of
+from pipeline.training.state import read_state, variables_of
 from pipeline.training.structure import best_mode, why_not_compiled, why_not_stacked
 from pipeline.training.trained import Trained, unless_diverged
 
@@ -101,9 +101,9 @@ class _Trial:
     def prove_reference(self) -> None:
         network, model = self._network, self._build(self._sample.seed).model
         try:
-            rows = columns_for(network, model, self._outputs, self._sample.train)
-            build_optimizer(model)
-            model.train_on_batch(*head(rows, network.schedule.batch_size))
+            size = network.schedule.batch_size
+            x, y, weights = head(columns_for(network, model, self._outputs, self._sample.train), size)
+            model.fit(x, y, sample_weight=weights, batch_size=size, verbose=0)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -136,7 +136,7 @@ class _Trial:
         if native.observed_device() == "CPU":
             return NARROWEST_STACK
         sample, model = self._sample, self.built.model
-        data = sum(rows.x.nbytes + rows.y.nbytes for rows in (sample.train, sample.validation) if rows is not None)
+        data = sum(2 * rows.x.nbytes for rows in (sample.train, sample.validation) if rows)  # a target may be as large
         units = sum(_row_size(layer) for layer in layers_of(model))
         # Weights come with gradients, slots, a best copy and temporaries; tables are padded up to twice their size.
         replica = 4 * (12 * model.count_params() + 4 * units * self._network.schedule.batch_size) + 2 * data + (1 << 20)

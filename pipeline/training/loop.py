@@ -1,7 +1,8 @@
 """Epochs of training as one traceable function, written once for every backend.
 
 Arrays have a fixed capacity and loops count with `while`, so the number of rows and of epochs never recompiles.
-Shapes below are one replica's. JAX stacks replicas by mapping the whole function; TensorFlow by `Steps.each`.
+Shapes below are one replica's. JAX stacks replicas by mapping the whole function. In a TensorFlow stack every array
+has a leading replica axis, so the code broadcasts from the right and indexes only through `Steps.take`.
 """
 
 from collections.abc import Callable
@@ -28,9 +29,6 @@ class Steps(Protocol):
     def reset_metrics(self, carry: Carry) -> Carry: ...
     def metrics(self, carry: Carry) -> Logs: ...
     def take(self, array: Tensor, positions: Tensor) -> Tensor: ...
-    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a function of one replica's arrays."""
-
     def loop(self, going: Callable[..., Tensor], body: Callable[..., Any], start: tuple[Any, ...]) -> Any: ...
     def compile_step(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
@@ -85,13 +83,13 @@ class Loop:
             return ops.any(ops.logical_and(epoch < epochs, progress.going))
 
         def body(epoch: Tensor, carry: Carry, progress: Progress, curve: Tensor) -> Any:
-            carry, logs = self._epoch(carry, tables, counts, steps.each(lambda o: steps.take(o, epoch), orders))
+            carry, logs = self._epoch(carry, tables, counts, steps.take(orders, epoch))
             losses = ops.cast(ops.stack([logs["loss"], logs.get("val_loss", logs["loss"])], axis=-1), "float32")
             here = ops.equal(ops.arange(curve.shape[-2], dtype="int32"), epoch)[:, None]
             curve = ops.where(here, ops.expand_dims(losses, -2), curve)
             state = steps.leave(carry) if self._patience is not None else None
             weights = [state[place] for place in self._weights_at] if state else []
-            return epoch + 1, carry, steps.each(self._judge, progress, losses, weights), curve
+            return epoch + 1, carry, self._judge(progress, losses, weights), curve
 
         curve = ops.zeros((*orders.shape[:-1], 2), "float32")
         _, carry, progress, curve = steps.loop(going, body, (_zero(), steps.enter(state), progress, curve))
@@ -107,17 +105,17 @@ class Loop:
     def _judge(self, progress: Progress, losses: Tensor, weights: list[Tensor]) -> Progress:
         """The rule of `keras.callbacks.EarlyStopping`. A replica that has stopped changes no further."""
         epochs = progress.epochs + ops.cast(progress.going, "int32")
-        going = progress.going & (ops.abs(losses[0]) < float("inf"))
+        going = progress.going & (ops.abs(losses[..., 0]) < float("inf"))
         if self._patience is None:
             return progress._replace(epochs=epochs, going=going)
-        better = progress.going & (ops.equal(progress.epochs, 0) | (losses[1] < progress.best_loss))
+        better = progress.going & (ops.equal(progress.epochs, 0) | (losses[..., 1] < progress.best_loss))
         waited = ops.where(better, _zero(), progress.waited + 1)
         return Progress(
             epochs=epochs,
             going=going & (better | (waited < self._patience)),
             waited=waited,
-            best_loss=ops.where(better, losses[1], progress.best_loss),
-            best_weights=[ops.where(better, new, old) for new, old in zip(weights, progress.best_weights, strict=True)],
+            best_loss=ops.where(better, losses[..., 1], progress.best_loss),
+            best_weights=[_choose(better, *pair) for pair in zip(weights, progress.best_weights, strict=True)],
         )
 
 
@@ -144,13 +142,11 @@ class _Sweep:
             (_zero(), self._steps.reset_metrics(carry)),
         )
         carry, logs = self._last(carry, table, order, start)
-        metrics = self._steps.metrics(carry)
-        return carry, dict(metrics if metrics.keys() == logs.keys() else logs)
+        return carry, reported(logs, self._steps.metrics(carry))
 
     def _exact_step(self, size: int, carry: Carry, table: Columns, order: Tensor, start: Tensor) -> tuple[Carry, Logs]:
         positions = start + ops.arange(size, dtype="int32")
-        batch = self._steps.each(lambda table, order: self._gather(table, order, positions), table, order)
-        return self._step(carry, batch.batch())
+        return self._step(carry, self._gather(table, order, positions).batch())
 
     def _run_padded(self, carry: Carry, table: Columns, count: Tensor, order: Tensor) -> tuple[Carry, Logs]:
         rows = ops.max(count)
@@ -164,16 +160,12 @@ class _Sweep:
     def _padded_step(
         self, carry: Carry, table: Columns, count: Tensor, order: Tensor, start: Tensor, total: Tensor
     ) -> Any:
-        def pad(table: Columns, count: Tensor, order: Tensor) -> tuple[Columns, Tensor]:
-            """Repeats the last row with no weight, and raises the others' so that the mean is over them alone."""
-            positions = start + ops.arange(self._size, dtype="int32")
-            real = ops.cast(ops.clip(count - start, 0, self._size), "float32")
-            scale = ops.cast(positions < count, "float32") * (self._size / ops.maximum(real, 1.0))
-            x, y, weights = self._gather(table, order, ops.minimum(positions, count - 1))
-            return Columns(x, y, scale if weights is None else ops.cast(scale, weights.dtype) * weights), real
-
-        batch, real = self._steps.each(pad, table, count, order)
-        carry, logs = self._step(carry, batch.batch())
+        """Repeats the last row with no weight, and raises the others' so that the mean is over them alone."""
+        positions, rows = start + ops.arange(self._size, dtype="int32"), count[..., None]
+        real = ops.cast(ops.clip(count - start, 0, self._size), "float32")
+        scale = ops.cast(positions < rows, "float32") * (self._size / ops.maximum(real, 1.0))[..., None]
+        x, y, weights = self._gather(table, order, ops.minimum(positions, rows - 1))
+        carry, logs = self._step(carry, (x, y, scale if weights is None else ops.cast(scale, weights.dtype) * weights))
         # With the metrics reset after every step, the logs hold this batch's loss alone.
         return start + self._size, self._steps.reset_metrics(carry), total + ops.cast(logs["loss"], "float32") * real
 
@@ -181,6 +173,23 @@ class _Sweep:
         take = self._steps.take
         rows = positions if order is None else take(order, positions)
         return keras.tree.map_structure(lambda column: None if column is None else take(column, rows), table)
+
+
+def reported(logs: Logs, metrics: Logs) -> Logs:
+    """What `fit` reports for an epoch, given its last step's logs and the model's metrics."""
+    chosen = dict(metrics if metrics.keys() == logs.keys() else logs)
+    if "loss" not in chosen:
+        raise ValueError("its train_step or test_step reports no 'loss'")
+    return chosen
+
+
+def _choose(flags: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return ops.where(_spread(flags, new), new, old)
+
+
+def _spread(values: Tensor, like: Tensor) -> Tensor:
+    """`values` with trailing axes, so that it broadcasts against `like` from the left."""
+    return ops.reshape(values, (*values.shape, *[1] * (len(like.shape) - len(values.shape))))
 
 
 def _zero() -> Tensor:

@@ -1,6 +1,7 @@
 """Everything specific to JAX."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 
 from pipeline.errors import RunError
 from pipeline.runtime import Device
-from pipeline.training.loop import Carry, Logs, Tensor
+from pipeline.training.loop import Carry, Logs, Tensor, reported
 from pipeline.training.outputs import Columns
+from pipeline.training.state import read_state, variables_of, write_state
 
 place = jax.device_put
 fetch = jax.device_get
+creating_variables = nullcontext
 _FEWEST_ROWS = 256
 
 
@@ -47,11 +50,21 @@ def build_metrics(model: keras.Model, sample: Columns) -> None:
         jax.eval_shape(measure, *sample)
 
 
-def step_plainly(model: keras.Model, batch: Columns, training: bool) -> float:
-    """One step of `fit` or `evaluate`, and its loss."""
-    model.reset_metrics()
-    step = model.train_on_batch if training else model.test_on_batch
-    return float(step(*batch, return_dict=True)["loss"])
+def plain_step(model: keras.Model, training: bool) -> Callable[[Columns], float]:
+    """One step of `fit` or `evaluate` on the model's own variables, which gives its loss."""
+    steps, variables = JaxSteps(model, fused=False, stacked=False), variables_of(model)
+
+    @jax.jit
+    def compiled(state: list[Tensor], batch: tuple[Tensor, ...]) -> tuple[list[Tensor], Tensor]:
+        carry, logs = (steps.train if training else steps.test)(steps.enter(state), batch)
+        return steps.leave(carry), reported(logs, steps.metrics(carry))["loss"]
+
+    def step(batch: Columns) -> float:
+        state, loss = compiled(read_state(variables), batch.batch())
+        write_state(variables, state)
+        return float(loss)
+
+    return step
 
 
 def compile_forward(forward: Callable[[list[Tensor], Tensor], Tensor]) -> Callable[..., np.ndarray]:
@@ -126,9 +139,6 @@ class JaxSteps:
 
     def take(self, array: Tensor, positions: Tensor) -> Tensor:
         return jnp.take(array, positions, axis=0, mode="clip")
-
-    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments)
 
     def loop(self, going: Callable[..., Tensor], body: Callable[..., Any], start: tuple[Any, ...]) -> Any:
         if self._fused:

@@ -1,7 +1,8 @@
 """Everything specific to TensorFlow."""
 
 from collections.abc import Callable
-from functools import cache
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from pipeline.errors import RunError
 from pipeline.runtime import Device
-from pipeline.training.loop import Carry, Logs, Tensor
+from pipeline.training.loop import Carry, Logs, Tensor, reported
 from pipeline.training.outputs import Columns
 from pipeline.training.state import variables_of
 
@@ -21,6 +22,14 @@ def place(arrays: Any) -> Any:
 
 def fetch(tensors: Any) -> Any:
     return _map(np.asarray, tensors)
+
+
+def creating_variables() -> AbstractContextManager[Any]:
+    """TensorFlow makes and keeps a kernel for each variable name, and Keras numbers its layers without end.
+
+    With one name for all, a build takes a third less time and leaves nothing behind. Keras's own names are untouched.
+    """
+    return tf.variable_creator_scope(lambda create, **options: create(**options | {"name": "variable/"}))
 
 
 @cache
@@ -52,12 +61,15 @@ def build_metrics(model: keras.Model, sample: Columns) -> None:
         model.compute_metrics(x, y, predicted, weights)
 
 
-def step_plainly(model: keras.Model, batch: Columns, training: bool) -> float:
-    """One step of `fit` or `evaluate`, and its loss. It runs eagerly, which costs less than a trace."""
-    model.reset_metrics()
-    logs = (model.train_step if training else model.test_step)(place(batch.batch()))
-    metrics = model.get_metrics_result()
-    return float((metrics if metrics.keys() == logs.keys() else logs)["loss"])
+def plain_step(model: keras.Model, training: bool) -> Callable[[Columns], float]:
+    """One step of `fit` or `evaluate`, which gives its loss. It runs eagerly, which costs less than a trace."""
+
+    def step(batch: Columns) -> float:
+        model.reset_metrics()
+        logs = (model.train_step if training else model.test_step)(place(batch.batch()))
+        return float(reported(logs, model.get_metrics_result())["loss"])
+
+    return step
 
 
 def compile_forward(forward: Callable[[list[Tensor], Tensor], Tensor]) -> Callable[..., np.ndarray]:
@@ -124,9 +136,6 @@ class TensorFlowSteps:
     def take(self, array: Tensor, positions: Tensor) -> Tensor:
         return tf.gather(array, positions)
 
-    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments)
-
     def loop(self, going: Callable[..., Tensor], body: Callable[..., Any], start: tuple[Any, ...]) -> Any:
         return tf.while_loop(going, body, start, parallel_iterations=1)
 
@@ -179,17 +188,20 @@ class StackedSteps(TensorFlowSteps):
         return [tf.broadcast_to(value, (self._width, *value.shape)) if shared else value for value, shared in values]
 
     def train(self, carry: Carry, batch: tuple[Tensor, ...]) -> tuple[Carry, Logs]:
-        values = [stack.value.read_value() for stack in self._stacks]
-        with tf.GradientTape() as tape:
-            tape.watch(values[: self._trainable])
-            losses, others = self.each(lambda *own: self._forward(*own, training=True), values, batch)
-            total = self._optimizer.scale_loss(tf.reduce_sum(losses))
-        self._optimizer.apply(tape.gradient(total, values[: self._trainable]), self._stacks[: self._trainable])
+        # The tape is inside the map. Outside it, XLA would take the rows for constants and compile for each fit.
+        def one(values: list[Tensor], batch: tuple[Tensor, ...]) -> Any:
+            with tf.GradientTape() as tape:
+                tape.watch(trainable := values[: self._trainable])
+                loss, others = self._forward(values, batch, training=True)
+                scaled = self._optimizer.scale_loss(loss)
+            return loss, others, tape.gradient(scaled, trainable)
+
+        losses, others, gradients = self._map_replicas(one, batch)
+        self._optimizer.apply(gradients, self._stacks[: self._trainable])
         return self._record(carry, batch, losses, others)
 
     def test(self, carry: Carry, batch: tuple[Tensor, ...]) -> tuple[Carry, Logs]:
-        values = [stack.value.read_value() for stack in self._stacks]
-        return self._record(carry, batch, *self.each(lambda *own: self._forward(*own, training=False), values, batch))
+        return self._record(carry, batch, *self._map_replicas(partial(self._forward, training=False), batch))
 
     def reset_metrics(self, carry: Carry) -> Carry:
         return tf.zeros(self._width), tf.zeros(())  # the summed loss, and the rows that it is summed over
@@ -197,21 +209,15 @@ class StackedSteps(TensorFlowSteps):
     def metrics(self, carry: Carry) -> Logs:
         return {"loss": carry[0] / carry[1]}
 
-    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`tf.vectorized_map`, letting None through."""
-        leaves = tf.nest.flatten(arguments)
-        results: list[Any] = []
+    def take(self, array: Tensor, positions: Tensor) -> Tensor:
+        return tf.gather(array, positions, axis=1, batch_dims=int(positions.shape.rank == 2))
 
-        def flat(present: list[Tensor]) -> list[Tensor]:
-            supply = iter(present)
-            own = tf.nest.pack_sequence_as(arguments, [None if leaf is None else next(supply) for leaf in leaves])
-            results.append(function(*own))
-            return [leaf for leaf in tf.nest.flatten(results[0]) if leaf is not None]
-
-        mapped = iter(tf.vectorized_map(flat, [leaf for leaf in leaves if leaf is not None], False))
-        return _map(lambda _: next(mapped), results[0])
+    def _map_replicas(self, function: Callable[..., Any], batch: tuple[Tensor, ...]) -> Any:
+        values = [stack.value.read_value() for stack in self._stacks]
+        return tf.vectorized_map(lambda own: function(*own), (values, batch), fallback_to_while_loop=False)
 
     def _forward(self, values: list[Tensor], batch: tuple[Tensor, ...], training: bool) -> tuple[Tensor, list[Tensor]]:
+        """One replica's loss, and the new values of its variables that are not trainable."""
         x, y, weights = Columns(*batch)
         with keras.StatelessScope(list(zip(self._templates, values, strict=True)), collect_losses=True) as scope:
             predicted = self._model(x, training=training)

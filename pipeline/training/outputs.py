@@ -150,4 +150,5 @@ def _last_layer(model: keras.Model) -> Any:
 
 
 def _takes_logits(loss: Any) -> bool:
-    return bool(getattr(loss, "from_logits", False) or getattr(loss, "keywords", {}).get("from_logits"))
+    settings = loss.get_config() if isinstance(loss, keras.Loss) and is_stock(loss) else getattr(loss, "keywords", {})
+    return bool(settings.get("from_logits") or getattr(loss, "from_logits", False))
