@@ -37,7 +37,9 @@ def _present(summary: jobs.Summary, as_json: bool, show: Show) -> None:
         show(console(stderr=False), summary)
     if failed := {name: model for name, model in summary.get("models", {}).items() if model.get("failed")}:
         name, model = next(iter(failed.items()))
-        raise RunError(f"{model['failed']:,} of {model['fits']:,} fits of {name} failed. {model['errors'][0]['message']}")
+        raise RunError(
+            f"{model['failed']:,} of {model['fits']:,} fits of {name} failed. {model['errors'][0]['message']}"
+        )
 
 
 def _flow(kind: type[S], job: Callable[[S, Path, Observer], jobs.Summary], flags: Flags) -> jobs.Summary:

@@ -8,10 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pipeline.cli.terminal import describe_worker, some
+from pipeline.cli.terminal import describe_worker
 
 Summary = dict[str, Any]
-_WORST_GROUPS = 5
 _ERRORS = 3
 
 
@@ -32,8 +31,6 @@ def _failures(out: Console, summary: Summary) -> None:
     for name, model in summary["models"].items():
         for error in model.get("errors", ())[:_ERRORS]:
             out.print(f"{name}: {error['count']:,} of {model['fits']:,} fits failed. {error['message']}", style="red")
-    if skipped := summary["skipped_groups"]:
-        out.print(f"Skipped {len(skipped):,} of the groups: {some([f'{by} ({why})' for by, why in skipped.items()])}")
 
 
 def show_cv(out: Console, summary: Summary) -> None:
@@ -99,7 +96,9 @@ def show_doctor(out: Console, summary: Summary) -> None:
     out.print(f"Python {summary['python']}; {', '.join(versions)}")
     if summary["gpus"]:
         sizes = ["free_memory", "total_memory"]
-        gpus = [[g["index"], g["name"], *(f"{g[k] / 2**30:.1f} GiB" for k in sizes), verdict(g)] for g in summary["gpus"]]
+        gpus = [
+            [g["index"], g["name"], *(f"{g[k] / 2**30:.1f} GiB" for k in sizes), verdict(g)] for g in summary["gpus"]
+        ]
         _table(out, ["GPU", "name", "free", "total", "state"], gpus)
     else:
         out.print(f"No GPU: {summary['no_gpu']}.")

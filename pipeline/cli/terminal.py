@@ -83,7 +83,7 @@ class Terminal(Observer):
             return
         now = time.monotonic()
         elapsed = now - self._started.setdefault(what, now)
-        if done == total or now - self._last_line >= _SECONDS_BETWEEN_LINES:
+        if done == total or (done and now - self._last_line >= _SECONDS_BETWEEN_LINES):
             self._last_line = now
             counted = f"{done:,} of {total:,} fits" if total else f"{done:,}"
             left = round(elapsed * (total - done) / done) if total and done else 0

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import cloudpickle
 
@@ -32,8 +32,10 @@ class Parcel:
     def value(self) -> Any:
         return pickle.loads(self._pickled, buffers=self._buffers)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (self._pickled, [pickle.PickleBuffer(buffer) for buffer in self._buffers])
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # Dask uses an older protocol for what a client sends through the scheduler.
+        wrap = pickle.PickleBuffer if int(protocol) >= 5 else bytearray
+        return Parcel, (self._pickled, [wrap(buffer) for buffer in self._buffers])
 
     def __sizeof__(self) -> int:
         return len(self._pickled) + sum(memoryview(buffer).nbytes for buffer in self._buffers)

@@ -106,6 +106,12 @@ def trainable_groups(dataset: Dataset) -> tuple[list[str | None], dict[str, str]
     return _usable_groups(dataset, lambda rows: None)
 
 
+def skipped_groups(skipped: dict[str, str]) -> str:
+    """The warning that lists them."""
+    shown = "; ".join(f"{by!r} ({why})" for by, why in list(skipped.items())[:10])
+    return f"Skipped {counted(len(skipped), 'group')}: {shown}{'; the summary lists the rest' * (len(skipped) > 10)}."
+
+
 def _usable_groups(
     dataset: Dataset, obstacle: Callable[[np.ndarray], str | None]
 ) -> tuple[list[str | None], dict[str, str]]:

@@ -19,7 +19,9 @@ Summary = dict[str, Any]
 
 
 def chains_of(settings: Fitting, folder: Path) -> list[Chain]:
-    return configure([parse_chain(text, folder) for text in settings.model], settings.set, getattr(settings, "grid", {}))
+    return configure(
+        [parse_chain(text, folder) for text in settings.model], settings.set, getattr(settings, "grid", {})
+    )
 
 
 def cv(settings: Cv, folder: Path, observer: Observer) -> Summary:

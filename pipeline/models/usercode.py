@@ -124,7 +124,7 @@ def load(code: Code) -> ModuleType:
     if next(reversed(_importers), None) != key:
         if _importers:
             next(reversed(_importers.values())).uninstall()
-        _importers[key] = _importers.pop(key, None) or _Importer(code)
+        _importers[key] = _importers.pop(key) if key in _importers else _Importer(code)
         _importers[key].install()
         if len(_importers) > _KEPT:
             del _importers[next(iter(_importers))]

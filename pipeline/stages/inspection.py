@@ -147,7 +147,9 @@ class _Inspector:
             )
         scaled = " It is given standardised features; --no-scale leaves them as they are." * self.study.settings.scale
         handed = "" if last else f" It hands on its {network.form}, {self.x.shape[1]} numbers."
-        self.warnings.append(f"{stage.name} is frozen: if it trained on these rows, the scores flatter.{handed}{scaled}")
+        self.warnings.append(
+            f"{stage.name} is frozen: if it trained on these rows, the scores flatter.{handed}{scaled}"
+        )
         return StagePlan("frozen", "TRAIN", "", wants_gpu=True)
 
     def _estimator(self, stage: Stage, built: Any, last: bool) -> StagePlan:

@@ -37,9 +37,9 @@ def arrays_under(kept: Kept, prefix: str) -> dict[str, np.ndarray]:
 
 
 class Restorer:
-    """Loads each architecture once, however many groups share it."""
+    """Loads each architecture once, however many groups share it. Without a `backend`, the caller has imported Keras."""
 
-    def __init__(self, backend: str, trust_code: bool) -> None:
+    def __init__(self, backend: str | None, trust_code: bool) -> None:
         self._backend, self._trust_code = backend, trust_code
         self._networks: dict[tuple[str, str], Any] = {}
 
@@ -71,7 +71,8 @@ class Restorer:
 
     def network(self, recipe: Recipe, kept: Kept, index: int) -> tuple[Any, Any, list[np.ndarray]]:
         """The shared Keras model, its compiled forward pass, and this fit's weights."""
-        load_keras(self._backend)
+        if self._backend:
+            load_keras(self._backend)
         from pipeline.training import saving
         from pipeline.training.applying import Applier
 

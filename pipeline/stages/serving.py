@@ -32,14 +32,13 @@ class Server:
     def __init__(
         self,
         version: Version,
-        backend: str,
+        backend: str | None,
         *,
         trust_code: bool,
-        blank_unknown: bool = False,
         decimal: str | None = None,
         date_format: str | None = None,
     ) -> None:
-        self.version, self._blank_unknown = version, blank_unknown
+        self.version = version
         self._spelling: dict[str, Any] = {"decimal": decimal, "date_format": date_format}
         self._restorer = Restorer(backend, trust_code)
         self._chains: dict[str | None, FittedChain] = {}
@@ -47,13 +46,13 @@ class Server:
         self.schema = next(iter(recipes)).schema  # the targets, task and --by column are those of every recipe
         self.classes = {name: label for r in recipes for name, label in zip(r.schema.classes, r.labels, strict=True)}
 
-    def predict(self, rows: Any, first_row: int = 0) -> Answer:
+    def predict(self, rows: Any, first_row: int, blank_unknown: bool) -> Answer:
         """`rows` is a data frame, an Arrow table, or an array if training was given one."""
         count, classes = rows.shape[0], list(self.classes)
         values = np.zeros(count, int) if classes else np.full((count, len(self.schema.targets)), np.nan)
         answer = Answer(values, np.full((count, len(classes)), np.nan), np.zeros(count, bool))
         inputs: dict[str, Any] = {}
-        for by, members in self._groups(rows, first_row).items():
+        for by, members in self._groups(rows, first_row, blank_unknown).items():
             key = self.version.groups[by].recipe
             recipe = self.version.recipes[key]
             if key not in inputs:
@@ -87,7 +86,7 @@ class Server:
             added = {name: pa.array(each, mask=blank) for name, each in zip(names, answer.values.T, strict=True)}
         return added | {"version": pa.array(np.full(len(blank), self.version.number))}
 
-    def _groups(self, rows: Any, first_row: int) -> dict[str | None, np.ndarray]:
+    def _groups(self, rows: Any, first_row: int, blank_unknown: bool) -> dict[str | None, np.ndarray]:
         if self.schema.by is None:
             return {None: np.arange(rows.shape[0])} if rows.shape[0] else {}
         codes, names = pd.factorize(by_values(rows, self.schema))
@@ -95,7 +94,7 @@ class Server:
         parts = np.split(order, np.searchsorted(codes[order], np.arange(len(names))))
         groups = {by: members for by, members in zip([None, *names], parts, strict=True) if len(members)}
         unknown = [by for by in groups if by not in self.version.groups]
-        if unknown and not self._blank_unknown:
+        if unknown and not blank_unknown:
             raise InputError(
                 f"Data row {first_row + groups[unknown[0]][0] + 1} has {self.schema.by} = {unknown[0] or ''!r}, for "
                 f"which version {self.version.number} has no model. Retrain, or add --unknown blank."
@@ -130,7 +129,9 @@ def _as_trained(rows: pd.DataFrame | pa.Table, columns: list[list[Any]]) -> pd.D
         try:
             if dtype.lower().startswith("bool") and column.dtype != bool:
                 column = column.str.lower().map({"true": True, "false": False}.__getitem__)
-            typed[name] = pd.to_numeric(column) if pd.api.types.is_any_real_numeric_dtype(dtype) else column.astype(dtype)
+            typed[name] = (
+                pd.to_numeric(column) if pd.api.types.is_any_real_numeric_dtype(dtype) else column.astype(dtype)
+            )
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(f"Column {name!r} was {dtype} in training, and cannot be read so: {error}.") from None
     return pd.DataFrame(typed)

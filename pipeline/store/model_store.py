@@ -37,9 +37,10 @@ class Store:
     @contextmanager
     def writing(cls, path: Path) -> Iterator[Self]:
         """Hold the store's lock, making the store if need be."""
-        if path.exists() and not (path / MARKER).exists():
-            if not path.is_dir() or any(not entry.name.startswith(f".{MARKER}.") for entry in path.iterdir()):
-                raise InputError(f"{path} is neither empty nor a model store. Give --store a new or empty folder.")
+        # A run killed while making the store leaves only its lock and a draft of the marker.
+        others = path.is_dir() and any(not entry.name.startswith(f".{MARKER}.") for entry in path.iterdir())
+        if path.is_file() or (others and not (path / MARKER).exists()):
+            raise InputError(f"{path} is neither empty nor a model store. Give --store a new or empty folder.")
         with ExitStack() as held:
             try:
                 path.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from pipeline.data.schema import Schema
+from pipeline.errors import InputError
 from pipeline.files import atomically, write_json
 from pipeline.models.chain import Stage
 from pipeline.models.usercode import Code
@@ -101,6 +102,13 @@ class Version:
             if hashlib.sha256(files[name]).hexdigest() != checksum:
                 raise OSError(f"{name} has changed since it was written")
         return cls(manifest, files)
+
+    def require_trust(self, trusted: bool) -> None:
+        if self.manifest["needs_code"] and not trusted:
+            raise InputError(
+                f"Version {self.number} needs its own Python code, which loading would run. "
+                "If you trust whoever wrote this store, add --trust-code."
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Version, (self.manifest, self.files)

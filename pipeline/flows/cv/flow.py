@@ -7,7 +7,7 @@ import pandas as pd
 
 from pipeline.data.columns import build_dataset
 from pipeline.data.reading import read_table
-from pipeline.data.splits import Splits, plan_splits
+from pipeline.data.splits import Splits, plan_splits, skipped_groups
 from pipeline.errors import InputError, RunError
 from pipeline.flows.cv import demonstration
 from pipeline.flows.cv.ledger import Ledger
@@ -45,7 +45,11 @@ def cross_validate(
     """The summary and the scores, which also go to the ledger's run folder if it has one."""
     dataset, each = study.dataset, splits.count * len(splits.groups)
     if each * len(study.chains) > MAX_FITS:
-        raise InputError(f"That is {each * len(study.chains):,} fits, over the limit of {MAX_FITS:,}. Use fewer splits.")
+        raise InputError(
+            f"That is {each * len(study.chains):,} fits, over the limit of {MAX_FITS:,}. Use fewer splits."
+        )
+    if splits.skipped:
+        session.warn(skipped_groups(splits.skipped))
     board = _scoreboard(study, splits, metrics)
     session.observer.columns(len(dataset), dataset.schema.task, dataset.roles)
     largest = max(splits.groups, key=lambda by: len(dataset.members[by]))

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pipeline.cluster.launch import Workers
 from pipeline.cluster.work import Job, Lost, Step
 from pipeline.data.reading import read_pieces
-from pipeline.errors import InputError, RunError
+from pipeline.errors import RunError
 from pipeline.flows.predict.output import check_output, open_output
 from pipeline.flows.session import Session
 from pipeline.runtime import Tag
@@ -24,20 +24,14 @@ _ATTEMPTS = 3
 
 def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]:
     check_output(settings)
-    if version.manifest["needs_code"] and not settings.trust_code:
-        raise InputError(
-            f"Version {version.number} needs its own Python code, which loading would run. "
-            "If you trust whoever wrote this store, add --trust-code."
-        )
+    version.require_trust(settings.trust_code)
     spelling: dict[str, Any] = {"decimal": settings.decimal, "date_format": settings.date_format}
-    server = Server(
-        version, settings.backend, trust_code=settings.trust_code, blank_unknown=settings.unknown == "blank", **spelling
-    )
+    server = Server(version, settings.backend, trust_code=settings.trust_code, **spelling)
     width = max(recipe.schema.width for recipe in version.recipes.values()) + len(server.classes)
     pieces = read_pieces(settings, session.warn, max(1, min(_PIECE_ROWS, _PIECE_CELLS // max(width, 1))))
     rows = blank = 0
     with open_output(settings.out, session.warn) as write:
-        for piece, answer in predict_in_order(session.start(), server, pieces):
+        for piece, answer in predict_in_order(session.start(), server, pieces, settings.unknown == "blank"):
             for warning in answer.warnings:
                 session.warn(warning)
             write(piece, server.columns(answer))
@@ -49,7 +43,9 @@ def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]
     return done | session.closing_words()
 
 
-def predict_in_order(workers: Workers, server: Server, pieces: Iterator[pa.Table]) -> Iterator[tuple[pa.Table, Answer]]:
+def predict_in_order(
+    workers: Workers, server: Server, pieces: Iterator[pa.Table], blank_unknown: bool = False
+) -> Iterator[tuple[pa.Table, Answer]]:
     """Only a few pieces are held at once: none is read while too many wait for an earlier one."""
     held = {0: next(pieces)}  # a table that cannot be read is reported before waiting for workers
     tag: Tag = "TRAIN" if "keras" in server.version.manifest["libraries"] else "ESTIMATE"
@@ -58,7 +54,7 @@ def predict_in_order(workers: Workers, server: Server, pieces: Iterator[pa.Table
     answers: dict[int, Answer] = {}
 
     def job(first_row: int, attempt: int) -> Job:
-        step = Step("predict", tag, device, Server.predict, (shared, held[first_row], first_row))
+        step = Step("predict", tag, device, Server.predict, (shared, held[first_row], first_row, blank_unknown))
         return Job([step], (first_row, attempt))
 
     waiting, read = [job(0, 1)], held[0].shape[0]

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pipeline.data.encoding import row_digests
-from pipeline.data.splits import MIN_TRAINING_ROWS, hold_out, trainable_groups
+from pipeline.data.splits import MIN_TRAINING_ROWS, hold_out, skipped_groups, trainable_groups
 from pipeline.errors import InputError
 from pipeline.flows.fitting import Fitter, Order
 from pipeline.flows.identity import recipe_digest
@@ -47,6 +47,8 @@ class Candidate:
         self.session, self.study, self.dataset, self.rows = session, study, study.dataset, rows
         self.chain, self.metric = study.chains[0], headline_metric(study.dataset, study.settings.metric)
         self.groups, self.skipped = trainable_groups(study.dataset)
+        if self.skipped:
+            session.warn(skipped_groups(self.skipped))
         self.recipe = _recipe(study)
         self.trials: dict[str | None, Trial] = {}
         self.failures: dict[str | None, str] = {}
@@ -121,11 +123,12 @@ class Candidate:
 
     def headline(self, trial: Trial, prediction: Prediction | None) -> float | None:
         actual = self.dataset.y[trial.fit.test]
-        return prediction and number(score(self.dataset.schema, actual, prediction)[self.metric])
+        return number(score(self.dataset.schema, actual, prediction)[self.metric]) if prediction else None
 
     def lead(self, by: str | None) -> Lead | None:
-        trial = self.trials.get(by)
-        return trial and Lead.of(*(self.losses(trial, each.prediction) for each in (trial.model, trial.baseline)))
+        if not (trial := self.trials.get(by)):
+            return None
+        return Lead.of(*(self.losses(trial, each.prediction) for each in (trial.model, trial.baseline)))
 
     def held_out(self, by: str | None) -> dict[str, Any]:
         """What the store records of a group's trial."""

@@ -1,0 +1,25 @@
+# kubectl apply -f cronjob.yaml. Build an image with manyfit installed; keep the flow file and its data on the volume.
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: manyfit-retrain
+spec:
+  schedule: "0 3 * * *"
+  concurrencyPolicy: Forbid
+  jobTemplate:
+    spec:
+      backoffLimit: 1
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: retrain
+              image: manyfit:0.1.0
+              command: ["manyfit", "retrain", "/opt/manyfit/flows/shops.toml", "--json"]
+              resources:
+                limits: {cpu: "4", memory: 8Gi} # manyfit sizes its workers to these
+              volumeMounts:
+                - {name: flows, mountPath: /opt/manyfit/flows}
+          volumes:
+            - name: flows
+              persistentVolumeClaim: {claimName: manyfit-flows}

@@ -1,0 +1,1 @@
+"""The Python API. `pipeline/__init__.py` lists what is public."""

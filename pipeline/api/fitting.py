@@ -1,0 +1,136 @@
+"""`cross_validate` and `train`."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.api.calling import as_a_guest, session_for, with_cluster_defaults
+from pipeline.api.inputs import as_settings, make_study
+from pipeline.api.models import chains_from, task_of
+from pipeline.api.result import CrossValidation
+from pipeline.data.splits import Kind, Splits, given_splits, plan_splits
+from pipeline.errors import InputError, RunError
+from pipeline.flows import jobs
+from pipeline.flows.cv import flow as cv_flow
+from pipeline.flows.cv.ledger import Ledger
+from pipeline.flows.train import flow as train_flow
+from pipeline.flows.train.candidate import Candidate
+from pipeline.models.chain import configure
+from pipeline.spec.settings import Cv, Splitting, Train, flag
+from pipeline.spec.sources import validate
+from pipeline.stages.records import Study
+from pipeline.stages.work import take
+from pipeline.store.model_store import Store
+from pipeline.store.run_folder import open_run
+
+if TYPE_CHECKING:
+    from pipeline.results import FitResult
+
+Metric = Callable[[Any, Any], float]
+
+_KINDS: dict[str, Kind] = {"TimeSeriesSplit": "time"}
+_KINDS |= dict.fromkeys(("KFold", "StratifiedKFold", "RepeatedKFold", "RepeatedStratifiedKFold"), "kfold")
+_KINDS |= dict.fromkeys(("ShuffleSplit", "StratifiedShuffleSplit"), "random")
+
+
+def cross_validate(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    cv: Any = None,
+    groups: Any = None,
+    metric: str | Metric | Mapping[str, Metric] | None = None,
+    client: Any = None,
+    **settings: Any,
+) -> CrossValidation:
+    """Fit `model` on every split of X and y, and score it beside a constant baseline.
+
+    model: a built-in's name, "file.py:function", a function that builds a compiled Keras model or an estimator, or an
+        estimator. A tuple is a chain; a list or a dict is several models, compared on identical splits.
+    X: an array of any rank, a data frame or a table's path.
+    y: the target's values, or its column's name.
+    cv: a scikit-learn splitter, a number of folds, or (train, test) pairs. By default, 100 random splits.
+    groups: rows with the same value stay on one side of each split.
+    metric: the headline metric's name, a function of (y_true, y_pred), or several functions by name.
+    client: a Dask client, or the result of `start_cluster`.
+    settings: any other flag of the `cv` command, such as `epochs=50`. With `out=`, a run folder is written.
+    """
+    settings, client = with_cluster_defaults(settings, client)
+    custom = _custom_metrics(metric)
+    with as_a_guest():
+        given = validate(Cv, _implied(model, X, y) | ({} if custom else {"metric": metric}) | settings)
+        if cv is not None and (other := given.given(*Splitting.model_fields)):
+            raise InputError(f"cv= fixes the splits, so {flag(other[0])} would do nothing. Remove one.")
+        chains = configure(chains_from(model), given.set, given.grid)
+    with as_a_guest(), session_for(given, client) as session, ExitStack() as stack:
+        session.start_for(chains, jobs.most_workers(given, chains) if cv is None else None)
+        study, rows = make_study(chains, X, y, groups, given, session.warn, shuffled=cv is None and not given.time)
+        splits = plan_splits(study.dataset, given, session.warn) if cv is None else _splits(cv, study, rows, groups)
+        opening = given.out and open_run(given.out, study.dataset, fresh=given.fresh, warn=session.warn)
+        results: list[FitResult] = []
+        ledger = Ledger(stack.enter_context(opening) if opening else None, results)
+        summary, scores = cv_flow.cross_validate(session, study, splits, ledger, custom)
+        models = {chain.name: summary["models"][chain.name] for chain in chains}
+        if all(each["failed"] == each["fits"] for each in models.values()):
+            raise RunError(f"Every fit failed. {next(iter(models.values()))['errors'][0]['message']}")
+        return CrossValidation(summary, scores, results, study.dataset, list(models))
+
+
+def train(
+    model: Any, X: Any, y: Any = None, *, store: str | os.PathLike[str], client: Any = None, **settings: Any
+) -> dict[str, Any]:
+    """Fit `model` on all rows, or one for each value of `by=`, into a new current version of `store`.
+
+    The arguments are those of `cross_validate`. Returns the summary that the `train` command prints.
+    """
+    settings, client = with_cluster_defaults(settings, client)
+    with as_a_guest():
+        given = validate(Train, _implied(model, X, y) | {"store": store} | settings)
+        chains = configure(chains_from(model, for_store=True), given.set, {})
+        if len(chains) > 1:
+            raise InputError("A store serves one model. Compare several with cross_validate, and train the best.")
+    with as_a_guest(), Store.writing(given.store) as opened, session_for(given, client) as session:
+        session.start_for(chains, None if given.by else 2)
+        study, rows = make_study(chains, X, y, None, given, session.warn, shuffled=not given.time)
+        return train_flow.train(Candidate(session, study, rows), opened)
+
+
+def _implied(model: Any, x: Any, y: Any) -> dict[str, Any]:
+    return {"task": task_of(model)} | as_settings(x, y)
+
+
+def _custom_metrics(metric: Any) -> dict[str, Metric]:
+    if isinstance(metric, Mapping):
+        return dict(metric)
+    return {getattr(metric, "__name__", "custom").strip("<>"): metric} if callable(metric) else {}
+
+
+def _splits(cv: Any, study: Study, rows: Any, groups: Any) -> Splits:
+    """Ask the splitter as scikit-learn would, about the rows that have a target."""
+    from sklearn.model_selection import GroupKFold, check_cv
+
+    dataset = study.dataset
+    y = dataset.y[:, 0] if dataset.y.ndim == 2 and dataset.y.shape[1] == 1 else dataset.y
+    try:
+        if not hasattr(cv, "split") and not isinstance(cv, int | np.integer):
+            return given_splits(dataset, cv)
+        grouped = dataset.groups is not None
+        # scikit-learn would ignore the groups here, and flatter the score.
+        splitter = GroupKFold(cv) if grouped and not hasattr(cv, "split") else cv
+        splitter = check_cv(splitter, y, classifier=bool(dataset.schema.classes))
+        kind = _KINDS.get(type(splitter).__name__, "grouped" if grouped else "custom")
+        if grouped and kind != "grouped":
+            raise InputError(f"{type(splitter).__name__} ignores groups. Use a splitter such as GroupKFold.")
+        if len(dataset) < rows.shape[0] and type(splitter).__name__ == "PredefinedSplit":
+            return given_splits(dataset, splitter.split())
+        labels = dataset.groups if groups is None else np.asarray(groups)[dataset.rows]
+        pairs = splitter.split(take(rows, dataset.rows), y, labels)
+        return given_splits(dataset, ((dataset.rows[train], dataset.rows[test]) for train, test in pairs), kind)
+    except InputError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise InputError(f"cv={cv!r} cannot split these rows: {error}") from error

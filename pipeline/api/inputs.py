@@ -1,0 +1,112 @@
+"""From the caller's X and y to a study."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pipeline.data.columns import build_dataset, dataset_from_arrays
+from pipeline.data.dataset import Dataset
+from pipeline.data.reading import read_table
+from pipeline.data.wording import Warn
+from pipeline.errors import InputError, nearest
+from pipeline.models.chain import Chain, with_baseline
+from pipeline.spec.settings import Fitting, flag
+from pipeline.stages.records import Study
+from pipeline.stages.work import take
+
+_COLUMN_SETTINGS = ("feature", "drop", "categorical", "by", "group", "time")
+
+
+def names_columns(y: Any) -> bool:
+    return isinstance(y, str) or (isinstance(y, list | tuple) and len(y) > 0 and all(isinstance(n, str) for n in y))
+
+
+def as_settings(x: Any, y: Any) -> dict[str, Any]:
+    """The settings that X and y stand for, when they are a path and column names."""
+    is_path = isinstance(x, str | os.PathLike)
+    by_name = names_columns(y) and (isinstance(y, str) or is_path or (isinstance(x, pd.DataFrame) and set(y) <= set(x)))
+    return ({"data": x} if is_path else {}) | ({"target": y} if by_name else {})
+
+
+def make_study(
+    chains: Sequence[Chain], x: Any, y: Any, groups: Any, settings: Fitting, warn: Warn, *, shuffled: bool
+) -> tuple[Study, Any]:
+    """The study, and its input as a table with the target in it or as an array."""
+    if y is None and not settings.target:
+        raise InputError("There is no target. Give y: the values, or the name of a column of X.")
+    if settings.data or isinstance(x, pd.DataFrame):
+        rows = read_table(settings, warn) if settings.data else x
+        if not settings.target:
+            rows, settings = _with_target(rows, y, settings)
+    else:
+        rows = x.tocsr() if hasattr(x, "tocsr") else np.asarray(x)
+        if named := [name for name in ("target", *_COLUMN_SETTINGS) if getattr(settings, name)]:
+            raise InputError(f"{flag(named[0])} names a column, and X is an array. Give X as a data frame.")
+        if not rows.ndim:
+            raise InputError(f"X must be an array, a data frame or a path, not a {type(x).__name__}.")
+    chains = [replace(chain, raw=_takes_x_as_it_is(chain, rows, settings)) for chain in chains]
+    encoded = any(not (chain.raw or chain.is_baseline) for chain in chains)
+    if isinstance(rows, pd.DataFrame):
+        dataset, raw = _from_frame(rows, groups, settings, warn, encoded=encoded, shuffled=shuffled)
+    else:
+        dense = (rows.toarray() if hasattr(rows, "toarray") else rows) if encoded else None
+        dataset, raw = _from_arrays(dense, y, groups, settings, warn), rows
+        if dataset.input_rows != rows.shape[0]:
+            raise InputError(f"X has {rows.shape[0]:,} rows but y has {dataset.input_rows:,}. Give one y for each row.")
+    raw = take(raw, dataset.rows) if any(chain.raw for chain in chains) else None
+    return Study(dataset, with_baseline(chains), settings, raw), rows
+
+
+def _takes_x_as_it_is(chain: Chain, rows: Any, settings: Fitting) -> bool:
+    """Estimators get X as scikit-learn would give it, and users' functions get arrays as they are."""
+    first = chain.stages[0]
+    if first.source == "builtin" or settings.data:
+        return False
+    if settings.given("scale") and settings.scale:
+        if rows.ndim > 2:
+            raise InputError("scale=True is for tables. For arrays of higher rank, start with a Normalization layer.")
+        return False
+    return first.source == "object" or not isinstance(rows, pd.DataFrame)
+
+
+def _with_target(frame: pd.DataFrame, y: Any, settings: Fitting) -> tuple[pd.DataFrame, Fitting]:
+    if len(y) != len(frame):
+        raise InputError(f"X has {len(frame):,} rows but y has {len(y):,}. Give one y for each row.")
+    if isinstance(y, pd.Series | pd.DataFrame):
+        targets = y.to_frame("y" if y.name is None else y.name) if isinstance(y, pd.Series) else y
+    else:
+        targets = pd.DataFrame(np.asarray(y).reshape(len(y), -1))
+        targets = targets.add_prefix("y") if targets.shape[1] > 1 else targets.set_axis(["y"], axis=1)
+    while taken := [name for name in targets if name in frame]:
+        if isinstance(y, pd.Series | pd.DataFrame) and np.array_equal(frame[taken[0]], targets[taken[0]]):
+            raise InputError(f"X still holds the target {taken[0]!r}. Drop it from X, or give y={taken[0]!r}.")
+        targets = targets.add_prefix("target_")
+    # By position, as scikit-learn does: joining on the index would silently reorder or drop rows.
+    joined = pd.concat([each.reset_index(drop=True) for each in (frame, targets)], axis=1)
+    return joined, settings.model_copy(update={"target": tuple(map(str, targets))})
+
+
+def _from_arrays(x: Any, y: Any, groups: Any, settings: Fitting, warn: Warn) -> Dataset:
+    return dataset_from_arrays(x, y, task=settings.task, positive=settings.positive, groups=groups, warn=warn)
+
+
+def _from_frame(
+    frame: pd.DataFrame, groups: Any, settings: Fitting, warn: Warn, *, encoded: bool, shuffled: bool
+) -> tuple[Dataset, pd.DataFrame]:
+    """The dataset, and the columns that a chain gets if it takes X as it is."""
+    by_text = {str(name): name for name in frame}
+    if encoded or any(getattr(settings, name) for name in _COLUMN_SETTINGS):
+        dataset = build_dataset(frame, settings, warn, shuffled=shuffled)
+        if groups is not None:
+            codes = _from_arrays(None, np.linspace(0.1, 0.9, len(frame)), groups, Fitting(), lambda _: None).groups
+            dataset = replace(dataset, groups=take(codes, dataset.rows))
+        apart = ("target", "by", "group", "time", "left out: --drop", "left out: not a --feature")
+        return dataset, frame.iloc[:, [role not in apart for role in dataset.roles.values()]]
+    if missing := [name for name in settings.target if name not in by_text]:
+        raise InputError(f"X has no column {missing[0]!r}. {nearest(missing[0], by_text)}")
+    targets = [by_text[name] for name in settings.target]
+    return _from_arrays(None, frame[targets], groups, settings, warn), frame.drop(columns=targets)

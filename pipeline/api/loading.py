@@ -1,0 +1,58 @@
+"""`load`: a stored model in the caller's own process."""
+
+import os
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from pipeline.api.calling import as_a_guest
+from pipeline.errors import InputError
+from pipeline.flows.jobs import backend_for
+from pipeline.flows.predict.output import kept_names
+from pipeline.stages.serving import Server
+from pipeline.store.model_store import Store
+from pipeline.store.model_version import Version
+from pipeline.training.guest import borrowed_keras
+
+
+class StoredModel:
+    """One version of a store, held in memory. Later promotions do not change it."""
+
+    def __init__(self, version: Version, trust_code: bool) -> None:
+        self.version: int = version.number
+        self._manifest, self._backend = version.manifest, backend_for(version.manifest)
+        self._server = Server(version, None, trust_code=trust_code)
+
+    def predict(self, frame: Any, *, unknown: Literal["error", "blank"] = "error") -> pd.DataFrame:
+        """What the `predict` command writes: the frame's own columns, `predicted`, `proba_<class>` and `version`."""
+        if unknown not in ("error", "blank"):
+            raise InputError(f"unknown must be 'error' or 'blank', not {unknown!r}.")
+        rows = frame if hasattr(frame, "shape") else np.asarray(frame)
+        uses_keras = "keras" in self._manifest["libraries"]
+        with as_a_guest(), borrowed_keras(self._backend) if uses_keras else nullcontext():
+            answer = self._server.predict(rows, 0, unknown == "blank")
+        added = pd.DataFrame({name: column.to_pandas() for name, column in self._server.columns(answer).items()})
+        if isinstance(frame, pd.DataFrame):
+            given = frame.set_axis(kept_names(list(frame), list(added), answer.warnings.append), axis=1)
+            added = pd.concat([given.reset_index(drop=True), added], axis=1).set_axis(frame.index)
+        for message in dict.fromkeys(answer.warnings):
+            warnings.warn(message, stacklevel=2)
+        return added
+
+    def __repr__(self) -> str:
+        return f"<manyfit model {self._manifest['model']!r}, version {self.version} of {self._manifest['created']}>"
+
+
+def load(store: str | os.PathLike[str], *, version: int | None = None, trust_code: bool = False) -> StoredModel:
+    """The current version of `store`, or another, to predict with in this process and on the CPU.
+
+    A version that keeps Python code loads only with `trust_code=True`, which runs that code.
+    """
+    with as_a_guest():
+        loaded = Version.read(Store(Path(store)), version)
+        loaded.require_trust(trust_code)
+        return StoredModel(loaded, trust_code)

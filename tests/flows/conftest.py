@@ -1,0 +1,51 @@
+import json
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import pipeline
+from pipeline.cli import main
+from tests.flows.support import regression_table
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    """One warm cluster for every test that does not need its own."""
+    warm = pipeline.start_cluster(cpu_workers=2, gpus="none")
+    yield warm
+    warm.close()
+
+
+@pytest.fixture
+def cli(cluster, capsys, monkeypatch, tmp_path):
+    """Runs a command in this process, in `tmp_path`, on the warm cluster, and checks its exit code."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0, as_json=True):
+        arguments = [*map(str, arguments), *["--json"] * as_json]
+        if arguments[0] != "models":
+            arguments += ["--scheduler", cluster.client.scheduler.address]
+        monkeypatch.setattr(sys, "argv", ["manyfit", *arguments])
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            with pytest.raises(SystemExit) as ended:
+                main()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        out, err = capsys.readouterr()
+        assert ended.value.code == code, err
+        assert "Traceback" not in err
+        return SimpleNamespace(out=out, err=err, summary=json.loads(out) if as_json and out else None)
+
+    return run
+
+
+@pytest.fixture
+def table(tmp_path):
+    """A regression table, saved as table.csv."""
+    frame = regression_table()
+    frame.to_csv(tmp_path / "table.csv", index=False)
+    return frame

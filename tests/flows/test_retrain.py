@@ -1,0 +1,161 @@
+import json
+from datetime import datetime, timedelta
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import pipeline
+from pipeline.flows.retrain import schedule
+from pipeline.flows.retrain.contest import unseen
+from pipeline.scoring.promotion import chance_of_excess
+from tests.flows.support import classification_table, grouped_table, regression_table
+
+RETRAIN = ("retrain", "table.csv", "--target", "y", "--store", "store", "--model", "ridge")
+
+
+@pytest.fixture
+def retrain(cli):
+    def run(frame, *flags, **options):
+        frame.to_csv("table.csv", index=False)
+        return cli(*RETRAIN[: -2 if "--model" in flags else None], *flags, **options).summary
+
+    return run
+
+
+def served_slope(**columns):
+    rows = pd.DataFrame({"a": [0.0, 1.0], "b": 50.0, "c": -5.0, **columns})
+    return np.diff(pipeline.load("store").predict(rows).predicted).item()
+
+
+def scrambled(frame, column="y"):
+    return frame.assign(**{column: np.random.default_rng(0).permutation(frame[column])})
+
+
+def test_a_year_of_retrains_follows_the_drift_and_keeps_out_a_scrambled_month(retrain):
+    months = [regression_table(100, seed=month, slope=2 + month / 2) for month in range(13)]
+    statuses = []
+    for month in range(1, 13):
+        window = pd.concat(months[month - 1 : month + 1])
+        before = served_slope() if statuses else None
+        statuses.append(retrain(scrambled(window) if month == 7 else window)["status"])
+        assert served_slope() == (before if month == 7 else pytest.approx(1.75 + month / 2, abs=0.25))
+    assert statuses == ["promoted"] * 6 + ["kept"] + ["promoted"] * 5
+    decisions = [json.loads(path.read_text()) for path in sorted(Path("store/decisions").iterdir())]
+    assert [decision["status"] for decision in decisions] == statuses
+    assert "lead over the baseline is lost" in decisions[6]["reason"]
+    assert decisions[5]["held_out"]["score"] < decisions[5]["current_score"]
+
+
+def test_the_same_rows_in_any_order_are_unchanged_and_train_nothing(retrain):
+    frame = regression_table()
+    assert retrain(frame)["status"] == "promoted"
+    again = retrain(frame[::-1][["y", "c", "b", "a"]])
+    assert (again["status"], again["version"], again["stages"]) == ("unchanged", 1, [])
+    assert retrain(scrambled(frame))["status"] == "kept"
+    assert retrain(scrambled(frame))["status"] == "unchanged"
+
+
+def test_a_model_that_memorises_is_judged_only_on_rows_that_it_has_not_seen(retrain):
+    flags, frame = ("--model", "knn", "--set", "knn.n_neighbors=1"), regression_table(400)
+    retrain(frame[:300], *flags)
+    summary = retrain(frame, *flags)
+    assert (summary["status"], summary["held_out"]["rows"]) == ("promoted", 50)
+    assert summary["current_score"] > 0.5  # on its own training rows it makes no error at all
+
+
+@pytest.mark.parametrize("new_rows", [0, 100])
+def test_a_clearly_worse_model_is_kept_out_with_or_without_new_rows(retrain, new_rows):
+    frame = regression_table(300)
+    retrain(frame[:200])
+    summary = retrain(frame[: 200 + new_rows], "--set", "ridge.alpha=150")
+    assert (summary["status"], summary["version"]) == ("kept", 1)
+    assert ("neither trained on" if new_rows else "recorded lead") in summary["reason"]
+
+
+def test_what_was_rolled_back_is_not_promoted_again(cli, retrain):
+    frame = regression_table(300)
+    assert [retrain(frame[:rows])["version"] for rows in (100, 200)] == [1, 2]
+    cli("models", "rollback", "--store", "store")
+    summary = retrain(frame[:200])
+    assert (summary["status"], summary["version"]) == ("unchanged", 1)
+    assert retrain(frame)["version"] == 3
+
+
+def test_columns_may_come_and_go_but_the_question_may_not_change(cli, retrain):
+    retrain(regression_table())
+    assert retrain(regression_table(seed=1).assign(d=np.sin(np.arange(120))))["status"] == "promoted"
+    summary = retrain(regression_table(seed=2).drop(columns="c"))
+    assert summary["status"] == "promoted"
+    assert any("cannot read this table" in warning for warning in summary["warnings"])
+    assert retrain(regression_table(seed=3).drop(columns="a"))["status"] == "kept"
+    assert "manyfit train" in cli(*RETRAIN[:3], "b", *RETRAIN[4:], code=2).err
+
+
+def test_each_group_is_decided_by_itself(retrain):
+    old = grouped_table({"same": 80, "drifts": 80, "spoiled": 80, "closed": 80})
+    retrain(old, "--by", "shop")
+    before = {shop: served_slope(shop=shop) for shop in old.shop.unique()}
+    parts = {
+        "drifts": regression_table(80, 9, slope=8),
+        "spoiled": scrambled(regression_table(80, 10)),
+        "new": regression_table(80, 11, slope=-4),
+    }
+    today = pd.concat([old[old.shop == "same"], *(part.assign(shop=shop) for shop, part in parts.items())])
+    statuses = {by: each["status"] for by, each in retrain(today, "--by", "shop")["groups"].items()}
+    assert statuses == {"same": "unchanged", "drifts": "promoted", "spoiled": "kept", "new": "added"}
+    assert all(served_slope(shop=shop) == before[shop] for shop in ("same", "spoiled", "closed"))
+    assert [served_slope(shop=shop) for shop in ("drifts", "new")] == pytest.approx([8, -4], abs=0.3)
+
+
+def test_classes_may_come_and_go(cli):
+    flags = ("retrain", "table.csv", "--target", "kind", "--model", "logistic", "--store", "store")
+    statuses = []
+    for seed, change in enumerate([lambda f: f[f.kind != "ant"], lambda f: f, lambda f: scrambled(f, "kind")]):
+        change(classification_table(300, seed)).to_csv("table.csv", index=False)
+        statuses.append(cli(*flags).summary["status"])
+    assert statuses == ["promoted", "promoted", "kept"]
+    answer = pipeline.load("store").predict(frame := classification_table(seed=5))
+    assert (answer.predicted == frame.kind).mean() > 0.8
+
+
+def test_cron_outlives_a_failed_round(cli, table, monkeypatch):
+    def three_nights(cron, announce):
+        yield
+        Path("table.csv").unlink()
+        yield
+        regression_table(seed=1).to_csv("table.csv", index=False)
+        yield
+
+    monkeypatch.setattr(schedule, "rounds", three_nights)
+    done = cli(*RETRAIN, "--cron", "0 3 * * *", as_json=False)
+    assert "This round failed: There is no file" in done.err
+    assert pipeline.load("store").version == 2
+
+
+def test_rounds_begin_at_once_and_then_keep_the_schedule():
+    clock = [datetime(2026, 1, 1, 12)]
+    rounds = schedule.rounds(
+        "0 3 * * *", len, lambda: clock[-1], lambda s: clock.append(clock[-1] + timedelta(seconds=s))
+    )
+    assert [clock[-1] for _ in islice(rounds, 3)] == [clock[0], datetime(2026, 1, 2, 3), datetime(2026, 1, 3, 3)]
+
+
+def test_equal_rows_are_counted():
+    assert unseen(np.array([7, 5, 7, 9, 7], "u8"), np.array([5, 7, 7], "u8")).tolist() == [
+        False,
+        False,
+        False,
+        True,
+        True,
+    ]
+
+
+def test_the_paired_test_is_scipys():
+    differences = np.random.default_rng(0).normal(0.3, 1, 25)
+    assert chance_of_excess(differences) == pytest.approx(
+        stats.ttest_1samp(differences, 0, alternative="greater").pvalue
+    )

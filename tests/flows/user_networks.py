@@ -1,0 +1,49 @@
+"""Networks as users write them, sound and otherwise."""
+
+import keras
+from keras import layers
+
+
+def tiny(n_features, n_outputs, activation=None, loss="mse", rate=0.01):
+    model = keras.Sequential([keras.Input((n_features,)), layers.Dense(8, "tanh"), layers.Dense(n_outputs, activation)])
+    model.compile(keras.optimizers.Adam(rate), loss)
+    return model
+
+
+def constant(n_features, value=0.25):
+    """Predicts `value` whatever it sees, which shows what is done to its output."""
+    start = keras.initializers.Constant(value)
+    model = keras.Sequential(
+        [keras.Input((n_features,)), layers.Dense(1, kernel_initializer="zeros", bias_initializer=start)]
+    )
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    return model
+
+
+class Scale(layers.Layer):
+    def __init__(self, factor, **kwargs):
+        super().__init__(**kwargs)
+        self.factor = factor
+
+    def call(self, x):
+        return x * self.factor
+
+
+def custom(n_features, with_lambda=False):
+    middle = layers.Lambda(lambda x: keras.ops.sin(x)) if with_lambda else Scale(0.5)
+    model = keras.Sequential([keras.Input((n_features,)), layers.Dense(4), middle, layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model
+
+
+SHARED = layers.Dense(1)
+
+
+def reusing(n_features):
+    model = keras.Sequential([keras.Input((n_features,)), SHARED])
+    model.compile("adam", "mse")
+    return model
+
+
+def uncompiled(n_features):
+    return keras.Sequential([keras.Input((n_features,)), layers.Dense(1)])
