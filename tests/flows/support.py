@@ -34,7 +34,7 @@ def grouped_table(sizes, seed=0):
 
 
 def scores_of(run, model):
-    scores = pd.read_csv(Path(run, "scores.csv"), float_precision="round_trip")
+    scores = pd.read_csv(Path(run, "scores.csv"))
     return scores[scores.model == model].reset_index(drop=True)
 
 

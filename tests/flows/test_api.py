@@ -169,7 +169,7 @@ def test_a_script_without_a_main_guard_runs_once_on_one_warm_cluster(tmp_path):
     (tmp_path / "script.py").write_text(
         "import os, pipeline\nprint('started')\n"
         "with pipeline.start_cluster(model='ridge', cpu_workers=1, gpus='none') as client:\n"
-        "    pids = [pipeline.map(lambda _: os.getpid(), [0], device='cpu', **given) for given in ({}, {'client': client})]\n"
+        "    pids = [pipeline.map(lambda _: os.getpid(), [0], device='cpu', client=c) for c in (None, client)]\n"
         "print(pids[0] == pids[1] != [os.getpid()])"
     )
     assert command("script.py", cwd=tmp_path).stdout.split() == ["started", "True"]

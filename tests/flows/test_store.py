@@ -30,7 +30,7 @@ def plain_ridge(frame, alpha=1.0):
 
 
 def predicted(name="out.csv"):
-    return pd.read_csv(name, float_precision="round_trip").predicted.to_numpy()
+    return pd.read_csv(name).predicted.to_numpy()
 
 
 def test_predictions_are_scikit_learns_in_order_whatever_the_pieces_or_column_order(cli, table, monkeypatch):

@@ -1,0 +1,1 @@
+"""Speed, memory and endurance, measured beside what people use today. Run `python -m benchmarks --help`."""

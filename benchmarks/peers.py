@@ -1,0 +1,81 @@
+"""What people run today, each as a command of its own: `python -m benchmarks.peers JSON`. Imports no manyfit.
+
+A peer is too slow to run in full, so it reports how long its fits take once it is warm, to be scaled up.
+"""
+
+import json
+import math
+import sys
+import time
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pandas as pd
+from sklearn.model_selection import train_test_split
+from sklearn.preprocessing import StandardScaler
+
+
+def one_fit(x, y, seed, *, network, epochs, tuned=False, save_to=None):
+    """The body of the usual loop: split, scale, build, fit, score. With `save_to`, fit on all rows and save."""
+    x_train, x_test, y_train, y_test = (
+        (x, x, y, y) if save_to else train_test_split(x, y, test_size=0.2, random_state=seed)
+    )
+    scaler, mean, scale = StandardScaler().fit(x_train), y_train.mean(), y_train.std()
+    x_train, x_test, y_train = scaler.transform(x_train), scaler.transform(x_test), (y_train - mean) / scale
+    if network == "MLPRegressor":
+        from sklearn.neural_network import MLPRegressor
+
+        model = MLPRegressor(
+            hidden_layer_sizes=(64, 64),
+            alpha=0,
+            batch_size=32,
+            max_iter=epochs,
+            n_iter_no_change=epochs,
+            random_state=seed,
+        )
+        predicted = model.fit(x_train, y_train).predict(x_test)
+    else:
+        import keras
+
+        from benchmarks import networks
+
+        keras.utils.set_random_seed(seed)
+        model = getattr(networks, network)(x.shape[1])
+        if tuned:
+            model.compile("adam", "mse", steps_per_execution=math.ceil(len(x_train) / 32))
+        model.fit(x_train, y_train, epochs=epochs, batch_size=32, verbose=0)
+        if save_to:
+            model.save(Path(save_to, f"{seed}.keras"))
+            return math.nan
+        predicted = model.predict(x_test, verbose=0).ravel()
+    return float(np.sqrt(np.mean((predicted * scale + mean - y_test) ** 2)))
+
+
+def fit_many(data, target, fits, processes=1, by=None, **how):
+    frame = pd.read_csv(data)
+    parts = [part.drop(columns=by) for _, part in frame.groupby(by)][:fits] if by else [frame] * fits
+    tables = [(part.drop(columns=target).to_numpy(float), part[target].to_numpy(float)) for part in parts]
+    with joblib.Parallel(processes, batch_size=1) as pool:
+        pool(joblib.delayed(one_fit)(*tables[0], 0, **how | {"epochs": 1, "save_to": None}) for _ in range(processes))
+        started = time.perf_counter()
+        errors = pool(joblib.delayed(one_fit)(*table, seed, **how) for seed, table in enumerate(tables))
+        return {"seconds": time.perf_counter() - started, "rmse": float(np.mean(errors))}
+
+
+def predict_many(data, by, folder, fits):
+    import keras
+
+    parts = [part.drop(columns=by).to_numpy(float) for _, part in pd.read_csv(data).groupby(by)][:fits]
+    keras.saving.load_model(Path(folder, "0.keras")).predict(parts[0], verbose=0)
+    started = time.perf_counter()
+    for number, x in enumerate(parts):
+        keras.saving.load_model(Path(folder, f"{number}.keras")).predict(x, verbose=0)
+    return {"seconds": time.perf_counter() - started}
+
+
+if __name__ == "__main__":
+    from benchmarks import peers  # by name, so that the pool's processes can import the loop's body
+
+    request = json.loads(sys.argv[1])
+    print(json.dumps((peers.predict_many if "folder" in request else peers.fit_many)(**request)))

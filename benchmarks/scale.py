@@ -1,0 +1,45 @@
+"""Memory and time as the work grows. Memory is the peak resident size of a command and all its processes."""
+
+import pyarrow as pa
+import pyarrow.csv
+
+from benchmarks.harness import generated_table
+from benchmarks.speed import CPU
+
+
+def _write(bench, rows, copies=1):
+    path, table = bench.folder / f"rows-{rows * copies}.csv", pa.table(generated_table(rows))
+    with pyarrow.csv.CSVWriter(path, table.schema) as writer:
+        for _ in range(copies):
+            writer.write_table(table)
+    return path
+
+
+def _growth(bench, what, small, large, at_most):
+    about = f"{small.peak_memory / 2**20:,.0f} MiB, then {large.peak_memory / 2**20:,.0f} MiB"
+    bench.report(what, about, 100 * (large.peak_memory / small.peak_memory - 1), at_most=at_most, unit="%")
+
+
+def memory(bench):
+    """Peak memory"""
+    runs = [bench.cv("small", "--splits", splits, *CPU, watch_memory=True) for splits in (100, 1000)]
+    _growth(bench, "A, from 100 splits to 1,000", *runs, 15)
+    million = _write(bench, 1_000_000)
+    # Testing on 1% keeps the predictions of 1,000 splits to 20 million rows, rather than 400 million.
+    flags = ("--test-size", 0.01, *CPU)
+    runs = [bench.cv("ridge", "--splits", splits, *flags, data=million, watch_memory=True) for splits in (100, 1000)]
+    _growth(bench, "ridge on a million rows, from 100 splits to 1,000", *runs, 15)
+    bench.manyfit("train", _write(bench, 1000), "--target", "strength", "--store", "store", *CPU)
+    tables, flags = (million, _write(bench, 1_000_000, 10)), ("--store", "store", "--out", "predicted.csv", *CPU)
+    runs = [bench.manyfit("predict", table, *flags, watch_memory=True) for table in tables]
+    _growth(bench, "predicting, from one million rows to ten", *runs, 25)
+
+
+def rows(bench):
+    """Time for ten times the rows"""
+    tables = [_write(bench, count) for count in (100_000, 1_000_000)]
+    for model, flags in {"ridge": ("--splits", 10), "small": ("--splits", 4, "--epochs", 5)}.items():
+        few, many = (bench.cv(model, *flags, *CPU, data=table).seconds for table in tables)
+        bench.report(
+            f"{model}, from 100,000 rows to a million", f"{few:.1f} s, then {many:.1f} s", many / few, at_most=12
+        )

@@ -1,0 +1,139 @@
+"""Whole-command wall time on the CPU, start-up included, beside the peers."""
+
+import subprocess
+import time
+from importlib.util import find_spec
+
+import dask.system
+import numpy as np
+import pandas as pd
+from threadpoolctl import threadpool_limits
+
+from benchmarks.harness import NETWORKS, generated_table
+
+CORES = dask.system.CPU_COUNT
+CPU = ("--gpus", "none")
+
+
+def _against(bench, name, peer, fits, ours, **target):
+    accuracy = f", RMSE {peer.summary['rmse']:.2f}" if np.isfinite(peer.summary.get("rmse", np.nan)) else ""
+    bench.report(name, f"{peer.seconds:,.0f} s, scaled up from {fits}{accuracy}", peer.seconds / ours.seconds, **target)
+
+
+def _median_of_three(run):
+    return sorted((run() for _ in range(3)), key=lambda each: each.seconds)[1]
+
+
+def workload_a(bench):
+    """A: a small dense network, 100 splits, 100 epochs"""
+    ours = _median_of_three(lambda: bench.cv("small", *CPU))
+    bench.report(f"manyfit, engine {ours.model['engine']}", f"{ours.seconds:.1f} s, median of 3, RMSE {ours.rmse:.2f}")
+    small, pooled = {"network": "small", "epochs": 100, "of": 100}, {"processes": CORES}
+    loop = bench.peer(fits=3, **small)
+    _against(bench, "plain loop of model.fit", loop, 3, ours, at_least=45)
+    _against(bench, "joblib pool of model.fit", bench.peer(fits=2 * CORES, **small, **pooled), 2 * CORES, ours)
+    backends = [name for name in ("tensorflow", "jax") if find_spec(name)]
+    tuned = {name: bench.peer(fits=4 * CORES, tuned=True, backend=name, **small, **pooled) for name in backends}
+    for name, peer in tuned.items():
+        target = {"at_least": 6} if peer.seconds == min(each.seconds for each in tuned.values()) else {}
+        _against(bench, f"joblib pool, steps_per_execution tuned, {name}", peer, 4 * CORES, ours, **target)
+    sklearn = bench.peer(fits=10 * CORES, **small | {"network": "MLPRegressor"}, **pooled)
+    _against(bench, "joblib pool of scikit-learn's MLPRegressor", sklearn, 10 * CORES, ours, at_least=3.5)
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with bench.start("pipeline", "cluster", "--backend", bench.backend, *CPU, **pipes) as cluster:
+        there = ("--scheduler", cluster.stdout.readline().strip(), *CPU)
+        bench.cv("small", *there, "--splits", 2 * CORES, "--seed", 1)
+        warm = _median_of_three(lambda: bench.cv("small", *there))
+    ratio = loop.seconds / warm.seconds
+    bench.report("on a warm cluster, against the plain loop", f"{warm.seconds:.1f} s, median of 3", ratio, at_least=100)
+
+
+def workload_b(bench):
+    """B: A with 1,000 epochs"""
+    ours = bench.cv("small", "--epochs", 1000, *CPU)
+    bench.report(f"manyfit, engine {ours.model['engine']}", f"{ours.seconds:.1f} s, RMSE {ours.rmse:.2f}")
+    loop = bench.peer(fits=1, of=100, network="small", epochs=1000)
+    _against(bench, "plain loop of model.fit", loop, 1, ours, at_least=150)
+    rows, columns = pd.read_csv(bench.data).shape
+    # Three products for each weight and row: the forward pass, and the gradients of the input and of the weights.
+    work = 6 * ((columns - 1) * 64 + 64 * 64 + 64) * int(0.8 * rows) * 1000 * 100
+    rate = CORES * _matrix_product_rate()
+    about = f"{work / 1e12:.1f} TFLOP; this machine does {rate / 1e9:.0f} GFLOP/s"
+    bench.report("share of the matrix-product rate", about, 100 * work / ours.seconds / rate, unit="%")
+
+
+def _matrix_product_rate():
+    """One core's best on large float32 matrices."""
+    matrix, seconds = np.ones((1024, 1024), np.float32), []
+    with threadpool_limits(1):
+        for _ in range(20):
+            started = time.perf_counter()
+            matrix @ matrix
+            seconds.append(time.perf_counter() - started)
+    return 2 * 1024**3 / min(seconds)
+
+
+def write_groups(bench, groups):
+    """Groups of 50 to 400 rows to train on, and 100 rows of each to predict."""
+    sizes = np.random.default_rng(0).integers(50, 401, groups)
+    train, new = bench.folder / f"groups-{groups}.csv", bench.folder / f"new-{groups}.csv"
+    generated_table(sizes.sum()).assign(shop=np.repeat(np.arange(groups), sizes)).to_csv(train, index=False)
+    rows = generated_table(100 * groups, seed=1).drop(columns="strength")
+    rows.assign(shop=np.tile(np.arange(groups), 100)).to_csv(new, index=False)
+    return train, new
+
+
+def train_groups(bench, table):
+    model = ("--model", f"{NETWORKS}:small", "--scale-target", *CPU)
+    return bench.manyfit("train", table, "--target", "strength", "--by", "shop", *model, "--store", table.stem)
+
+
+def workload_c(bench):
+    """C: a network for each of 1,000 groups; train and store, then predict 100 rows each"""
+    table, new = write_groups(bench, 1000)
+    ours, saved = train_groups(bench, table), str(bench.folder)
+    bench.report("manyfit train", f"{ours.seconds:.1f} s, held-out RMSE {ours.rmse:.2f}")
+    request = {"data": str(table), "target": "strength", "by": "shop", "network": "small", "epochs": 100}
+    loop = bench.peer(fits=8, of=1000, save_to=saved, **request)
+    _against(bench, "plain loop of model.fit and save", loop, 8, ours, at_least=60)
+    served = bench.manyfit("predict", new, "--store", table.stem, "--out", "predicted.csv", *CPU)
+    bench.report("manyfit predict", f"{served.seconds:.1f} s")
+    loop = bench.peer(fits=8, of=1000, data=str(new), by="shop", folder=saved)
+    _against(bench, "loop of load_model and predict", loop, 8, served, at_least=20)
+    tenth = train_groups(bench, write_groups(bench, 100)[0])
+    about = f"{tenth.seconds:.1f} s, then {ours.seconds:.1f} s"
+    bench.report("time for ten times the groups", about, ours.seconds / tenth.seconds, at_most=12)
+
+
+def workload_d(bench):
+    """D: the UCI benchmark's network with dropout, 20 splits, batch 128, 4,000 epochs"""
+    splits = ("--splits-file", bench.splits_file) if bench.splits_file else ("--splits", 20, "--test-size", 0.1)
+    flags = (*splits, "--batch-size", 128, "--epochs", 4000, *CPU)
+    ours, without = bench.cv("one_layer", *flags), bench.cv("one_layer", *flags, "--set", "one_layer.dropout=0")
+    error = ours.model["metrics"]["rmse"]["std"] / np.sqrt(ours.model["fits"])
+    found = f"RMSE {ours.rmse:.2f} ± {error:.2f}"
+    if bench.splits_file:
+        bench.report("against the published 4.82 ± 0.16", found, abs(ours.rmse - 4.82) / 0.16, at_most=2, unit=" SE")
+    else:
+        bench.report("accuracy (--splits-file compares it with the published)", found)
+    about = f"{ours.seconds:.1f} s, and {without.seconds:.1f} s without"
+    bench.report("time with dropout", about, ours.seconds / without.seconds, at_most=2.5)
+
+
+def kinds(bench):
+    """Kinds of network: seconds for each warm fit on one worker, --engine auto against model.fit"""
+    for network, epochs in {"small": 30, "dropout": 30, "wide": 5, "lstm": 20, "convolutional": 10}.items():
+        ours = bench.cv(network, "--epochs", epochs, "--splits", 4, "--cpu-workers", 1, *CPU)
+        mine, theirs = (
+            ours.training_seconds / 4,
+            bench.peer(fits=2, of=2, network=network, epochs=epochs).summary["per_fit"],
+        )
+        about = f"{mine:.2f} s on {ours.model['engine']}, against {theirs:.2f} s"
+        bench.report(f"{network}, {epochs} epochs", about, theirs / mine, at_least=1)
+
+
+def ridge(bench):
+    """Ridge on A's data"""
+    few, many = (_median_of_three(lambda n=n: bench.cv("ridge", "--splits", n, *CPU)).seconds for n in (2, 100))
+    bench.report("100 splits, beyond 2", f"{few:.1f} s, then {many:.1f} s", many - few, at_most=2, unit=" s")

@@ -1,0 +1,78 @@
+"""The manual's commands and the files in flows/ run as they are."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pipeline.spec.settings import Cluster, Cv, Export, Predict, Retrain
+from tests.flows.support import ROOT, command
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands_on_examples(page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    return [shlex.split(line)[1:] for line in lines if line.startswith("manyfit ")]
+
+
+@pytest.fixture(autouse=True)
+def examples(tmp_path):
+    shutil.copytree(ROOT / "flows", tmp_path / "flows", ignore=shutil.ignore_patterns("store"))
+
+
+@pytest.mark.parametrize("page", filter(commands_on_examples, PAGES), ids=lambda page: page.name)
+def test_a_pages_commands_run(cli, page):
+    for arguments in commands_on_examples(page):
+        assert cli(*arguments, as_json=False).out.strip()
+
+
+def test_the_python_examples_run(cluster, capsys):
+    first, second = blocks(ROOT / "docs/from-a-loop.md", "python")
+    warm = {"CLUSTER": cluster, "__name__": "example"}
+    exec(first.replace("splits=20", "splits=20, client=CLUSTER"), warm)
+    assert 2500 < float(capsys.readouterr().out.split()[-1]) < 3600
+    exec(second, warm)
+    assert capsys.readouterr().out.endswith("[0, 1, 4, 9, 16]\n")
+
+
+def test_the_demonstration_compares_a_network_with_ridge(cli):
+    summary = cli("cv", "--splits", 4).summary
+    assert (summary["rows"], list(summary["models"])) == (442, ["mlp", "ridge", "baseline"])
+
+
+def test_the_example_flows_models_and_schedules_run(cli):
+    assert cli("cv", "flows/shops.toml").summary["models"]["mlp"]["metrics"]["r2"]["mean"] > 0.9
+    classify = ("--target", "shop", "--drop", "day", "--model", "m=flows/models.py:classifier", "--epochs", 20)
+    summary = cli("cv", "flows/sales.csv", *classify, "--splits", 2).summary
+    assert summary["models"]["m"]["metrics"]["accuracy"]["mean"] > 0.8
+    statuses = []
+    for name in ("crontab", "manyfit-retrain.service", "cronjob.yaml"):
+        text = re.sub(r'[",]', "", Path("flows/schedules", name).read_text()).replace("/opt/manyfit/", "")
+        statuses.append(cli(*re.search(r"manyfit (retrain \S+) --json", text)[1].split()).summary["status"])
+    assert statuses == ["promoted", "unchanged", "unchanged"]
+
+
+def test_the_numba_example_runs_in_the_simulator(tmp_path):
+    pytest.importorskip("numba")
+    lines = command("flows/numba_kernel.py", cwd=tmp_path, env={"NUMBA_ENABLE_CUDASIM": "1"}).stdout.splitlines()
+    assert [line.split()[-1] for line in lines] == ["0.000"] + ["0.500"] * 7
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_flags_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    known = {name for kind in (Cv, Retrain, Predict, Export, Cluster) for name in kind.model_fields} | {"json", "help"}
+    assert {name.replace("-", "_") for name in re.findall(r"`--(?:no-)?([a-z][a-z-]*)", text)} <= known
