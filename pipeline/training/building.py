@@ -122,11 +122,12 @@ def _output_shapes(model: keras.Model, input_shape: tuple[int, ...]) -> list[tup
 
 def _refuse_shared_state(model: keras.Model, again: keras.Model) -> None:
     others = {id(weight) for weight in again.trainable_weights}
-    reused = [layer for layer in layers_of(model) if any(id(weight) in others for weight in layer.trainable_weights)]
+    leaves = [layer for layer in layers_of(model) if not isinstance(layer, keras.Model)]
+    reused = [layer for layer in [*leaves, model] if any(id(weight) in others for weight in layer.trainable_weights)]
     if model is again:
         what = "returns the same model"
     elif reused:
-        what = f"reuses the layer {reused[-1].name!r}"
+        what = f"reuses the layer {reused[0].name!r}"
     elif model.optimizer is getattr(again, "optimizer", None):
         what = "reuses one optimizer"
     else:

@@ -91,8 +91,9 @@ class _Fit:
         assert self.callbacks
         model = self.model
         outputs = outputs_of(model, self.network.input_shape)
-        native.build_metrics(model, head(columns_for(self.network, model, outputs, replica.train), 2))
-        build_optimizer(model)
+        with native.creating_variables():
+            native.build_metrics(model, head(columns_for(self.network, model, outputs, replica.train), 2))
+            build_optimizer(model)
         before = signature(model)
         model.stop_training = False
         self.callbacks.on_train_begin()
@@ -114,7 +115,8 @@ class _Fit:
         weights = outcome.best_weights or [outcome.state[place] for place in self.program.weights_at]
         optimizer = self.model.optimizer
         if not outcome.best_weights and (optimizer.use_ema or type(optimizer) not in ELEMENTWISE_OPTIMIZERS):
-            build_optimizer(self.model)
+            with native.creating_variables():
+                build_optimizer(self.model)
             write_state(variables_of(self.model), outcome.state)
             optimizer.finalize_variable_values(self.model.trainable_weights)
             weights = self.model.get_weights()

@@ -15,6 +15,7 @@ import numpy as np
 from keras import layers, ops
 
 Tensor = Any
+_SPATIAL = (layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D)
 _SELU_FLOOR = -1.6732632423543772 * 1.0507009873554805
 
 
@@ -30,11 +31,19 @@ def hashed_calls(model_layers: Sequence[keras.Layer]) -> dict[keras.Layer, Calla
 def _call(layer: keras.Layer, inputs: Tensor, training: bool = False) -> Tensor:
     if not training:
         return inputs
-    shape = getattr(layer, "noise_shape", None) or inputs.shape
+    shape = _noise_shape(layer, len(inputs.shape))
     if len(shape) != len(inputs.shape) or None in tuple(inputs.shape) or getattr(layer, "rate", 0) == 1:
         return type(layer).call(layer, inputs, training=True)
     shape = [size or full for size, full in zip(shape, inputs.shape, strict=True)]
     return _NOISES[type(layer)](layer, inputs, _uniform(layer.seed_generator, shape))
+
+
+def _noise_shape(layer: keras.Layer, rank: int) -> Sequence[int | None]:
+    """1 along the axes that share a draw, and None for the input's own size."""
+    if not isinstance(layer, _SPATIAL):
+        return getattr(layer, "noise_shape", None) or [None] * rank
+    space = [1] * (rank - 2)
+    return [None, None, *space] if getattr(layer, "data_format", "") == "channels_first" else [None, *space, None]
 
 
 def _mix(bits: Tensor) -> Tensor:
@@ -77,10 +86,7 @@ def _gaussian_noise(layer: keras.Layer, inputs: Tensor, uniform: Tensor) -> Tens
 
 
 _NOISES = {
-    layers.Dropout: _dropout,
-    layers.SpatialDropout1D: _dropout,
-    layers.SpatialDropout2D: _dropout,
-    layers.SpatialDropout3D: _dropout,
+    **dict.fromkeys((layers.Dropout, *_SPATIAL), _dropout),
     layers.AlphaDropout: _alpha_dropout,
     layers.GaussianDropout: _gaussian_dropout,
     layers.GaussianNoise: _gaussian_noise,

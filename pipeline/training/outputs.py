@@ -111,12 +111,12 @@ def output_form(model: keras.Model, goal: Goal, encodes: bool) -> str:
 def last_activation(model: keras.Model) -> str | None:
     """The name of the function that the output last passed through, where that can be told."""
     last = _last_layer(model)
-    if isinstance(last, keras.layers.Softmax):
-        return "softmax"
+    if not isinstance(model, (keras.Function, keras.Sequential)) and losses_of(model):
+        return None  # a subclassed model calls its layers in any order, so its loss is the better witness
+    if is_stock(last) and type(last).__name__ in ("Softmax", "Sigmoid"):  # the layer, or one of `keras.ops`
+        return type(last).__name__.lower()
     if isinstance(last, (keras.layers.Dense, keras.layers.Activation)):
-        name = getattr(last.activation, "__name__", None)
-        # A subclassed model may apply a function of its own after its last layer.
-        return name if name != "linear" or isinstance(model, (keras.Function, keras.Sequential)) else None
+        return getattr(last.activation, "__name__", None)
     return None
 
 

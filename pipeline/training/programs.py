@@ -78,7 +78,8 @@ class Program:
     def starting_state(self, model: keras.Model) -> State:
         """Building an optimiser is slow, so the template's empty slots serve where they are known to be constants."""
         if type(model.optimizer) not in ELEMENTWISE_OPTIMIZERS:
-            build_optimizer(model)
+            with native.creating_variables():
+                build_optimizer(model)
         state = read_state(variables_of(model))
         return state + self._blank[len(state) :]
 

@@ -1,0 +1,31 @@
+"""The same tests on JAX, in a process that cannot import TensorFlow."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.training.helpers import BACKEND
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.skipif(BACKEND == "jax" or not find_spec("jax"), reason="JAX is absent, or is the backend")
+
+
+def run_on_jax(*arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *map(str, arguments)]
+    environment = os.environ | {"KERAS_BACKEND": "jax"}
+    done = subprocess.run(command, cwd=HERE.parent.parent, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+
+
+def test_the_common_models_on_jax():
+    run_on_jax(HERE / "test_contract.py", "-m", "not slow")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_everything_on_jax():
+    run_on_jax(HERE, "-m", "not gpu")

@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pipeline.errors import InputError, RunError
+from pipeline.runtime import ROLE_VARIABLE, Role
+from pipeline.training.engines import choose_engine
+from pipeline.training.loading import CACHE_VARIABLE, load_keras, observed_device, prove_gpu
+from tests.training.helpers import BACKEND, assert_matches, dense, fit, network, plain_fit, replica
+
+FIT = f"""
+from pipeline.training.loading import load_keras
+load_keras({BACKEND!r})
+from tests.training.helpers import *
+print(fit(network(dense), "compiled", replica())[0].curve.loss.tolist())
+"""
+
+
+def run(script, **environment):
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ | environment, "capture_output": True, "text": True}
+    return subprocess.run([sys.executable, "-c", script], **options)
+
+
+def test_keras_cannot_switch_backends():
+    with pytest.raises(InputError, match=f"already runs Keras on {BACKEND}"):
+        load_keras("jax" if BACKEND == "tensorflow" else "tensorflow")
+
+
+def test_a_missing_backend_is_named_with_its_remedy():
+    done = run("import sys; sys.modules['jax'] = None; from pipeline.training.loading import *; load_keras('jax')")
+    assert "InputError: The jax backend is not installed. Run `pip install 'manyfit[jax]'`" in done.stderr
+
+
+def test_without_a_gpu_the_proof_says_why():
+    if observed_device() == "GPU":
+        pytest.skip("there is a GPU")
+    with pytest.raises(RunError, match="sees no GPU"):
+        prove_gpu(BACKEND)
+
+
+@pytest.mark.slow
+def test_the_disk_cache_serves_the_next_process_and_survives_damage(tmp_path):
+    environment = {CACHE_VARIABLE: str(tmp_path / "with space"), ROLE_VARIABLE: Role(threads=1).to_json()}
+    environment["TF_XLA_FLAGS"] = ""
+    first = run(FIT, **environment)
+    entries = {path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size > 1000}
+    assert (first.returncode, first.stderr) == (0, "")
+    assert entries
+
+    assert run(FIT, **environment).stdout == first.stdout
+    assert {path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size > 1000} == entries
+
+    for path in entries:
+        path.write_bytes(path.read_bytes()[:500])
+    assert run(FIT, **environment).stdout == first.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["auto", "compiled"])
+def test_on_a_gpu_the_engines_match_plain_fit(engine):
+    if observed_device() != "GPU":
+        pytest.skip("needs a GPU")
+    prove_gpu(BACKEND)
+    net = network(dense)
+    assert choose_engine(net, "auto", replica()).engine == "stacked"
+    assert_matches(fit(net, engine, replica(1), replica(2))[1], *plain_fit(net, replica(2)), tolerance=1e-4)

@@ -1,0 +1,207 @@
+"""Ordinary models, each with what the engines are expected to make of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import keras
+import numpy as np
+from keras import layers, losses, ops, optimizers
+from keras.layers import Dense
+
+from tests.training.helpers import BACKEND, dense, stack
+
+SEQUENCE = (5, 3)
+
+
+@dataclass
+class Case:
+    build: Callable
+    shape: tuple = (4,)
+    goal: str = "regression"
+    outputs: int = 1
+    labels: Callable = field(default=lambda y: y)
+    tokens: bool = False
+    weighted: bool = False
+    noisy: bool = False
+    tolerance: float = 2e-5
+    declined: str = ""  # by both fast engines, for a reason with these words
+    unstackable: str = ""  # on TensorFlow
+
+
+class Residual(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.head = Dense(4, "tanh"), Dense(1)
+
+    def call(self, x):
+        return self.head(x + self.inner(x))
+
+
+class DoubledTargets(keras.Sequential):
+    def train_step(self, *arguments):
+        *state, (x, y) = arguments
+        return super().train_step(*state, (x, 2 * y))
+
+
+class Sampling(layers.Layer):
+    """The middle of a variational autoencoder."""
+
+    def __init__(self):
+        super().__init__()
+        self.seeds = keras.random.SeedGenerator()
+
+    def call(self, mean):
+        self.add_loss(0.1 * ops.mean(mean**2))
+        return mean + 0.1 * keras.random.normal(ops.shape(mean), seed=self.seeds)
+
+
+def compiled(model, loss="mse", **options):
+    model.compile("adam", loss, **options)
+    return model
+
+
+def graph(function, shape=(4,), **options):
+    inputs = keras.Input(shape)
+    return compiled(keras.Model(inputs, function(inputs)), **options)
+
+
+def two_heads(x):
+    hidden = Dense(6, "tanh")(x)
+    return [Dense(1)(hidden), Dense(2)(hidden)]
+
+
+def attention(x):
+    attended = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 3, use_bias=False)(x, x))
+    return Dense(1)(layers.GlobalAveragePooling1D()(attended))
+
+
+def adapted():
+    normalise = layers.Normalization()
+    normalise.adapt(np.arange(40.0).reshape(10, 4))
+    return stack(normalise, Dense(4, "tanh"), Dense(1))
+
+
+def pinball(actual, predicted):
+    return ops.mean(ops.maximum(0.9 * (actual - predicted), -0.1 * (actual - predicted)))
+
+
+def with_optimizer(make, **expected):
+    return Case(lambda: dense(optimizer=make()), **expected)
+
+
+def hidden(*make, **expected):
+    return Case(lambda: stack(*[each() for each in make], Dense(1), shape=expected.get("shape", (4,))), **expected)
+
+
+def classifier(units, activation, loss, classes, labels, **expected):
+    def build():
+        return stack(Dense(8, "tanh"), Dense(units, activation), loss=loss, metrics=["accuracy"])
+
+    return Case(build, goal="classification", outputs=classes, labels=labels, **expected)
+
+
+def one_hot(y):
+    return np.eye(3, dtype="float32")[y]
+
+
+def column(y):
+    return y[:, None].astype("float32")
+
+
+def tanh():
+    return Dense(6, "tanh")
+
+
+ZOO = {
+    "dense": Case(dense),
+    "batchnorm": hidden(lambda: Dense(6, use_bias=False), layers.BatchNormalization),
+    "bias_before_batchnorm": hidden(lambda: Dense(6), layers.BatchNormalization, tolerance=2e-2),
+    "layernorm": hidden(tanh, layers.LayerNormalization),
+    "dropout": hidden(tanh, lambda: layers.Dropout(0.3), noisy=True),
+    "noise": hidden(
+        lambda: layers.GaussianNoise(0.2),
+        tanh,
+        lambda: layers.GaussianDropout(0.2),
+        lambda: layers.AlphaDropout(0.2),
+        noisy=True,
+    ),
+    "weight_penalty": hidden(lambda: Dense(6, "tanh", kernel_regularizer="l2")),
+    "activity_penalty": hidden(lambda: Dense(6, "tanh", activity_regularizer="l1")),
+    "max_norm": hidden(lambda: Dense(6, kernel_constraint=keras.constraints.MaxNorm(0.5)), unstackable="constraints"),
+    "frozen_layer": hidden(lambda: Dense(6, "tanh", trainable=False)),
+    "lambda": hidden(lambda: layers.Lambda(lambda x: x * np.arange(4, dtype="float32")), tanh),
+    "adapted_normalization": Case(adapted),
+    "subclassed": Case(lambda: compiled(Residual())),
+    "no_input_layer": Case(lambda: compiled(keras.Sequential([tanh(), Dense(1)]))),
+    "custom_train_step": Case(
+        lambda: compiled(DoubledTargets([keras.Input((4,)), tanh(), Dense(1)])), unstackable="train_step"
+    ),
+    "custom_scalar_loss": Case(lambda: dense(loss=pinball)),
+    "summed_loss": Case(lambda: dense(loss=losses.MeanSquaredError(reduction="sum"))),
+    "flat_output": Case(lambda: stack(tanh(), Dense(1), layers.Reshape(()))),
+    "three_targets": Case(lambda: stack(tanh(), Dense(3), loss="huber"), outputs=3),
+    "two_heads": Case(
+        lambda: graph(two_heads, loss=["mse", "mae"], loss_weights=[1.0, 0.5]),
+        outputs=3,
+        labels=lambda y: (y[:, :1], y[:, 1:]),
+    ),
+    "steps_per_execution": Case(lambda: dense(steps_per_execution=2)),
+    "sparse_logits": classifier(3, None, losses.SparseCategoricalCrossentropy(from_logits=True), 3, lambda y: y),
+    "one_hot": classifier(3, "softmax", "categorical_crossentropy", 3, one_hot),
+    "class_weights": classifier(1, "sigmoid", "binary_crossentropy", 2, column, weighted=True),
+    "hinge": classifier(1, None, "hinge", 2, column, unstackable="program"),
+    "autoencoder": Case(lambda: stack(Dense(2, name="encoding"), Dense(4)), goal="reconstruction"),
+    "sampling": Case(lambda: stack(Dense(2), Sampling(), Dense(4)), goal="reconstruction", unstackable="program"),
+    "sgd": with_optimizer(lambda: optimizers.SGD(0.05, momentum=0.9, nesterov=True)),
+    "rmsprop": with_optimizer(optimizers.RMSprop),
+    "adamw": with_optimizer(lambda: optimizers.AdamW(0.01, weight_decay=0.1)),
+    "nadam": with_optimizer(optimizers.Nadam),
+    "adagrad": with_optimizer(lambda: optimizers.Adagrad(0.1)),
+    "lamb": with_optimizer(optimizers.Lamb, unstackable="Lamb"),
+    "adafactor": with_optimizer(optimizers.Adafactor, unstackable="Adafactor"),
+    "clipnorm": with_optimizer(lambda: optimizers.SGD(0.1, clipnorm=0.1), unstackable="clipped"),
+    "global_clipnorm": with_optimizer(lambda: optimizers.SGD(0.1, global_clipnorm=0.1), unstackable="clipped"),
+    "schedule": with_optimizer(lambda: optimizers.Adam(optimizers.schedules.ExponentialDecay(0.05, 2, 0.5))),
+    "accumulation": with_optimizer(lambda: optimizers.Adam(0.01, gradient_accumulation_steps=2)),
+    "ema": with_optimizer(lambda: optimizers.Adam(0.05, use_ema=True, ema_momentum=0.8)),
+    "embedding": hidden(lambda: layers.Embedding(10, 3), layers.Flatten, tokens=True, unstackable="Embedding"),
+    "masked_embedding": hidden(
+        lambda: layers.Embedding(10, 3, mask_zero=True), lambda: layers.GRU(3), tokens=True, unstackable="layers"
+    ),
+    "lstm": hidden(lambda: layers.LSTM(4), shape=SEQUENCE, unstackable="LSTM"),
+    "lstm_dropout": hidden(lambda: layers.LSTM(4, dropout=0.2), shape=SEQUENCE, unstackable="LSTM"),
+    "sequence_output": Case(
+        lambda: stack(layers.GRU(3, return_sequences=True), Dense(1), shape=SEQUENCE),
+        shape=SEQUENCE,
+        outputs=5,
+        labels=lambda y: y[..., None],
+        unstackable="GRU",
+    ),
+    "attention": Case(lambda: graph(attention, SEQUENCE), shape=SEQUENCE),
+    "conv1d": hidden(lambda: layers.Conv1D(3, 2), layers.Flatten, shape=SEQUENCE, unstackable="Conv1D"),
+    "conv2d": hidden(
+        lambda: layers.Conv2D(2, 2), layers.MaxPooling2D, layers.Flatten, shape=(5, 5, 1), unstackable="Conv2D"
+    ),
+    "callbacks": Case(
+        lambda: (
+            dense(optimizer=optimizers.Adam(0.05), metrics=["mae"]),
+            [
+                keras.callbacks.ReduceLROnPlateau("val_mae", factor=0.5, patience=0, min_delta=1.0),
+                keras.callbacks.EarlyStopping("val_mae", min_delta=1.0, patience=2, restore_best_weights=False),
+                keras.callbacks.TerminateOnNaN(),
+            ],
+        ),
+        unstackable="callbacks",
+    ),
+    "run_eagerly": Case(lambda: dense(run_eagerly=True), declined="run_eagerly"),
+    "batch_callback": Case(
+        lambda: (dense(), [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)]),
+        declined="within an epoch",
+    ),
+}
+
+
+def expected_refusal(case, engine):
+    if engine == "keras":
+        return ""
+    return case.declined or (case.unstackable if (engine, BACKEND) == ("stacked", "tensorflow") else "")
