@@ -82,17 +82,25 @@ def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: 
     entry = ESTIMATORS[name]
     module, _, class_name = class_path(name, task).partition(".")
     kind = getattr(import_module(f"{'cuml' if gpu else 'sklearn'}.{module}"), class_name)
-    accepted = kind().get_params()
+    accepted = kind().get_params() | dict.fromkeys(["C"] * (name == "logistic"))
     chosen = {**entry.defaults, **params}
     if gpu and "random_state" not in accepted:
         chosen.pop("random_state", None)
     if unknown := [key for key in chosen if key not in accepted]:
         raise InputError(f"{name} has no parameter {unknown[0]!r}. {nearest(unknown[0], accepted)}")
     extra = {"random_state": seed, "output_type": "numpy"}
-    estimator = kind(**{key: value for key, value in extra.items() if key in accepted} | chosen)
+    estimator = _construct(kind, {key: value for key, value in extra.items() if key in accepted} | chosen)
     if task == "regression" and n_outputs > 1 and not entry.several_targets:
         return import_module("sklearn.multioutput").MultiOutputRegressor(estimator)
     return estimator
+
+
+def _construct(kind: Any, params: dict[str, Any]) -> Any:
+    """scikit-learn 1.10 replaces LogisticRegression's C, which cuML keeps, by alpha = 1 / C. Ours is C with either."""
+    renamed = kind.__name__ == "LogisticRegression" and "alpha" in kind().get_params()
+    if renamed and "alpha" not in params and isinstance(params.get("C"), int | float) and params["C"] > 0:
+        params["alpha"] = 1 / params.pop("C")
+    return kind(**params)
 
 
 def cpu_equivalent(estimator: Any) -> Any:
@@ -106,7 +114,7 @@ def cpu_equivalent(estimator: Any) -> Any:
                 carried = {*entry.shared, "class_weight", "random_state"} & set(kind().get_params())
                 harmless = {*carried, "verbose", "output_type", "random_state"}
                 if all(value == defaults[key] for key, value in params.items() if key not in harmless):
-                    return kind(**{key: value for key, value in params.items() if key in carried})
+                    return _construct(kind, {key: value for key, value in params.items() if key in carried})
     raise InputError(
         f"cuML's {class_name} needs a GPU, and with these parameters it has no known equivalent on the CPU. "
         "Return scikit-learn's estimator, or run `manyfit doctor` to see why there is no usable GPU."

@@ -23,9 +23,12 @@ ON_GPU = [
 @pytest.mark.parametrize(("name", "task"), ON_GPU)
 def test_both_libraries_are_posed_the_same_problem(name, task):
     ours, theirs = (make_estimator(name, {}, task, 1, seed=3, gpu=gpu) for gpu in (False, True))
-    shared = [key for key in ESTIMATORS[name].shared if key in ours.get_params()]
+    expected = ours.get_params()
+    if name == "logistic" and "alpha" in expected:
+        expected["C"] = 1 / expected["alpha"]
+    shared = [key for key in ESTIMATORS[name].shared if key in expected]
     assert shared
-    assert {key: theirs.get_params()[key] for key in shared} == {key: ours.get_params()[key] for key in shared}
+    assert {key: theirs.get_params()[key] for key in shared} == {key: expected[key] for key in shared}
     assert (rapids.is_cuml(theirs), rapids.is_cuml(ours)) == (True, False)
     assert theirs.get_params()["output_type"] == "numpy"
     assert list(inspect.signature(theirs.fit).parameters)[:2] == ["X", "y"]
