@@ -70,7 +70,7 @@ def _run_fast(program: Program, jobs: list[Job], layout: Layout, width: int | No
         return [[np.array([logs[name] for name in names for logs in epochs]), *job.state] for job, *epochs in ends]
     results = []
     for state, _, curve in program.train(jobs, layout, width, _EPOCHS):
-        held = [] if curve.validation_loss is None else curve.validation_loss
+        held = np.empty(0) if curve.validation_loss is None else curve.validation_loss
         results.append([np.concatenate([curve.loss, held]), *state])
     return results
 

@@ -70,7 +70,7 @@ class Choice:
     """The engine for a network, with all that any worker needs in order to use it."""
 
     engine: Engine
-    reason: str = ""  # why it is not the device's default
+    reason: str = ""  # why it is not the device's default, or runs in a slower loop than usual
     width: int = 1  # the most replicas worth fitting at once
     mode: Mode = Mode()
     quick_seeds: bool = False  # seeding `random` and NumPy is enough to fix what the builder returns

@@ -41,12 +41,12 @@ def choose_engine(network: Network, requested: Engine | Literal["auto"], sample:
         if engine != "keras":
             verdict = trial.attempt(engine, insist=engine == requested)
             if isinstance(verdict, Choice):
-                return replace(verdict, reason=_explain(reasons))
+                return replace(verdict, reason=_explain(*reasons.values(), verdict.reason))
             reasons[engine] = verdict
     trial.prove_reference()
     if requested in reasons:
         raise InputError(f"{network.name} cannot use --engine {requested}: {reasons[requested]}. Use --engine auto.")
-    return Choice("keras", _explain(reasons), quick_seeds=trial.quick_seeds)
+    return Choice("keras", _explain(*reasons.values()), quick_seeds=trial.quick_seeds)
 
 
 def fit_networks(network: Network, choice: Choice, replicas: Sequence[Replica]) -> list[Trained | Exception]:
@@ -64,8 +64,8 @@ def fit_networks(network: Network, choice: Choice, replicas: Sequence[Replica]) 
     return [unless_diverged(result) if isinstance(result, Trained) else result for result in results]
 
 
-def _explain(reasons: dict[Engine, str]) -> str:
-    return "; ".join(dict.fromkeys(reasons.values()))
+def _explain(*reasons: str) -> str:
+    return "; ".join(dict.fromkeys(filter(None, reasons)))
 
 
 class _Trial:
@@ -84,7 +84,7 @@ class _Trial:
         """A choice that passed the check, or the reason that there is none."""
         stacked = engine == "stacked"
         other = self._build(self._sample.seed ^ 1)
-        if reason := why_not_compiled(other) or (stacked and why_not_stacked(self.built, other)):
+        if reason := why_not_compiled(other) or (why_not_stacked(self.built, other) if stacked else ""):
             return reason
         if not insist and signature(other.model) != self._signature:
             return "each build has other constants in its code, so no compilation could be reused"
@@ -93,7 +93,7 @@ class _Trial:
         for mode in dict.fromkeys([best, Mode(fused=best.fused), Mode(fused=stacked)]):
             verdict = self._check(replace(choice, mode=mode), other)
             if isinstance(verdict, Choice):
-                return verdict
+                return verdict if mode.fused == best.fused else replace(verdict, reason=f"a slower loop: {reason}")
             reason = reason or verdict
             other = self._build(self._sample.seed ^ 1)
         return reason

@@ -15,7 +15,6 @@ from pipeline.errors import InputError, RunError
 from pipeline.runtime import Device, current_role
 
 CACHE_VARIABLE = "MANYFIT_CACHE"
-_JAX_CACHE_BYTES = 1 << 30
 _REMEDIES = {"tensorflow": "pip install tensorflow", "jax": "pip install 'manyfit[jax]'"}
 
 _loaded: set[str] = set()
@@ -127,9 +126,9 @@ def _start_jax() -> None:
     import jax
 
     jax.config.update("jax_default_matmul_precision", "highest")
-    if jax.config.jax_compilation_cache_dir is None and (cache := _cache_folder("jax")):
+    if jax.config.values["jax_compilation_cache_dir"] is None and (cache := _cache_folder("jax")):
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        jax.config.update("jax_compilation_cache_max_size", _JAX_CACHE_BYTES)  # which also makes JAX lock it
-        # JAX compiles afresh when it meets the half-written entry of a killed process.
+        # No size limit: with one, JAX scans the whole folder for every entry that it writes.
+        # It compiles afresh when it meets an entry that another process has half written.
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

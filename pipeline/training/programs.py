@@ -112,7 +112,7 @@ class Program:
             curves.append(curve)
         state, progress, curves = native.fetch((state, progress, curves))
         ends = _unpack((state, progress, np.concatenate(curves, axis=-2)), len(jobs), width)
-        return [_outcome(*end, validated=len(tables) > 1) for end in ends]
+        return [_outcome(state, progress, curve, len(tables) > 1) for state, progress, curve in ends]
 
     def epochs(self, jobs: Sequence[Job], layout: Layout, width: int | None) -> Iterator[list[Logs]]:
         """Run one epoch at a time. Between epochs each job's `state` is current, and may be replaced."""
