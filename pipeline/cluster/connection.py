@@ -33,9 +33,7 @@ def connect(address: str) -> Client:
 
 
 def connect_locally(address: str) -> Client:
-    client = Client(address, set_as_default=False, direct_to_workers=True)
-    cast(Any, client.scheduler_comm).interval = 0  # else a free worker waits up to 10 ms for a batch of messages
-    return client
+    return Client(address, set_as_default=False, direct_to_workers=True)
 
 
 class Connection:

@@ -10,7 +10,7 @@ from typing import Any
 import dask
 import dask.system
 import psutil
-from distributed import LocalCluster, Nanny, Scheduler, SchedulerPlugin
+from distributed import LocalCluster, Nanny, Scheduler
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import format_dashboard_link
 
@@ -101,7 +101,7 @@ class Fleet:
             "host": "127.0.0.1",
             "scheduler_port": self.request.port,
             "dashboard_address": self.request.dashboard or "127.0.0.1:0",
-            "scheduler_kwargs": {"dashboard": False, "plugins": [_SendAtOnce()]},
+            "scheduler_kwargs": {"dashboard": False},
             "threads_per_worker": 1,
             "memory_limit": 0,
         }
@@ -148,13 +148,6 @@ class _Joined:
             self._nannies += await asyncio.gather(*(Nanny(self.scheduler_address, **own) for _, own in workers))
 
         asyncio.run_coroutine_threadsafe(start(), self._loop).result()
-
-
-class _SendAtOnce(SchedulerPlugin):
-    """Dask holds messages back for some milliseconds to batch them, while our worker idles until its next step."""
-
-    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        scheduler.stream_comms[worker].interval = 0
 
 
 class _DashboardOnDemand:

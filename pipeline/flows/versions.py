@@ -12,7 +12,7 @@ def list_versions(path: Path) -> dict[str, Any]:
     current, versions = store.current(), []
     for number in store.versions():
         try:
-            about = {key: value for key, value in store.manifest(number).items() if key not in ("files", "recipes")}
+            about = {key: value for key, value in store.manifest(number).items() if key != "files"}
         except InputError as error:
             about = {"version": number, "error": str(error)}
         versions.append(about | {"current": number == current})

@@ -40,8 +40,13 @@ class Lead:
         return cls(float(1 - ratio), float(error), chance_of_excess(baseline - losses), len(losses))
 
     @property
-    def is_clear(self) -> bool:
-        return self.p < _CLEARLY
+    def is_likely(self) -> bool:
+        """Worth defending. The paired test alone misses even a nearly perfect model on a few rows."""
+        return self.p < _CLEARLY or self.share > self.error
+
+    def stands_out(self, among: int) -> bool:
+        """Whether luck alone would hardly give one of so many models this lead."""
+        return _p(self.share, self.error, self.rows) < _SURELY / among
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Verdict:
     promote: bool
     reason: str
     p_worse: float | None = None
+    lost_lead: bool = False
 
 
 def judge(lead: Lead | None, recorded: dict[str, Any], excess: np.ndarray | None) -> Verdict:
@@ -60,9 +66,8 @@ def judge(lead: Lead | None, recorded: dict[str, Any], excess: np.ndarray | None
         if lead is None:
             return Verdict(False, "the candidate cannot be compared with the baseline on these rows")
         if lead.share < before.share / 2 and lead.p >= _SURELY:
-            return Verdict(
-                False, f"the lead over the baseline is lost: it was {before.share:.0%}, and is now {lead.share:.0%}"
-            )
+            reason = f"the lead over the baseline is lost: it was {before.share:.0%}, and is now {lead.share:.0%}"
+            return Verdict(False, reason, lost_lead=True)
     if excess is not None:
         p, against = chance_of_excess(excess), f"the current model on {len(excess)} rows that neither trained on"
     elif lead and before:

@@ -1,5 +1,6 @@
 """Fitted stages as bytes and arrays for a store, never as pickles."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,17 @@ from pipeline.models import usercode
 from pipeline.models.chain import Stage
 from pipeline.results import Kept
 
+# Not whole libraries: NumPy and scikit-learn have functions that read pickles or run text, which a file could name.
+_HARMLESS = re.compile(
+    r"sklearn\.(?!externals\.|utils\._testing\.)([a-z_]\w*\.)+_?[A-Z]\w*"  # its classes
+    r"|sklearn\.(feature_selection|metrics)\.[\w.]+"  # and the scoring functions that they hold
+    r"|numpy\.(dtype|random\.[\w.]+)|scipy\.(interpolate|sparse|spatial)\.([a-z_]\w*\.)*(_?[A-Z]\w*|\w+_(matrix|array))"
+)
+
 
 def foreign_types(types: list[str]) -> list[str]:
-    """Those of the types in a skops file whose code is not scikit-learn's own, and so needs the user's trust."""
-    return [name for name in types if not name.startswith(("sklearn.", "numpy.", "scipy."))]
+    """Those of the types in a skops file that need the user's trust."""
+    return [name for name in types if not _HARMLESS.fullmatch(name)]
 
 
 def keep_estimator(kept: Kept, stage: Stage, estimator: Any, class_codes: np.ndarray | None) -> None:

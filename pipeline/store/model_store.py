@@ -18,6 +18,7 @@ FORMAT = 1
 MARKER = "manyfit-store.json"
 MANIFEST = "manifest.json"
 _LOCK = f".{MARKER}.lock"
+_ROLL_BACK = "switch to a sound version with `manyfit models rollback --version N`"
 
 
 def now() -> str:
@@ -31,7 +32,7 @@ class Store:
         self.path = path
         if not (path / MARKER).is_file():
             raise InputError(f"{path} is not a model store. Check --store, or make one with `manyfit train`.")
-        self._read_json(path / MARKER)
+        self._read_json(path / MARKER, f'write {{"format": {FORMAT}}} into that file')
 
     @classmethod
     @contextmanager
@@ -53,7 +54,7 @@ class Store:
             except Timeout:
                 raise RunError(f"The store {path} is busy: another run is writing to it. Try again later.") from None
             except OSError as error:
-                raise InputError(f"Cannot write to the store {path} ({error}). Check its permissions.") from None
+                raise InputError(_cannot_write(path, error)) from None
             yield store
 
     def versions(self) -> list[int]:
@@ -100,38 +101,42 @@ class Store:
         return max(self.versions(), default=0) + 1
 
     def publish(self, draft: Path, version: int) -> None:
-        sync_folder(draft)
+        for folder in (draft, *filter(Path.is_dir, draft.rglob("*"))):
+            sync_folder(folder)
         draft.rename(self.folder(version))
         sync_folder(draft.parent)
 
     def promote(self, version: int) -> None:
-        with self._changing(), atomically(self.path / "current") as draft:
-            draft.write_text(f"{version}\n")
+        with self._changing():
+            with atomically(self.path / "current") as draft:
+                draft.write_text(f"{version}\n")
+            sync_folder(self.path)  # or a power cut could keep the log's entry, and lose the switch
 
     def record(self, decision: dict[str, Any]) -> None:
         """Add to the log. One file each, so that a crash cannot tear an earlier one."""
         folder = self.path / "decisions"
-        number = max((int(path.stem) for path in folder.glob("[0-9]*.json")), default=0) + 1
+        number = max(self._decision_numbers(), default=0) + 1
         with self._changing():
             folder.mkdir(exist_ok=True)
             write_json(folder / f"{number:06d}.json", {"format": FORMAT, "time": now(), **decision})
 
     def decisions(self) -> Iterator[dict[str, Any]]:
         """The log, newest first."""
-        return map(self._read_json, sorted(self.path.glob("decisions/[0-9]*.json"), reverse=True))
+        for number in sorted(self._decision_numbers(), reverse=True):
+            yield self._read_json(self.path / "decisions" / f"{number:06d}.json", "remove that file")
 
-    def damaged(self, what: str) -> InputError:
-        return InputError(
-            f"The store {self.path} is damaged: {what}. Restore it from a copy, "
-            "or switch to a sound version with `manyfit models rollback --version N`."
-        )
+    def _decision_numbers(self) -> list[int]:
+        return [int(path.stem) for path in self.path.glob("decisions/*.json") if path.stem.isdecimal()]
 
-    def _read_json(self, path: Path) -> dict[str, Any]:
+    def damaged(self, what: str, remedy: str = _ROLL_BACK) -> InputError:
+        return InputError(f"The store {self.path} is damaged: {what}. Restore it from a copy, or {remedy}.")
+
+    def _read_json(self, path: Path, remedy: str = _ROLL_BACK) -> dict[str, Any]:
         try:
             content = json.loads(path.read_bytes())
             newer = content["format"] > FORMAT
         except (OSError, ValueError, KeyError, TypeError):
-            raise self.damaged(f"{path.relative_to(self.path)} cannot be read") from None
+            raise self.damaged(f"{path.relative_to(self.path)} cannot be read", remedy) from None
         if newer:
             raise InputError(
                 f"The store {self.path} has format {content['format']}, and this manyfit reads up to {FORMAT}. "
@@ -144,7 +149,9 @@ class Store:
         try:
             yield
         except OSError as error:
-            raise RunError(
-                f"Cannot write to the store {self.path} ({error}). Check its free space and permissions. "
-                "The version that `current` names still serves."
-            ) from error
+            serving = f" Version {current} serves." if (current := self.current()) else ""
+            raise RunError(_cannot_write(self.path, error) + serving) from error
+
+
+def _cannot_write(path: Path, error: OSError) -> str:
+    return f"Cannot write to the store {path} ({error}). Check its free space and permissions."

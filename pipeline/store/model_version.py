@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import zipfile
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -21,7 +22,7 @@ from pipeline.results import Kept
 from pipeline.seeds import digest
 from pipeline.store.model_store import FORMAT, MANIFEST, Store, now
 
-_FITS, _GROUPS = "fits.zip", "groups.json"
+_FITS, _GROUPS, _RECIPES = "fits.zip", "groups.json", "recipes.json"
 _HEADER_BYTES = 10_000_000  # NumPy's default refuses the header of a network with a few hundred weight arrays
 
 
@@ -30,7 +31,7 @@ def jsonable(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str), parse_constant=str)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
     """What the fits of one training run share. Retraining group by group leaves a version with several."""
 
@@ -40,6 +41,7 @@ class Recipe:
     labels: list[Any]  # the classes, in the type that they were given in
     identifying: list[str]  # the columns whose values tell one row from another
     raw: dict[str, Any] | None = None  # for a chain that takes X as it is: its columns' types, or its shape
+    libraries: dict[str, str] = field(default_factory=dict)  # the versions that fitted it
 
     def to_json(self) -> dict[str, Any]:
         stages = [
@@ -80,7 +82,7 @@ class Version:
 
     def __init__(self, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
         self.manifest, self.files, self.number = manifest, files, manifest["version"]
-        self.recipes = {key: Recipe.from_json(saved, files) for key, saved in manifest["recipes"].items()}
+        self.recipes = {key: Recipe.from_json(saved, files) for key, saved in json.loads(files[_RECIPES]).items()}
         self.groups = {saved["by"]: Group(**saved) for saved in json.loads(files[_GROUPS])}
         self._places = {by: place for place, by in enumerate(self.groups)}
 
@@ -141,7 +143,7 @@ class Draft:
     def __init__(self, folder: Path, number: int) -> None:
         self.folder, self.number = folder, number
         self.groups: dict[str | None, Group] = {}
-        self._recipes: dict[int, tuple[str, dict[str, Any]]] = {}
+        self._recipes: dict[Recipe, tuple[str, dict[str, Any]]] = {}
         self._fits = zipfile.ZipFile(folder / _FITS, "w")
 
     def add(self, by: str | None, recipe: Recipe, kept: Kept, seen: np.ndarray, trained: int | None = None) -> None:
@@ -170,6 +172,10 @@ class Draft:
             (self.folder / _FITS).rename(durable)
         groups = [{**asdict(group), "held_out": held_out.get(by, {})} for by, group in self.groups.items()]
         write_json(self.folder / _GROUPS, groups)
+        recipes = dict(self._recipes.values())
+        write_json(self.folder / _RECIPES, recipes)
+        # Groups that were carried over may need a library that the new ones, which come first, do not.
+        libraries = dict(ChainMap(*(recipe["libraries"] for recipe in recipes.values())))
         paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
         manifest = {
             "format": FORMAT,
@@ -178,7 +184,7 @@ class Draft:
             **about,
             "groups": len(groups),
             "needs_code": any(group.needs_code for group in self.groups.values()),
-            "recipes": dict(self._recipes.values()),
+            "libraries": libraries,
             "files": {path.relative_to(self.folder).as_posix(): _checksum(path) for path in paths},
         }
         write_json(self.folder / MANIFEST, manifest)
@@ -188,10 +194,10 @@ class Draft:
         self._fits.close()
 
     def _key(self, recipe: Recipe) -> str:
-        if id(recipe) not in self._recipes:
+        if recipe not in self._recipes:
             saved = recipe.to_json()
-            self._recipes[id(recipe)] = digest(saved)[:12], saved
-        return self._recipes[id(recipe)][0]
+            self._recipes[recipe] = digest(saved)[:12], saved
+        return self._recipes[recipe][0]
 
     def _put(self, name: str, data: bytes) -> None:
         path = self.folder / name

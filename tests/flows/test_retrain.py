@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from scipy import stats
 
 import pipeline
 from pipeline.flows.retrain import schedule
 from pipeline.flows.retrain.contest import unseen
-from pipeline.scoring.promotion import chance_of_excess
+from pipeline.scoring.promotion import Lead, chance_of_excess
 from tests.flows.support import classification_table, grouped_table, regression_table
 
 RETRAIN = ("retrain", "table.csv", "--target", "y", "--store", "store", "--model", "ridge")
@@ -109,6 +110,84 @@ def test_each_group_is_decided_by_itself(retrain):
     assert statuses == {"same": "unchanged", "drifts": "promoted", "spoiled": "kept", "new": "added"}
     assert all(served_slope(shop=shop) == before[shop] for shop in ("same", "spoiled", "closed"))
     assert [served_slope(shop=shop) for shop in ("drifts", "new")] == pytest.approx([8, -4], abs=0.3)
+
+
+def test_a_scrambled_table_gets_none_of_many_small_groups_promoted_or_added(retrain):
+    sizes = {f"shop {number}": 25 for number in range(30)}
+    retrain(grouped_table(sizes), "--by", "shop")
+    summary = retrain(scrambled(grouped_table(sizes | {"new": 25}, seed=100)), "--by", "shop")
+    assert (summary["status"], summary["version"]) == ("kept", 1)
+    assert "may be luck" in summary["groups"]["new"]["reason"]
+
+
+def test_a_strong_lead_on_few_rows_is_defended():
+    baseline = np.array([0.1, 9.0, 1.0, 0.4])
+    assert stats.ttest_rel(baseline, baseline / 50, alternative="greater").pvalue > 0.1
+    assert Lead.of(baseline / 50, baseline).is_likely
+    assert not Lead.of(baseline[::-1] * 0.9, baseline).is_likely
+
+
+def test_another_metric_is_not_mistaken_for_a_smaller_lead(retrain):
+    frame = regression_table(400)
+    retrain(frame[:398])
+    assert retrain(frame, "--metric", "mae")["status"] == "promoted"
+
+
+def test_a_column_that_changes_its_type_does_not_stop_retraining(retrain):
+    retrain(regression_table())
+    frame = regression_table(seed=1)
+    summary = retrain(frame.assign(c=np.where(frame.c > -5, "high", "low")))
+    assert summary["status"] == "promoted"
+    assert any("cannot read this table" in warning for warning in summary["warnings"])
+
+
+def test_one_new_day_is_held_out_whole(retrain):
+    frame = regression_table(300).assign(day=np.arange(300) // 30)
+    retrain(frame[:270], "--time", "day")
+    summary = retrain(frame, "--time", "day")
+    assert (summary["status"], summary["held_out"]["rows"]) == ("promoted", 30)
+    assert "neither trained on" in summary["reason"]
+
+
+def test_new_rows_of_a_known_group_are_not_unseen(retrain):
+    frame = regression_table(300).assign(patient=np.r_[np.arange(280) % 20, [20] * 20])
+    retrain(frame[:200], "--group", "patient")
+    assert "on 20 rows that neither trained on" in retrain(frame, "--group", "patient")["reason"]
+
+
+def test_a_version_describes_the_models_that_it_serves(cli, retrain):
+    old = grouped_table({"spoiled": 80})
+    retrain(old, "--by", "shop", "--model", "mlp", "--epochs", 30)
+    today = pd.concat([scrambled(old), regression_table(80, 11).assign(shop="new")])
+    groups = retrain(today, "--by", "shop")["groups"]
+    assert {by: each["status"] for by, each in groups.items()} == {"new": "added", "spoiled": "kept"}
+    version = cli("models", "list", "--store", "store").summary["versions"][-1]
+    assert version["scores"]["ridge"]["rmse"] == pytest.approx(groups["new"]["held_out"]["score"])
+    assert "keras" in version["libraries"]
+
+
+def test_damage_is_reported_with_a_remedy_that_works(cli, retrain):
+    retrain(regression_table())
+    Path("store/decisions/000001 (copy).json").touch()
+    Path("store/decisions/000001.json").write_text("{")
+    regression_table(seed=1).to_csv("table.csv", index=False)
+    assert "remove that file" in cli(*RETRAIN, code=2).err
+    Path("store/decisions/000001.json").unlink()
+    assert cli(*RETRAIN).summary["version"] == 2
+    Path("store/versions/000002/fits.zip").write_text("torn")
+    assert "damaged" in cli(*RETRAIN, code=2).err
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_over_fifty_retrains(cluster, retrain):
+    def megabytes_after(seeds):
+        for seed in seeds:
+            retrain(regression_table(200, seed), "--model", "mlp", "--epochs", 3)
+        workers = cluster.client.run(lambda: psutil.Process().memory_info().rss).values()
+        return np.array([psutil.Process().memory_info().rss, *sorted(workers)]) / 1e6
+
+    warm = megabytes_after(range(15))
+    assert (megabytes_after(range(15, 65)) - warm).max() < 50
 
 
 def test_classes_may_come_and_go(cli):

@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import pipeline
 from pipeline.flows.predict import flow as predict_flow
+from pipeline.stages.keeping import foreign_types
 from pipeline.store.model_store import Store
 from tests.flows.support import ESTIMATORS, NETWORKS, classification_table, command, grouped_table, regression_table
 
@@ -129,6 +130,23 @@ def test_a_users_code_is_kept_and_runs_only_when_trusted(cli, table, flags):
     assert "--trust-code" in cli(*PREDICT, code=2).err
 
 
+def test_a_librarys_classes_need_no_trust_but_its_functions_do():
+    harmless = [
+        "sklearn.tree._tree.Tree",
+        "sklearn.feature_selection._univariate_selection.f_regression",
+        "numpy.dtype",
+    ]
+    others = ["numpy.load", "sklearn.datasets._base.load_files", "mine.Scale"]
+    assert foreign_types(harmless + others) == others
+
+
+@pytest.mark.parametrize("model", ["forest", "boosting", "svm", "knn"])
+def test_estimators_with_compiled_parts_are_served_without_trust(cli, table, model):
+    cli(*TRAIN, "--model", model)
+    cli(*PREDICT)
+    assert np.mean((predicted() - table.y) ** 2) < 0.2 * table.y.var()
+
+
 def test_a_frozen_encoder_feeds_an_estimator_and_is_stored(cli, table):
     import keras
 
@@ -203,6 +221,7 @@ def test_a_full_disk_or_an_interruption_at_any_write_leaves_a_whole_version_serv
     [
         ("versions/000001/fits.zip", "torn", "fits.zip has changed"),
         ("versions/000001/manifest.json", "{", "damaged"),
+        ("versions/000001/recipes.json", "{}", "recipes.json has changed"),
         ("current", "7", "is missing"),
         ("manyfit-store.json", '{"format": 2}', "Upgrade manyfit"),
     ],

@@ -14,6 +14,7 @@ from pipeline.stages.serving import Answer, Server
 from pipeline.store.model_version import Version
 
 FEWEST_ROWS = 10  # to compare two models on
+WINNING = ("promoted", "added")
 
 
 def unseen(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
@@ -32,6 +33,7 @@ class Contest:
         self._trusted = trust_code or self._is_own_code()
         self._unchanged: set[str | None] = set()
         self._direct: list[str | None] = []  # groups whose trial tests on rows that the current model has not seen
+        self._lost_leads = 0
 
     def trials(self) -> list[Fit]:
         """A trial for each group that has changed and is large enough."""
@@ -46,10 +48,17 @@ class Contest:
     def decide(self) -> dict[str | None, dict[str, Any]]:
         """Each group's status and reason, with the figures behind them."""
         incumbent = self._current_predictions()
-        return {by: self._decision(by, incumbent.get(by)) for by in self._candidate.groups}
+        decisions = {by: self._decision(by, incumbent.get(by)) for by in self._candidate.groups}
+        if self._lost_leads > len(decisions) / 2:  # the table is spoiled, and some of many groups pass by luck
+            reason = "most groups have lost their lead over the baseline, and this one's may be luck"
+            for by, decision in decisions.items():
+                lead = self._candidate.lead(by)
+                if decision["status"] in WINNING and not (lead and lead.stands_out(among=len(decisions))):
+                    decision |= {"status": "kept", "reason": reason}
+        return decisions
 
     def record(self, by: str | None) -> dict[str, Any]:
-        """A promoted group's held-out record. A lead that was once clear must be defended from then on."""
+        """A promoted group's held-out record. A lead that was once shown must be defended from then on."""
         record, before = self._candidate.held_out(by), self._current.groups.get(by)
         if record and before and before.held_out.get("ahead"):
             record["ahead"] = True
@@ -70,12 +79,15 @@ class Contest:
         try:
             digests = candidate.digests(by, recipe.identifying)
         except InputError as error:
-            candidate.session.warn(f"The current model cannot read this table, so its record stands in. {error}")
+            self._cannot_read(error)
             return candidate.hold_out(by)
         if recipe.digest == candidate.recipe.digest and np.array_equal(np.sort(digests), seen):
             self._unchanged.add(by)
             return None
-        new = members[unseen(digests, seen)]
+        is_new = unseen(digests, seen)
+        if (units := candidate.dataset.groups) is not None and candidate.dataset.times is None:
+            is_new &= ~np.isin(units[members], units[members[~is_new]])  # --group: both have seen these rows' kin
+        new = members[is_new]
         # The candidate gets half of the new rows at least, or it could not show that it has followed a drift.
         wanted = max(FEWEST_ROWS, min(len(new) / 2, HELD_SHARE * len(members)))
         if len(new) > wanted and (trial := candidate.hold_out(by, new, wanted / len(new))):
@@ -91,12 +103,19 @@ class Contest:
         spelling: dict[str, Any] = {"decimal": settings.decimal, "date_format": settings.date_format}
         server = Server(self._current, settings.backend, trust_code=self._trusted, **spelling)
         pieces = iter([candidate.input_rows(np.concatenate(held))])
-        [(_, answer)] = predict_in_order(candidate.fitter.workers, server, pieces)
+        try:
+            [(_, answer)] = predict_in_order(candidate.fitter.workers, server, pieces)
+        except InputError as error:  # a column of another type, or libraries that no longer load it
+            self._cannot_read(error)
+            return {}
         places = np.split(np.arange(len(answer.known)), np.cumsum([len(rows) for rows in held])[:-1])
         return {
             by: self._in_todays_classes(server, answer, place, rows)
             for by, place, rows in zip(self._direct, places, held, strict=True)
         }
+
+    def _cannot_read(self, error: InputError) -> None:
+        self._candidate.session.warn(f"The current model cannot read this table, so its record stands in. {error}")
 
     def _in_todays_classes(self, server: Server, answer: Answer, places: np.ndarray, rows: np.ndarray) -> Prediction:
         classes, actual = self._candidate.dataset.schema.classes, self._candidate.dataset.y[rows]
@@ -126,6 +145,8 @@ class Contest:
             excess = candidate.losses(trial, trial.model.prediction) - candidate.losses(trial, incumbent)
             excess = excess if np.isfinite(excess).all() else None
             figures["current_score"] = candidate.headline(trial, incumbent)
-        verdict = judge(candidate.lead(by), recorded, excess)
+        # Leads can be compared only in one metric, and the headline may have changed since.
+        verdict = judge(candidate.lead(by, recorded.get("metric")) or candidate.lead(by), recorded, excess)
+        self._lost_leads += verdict.lost_lead
         status = "promoted" if verdict.promote else "kept"
         return {"status": status, "reason": verdict.reason, **figures, "p_worse": verdict.p_worse}

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.flows.retrain.contest import Contest
+from pipeline.flows.retrain.contest import WINNING, Contest
 from pipeline.flows.session import Session
 from pipeline.flows.train.candidate import Candidate
 from pipeline.flows.train.flow import conclude, drafting, publish, read_candidate, train
@@ -18,9 +18,9 @@ def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> dict
     candidate = read_candidate(settings, chain, session)
     if store.current() is None:
         return train(candidate, store, "the store had no current model")
-    if _already_decided(candidate, store):
+    current = Version.read(store)  # first, so that a damaged version is never reported as `unchanged`
+    if _already_decided(candidate, current, store):
         return conclude(candidate, store, {"status": "unchanged", "reason": "same data, settings and code"})
-    current = Version.read(store)
     _require_same_question(candidate, current)
 
     contest = Contest(candidate, current, trust_code=settings.trust_code)
@@ -28,7 +28,7 @@ def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> dict
         if trials := contest.trials():
             candidate.fit(trials, [], draft)
         decisions = contest.decide()
-        if winners := [by for by, decision in decisions.items() if decision["status"] in ("promoted", "added")]:
+        if winners := [by for by, decision in decisions.items() if decision["status"] in WINNING]:
             candidate.fit([], winners, draft)
         for by, error in candidate.failures.items():
             decisions[by] |= {"status": "kept", "reason": f"the candidate's fit failed: {error}"}
@@ -40,11 +40,10 @@ def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> dict
     return conclude(candidate, store, _overall(decisions))
 
 
-def _already_decided(candidate: Candidate, store: Store) -> bool:
+def _already_decided(candidate: Candidate, current: Version, store: Store) -> bool:
     """Also true of what was rolled back, which would otherwise be promoted again by the next run."""
-    current = store.resolve(None)
-    return store.manifest(current)["fingerprint"] == candidate.fingerprint or any(
-        decision.get("fingerprint") == candidate.fingerprint and decision["version"] >= current
+    return current.manifest["fingerprint"] == candidate.fingerprint or any(
+        decision.get("fingerprint") == candidate.fingerprint and decision["version"] >= current.number
         for decision in store.decisions()
     )
 

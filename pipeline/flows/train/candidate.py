@@ -1,9 +1,9 @@
 """A model on its way into a store: tried on held-out rows, fitted on all, and checked as it will be served."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,7 @@ from pipeline.scoring.metrics import headline_metric, row_losses, score
 from pipeline.scoring.promotion import Lead
 from pipeline.scoring.summary import Scoreboard
 from pipeline.seeds import derive_seed, digest
+from pipeline.spec.settings import Placement
 from pipeline.stages.records import Fit, Outcome, Study
 from pipeline.stages.work import take
 from pipeline.store.model_version import Draft, Recipe, jsonable
@@ -82,11 +83,12 @@ class Candidate:
     def hold_out(self, by: str | None, among: np.ndarray | None = None, share: float = HELD_SHARE) -> Fit | None:
         """A trial that tests on a share of the rows `among`, by default the group's. None if it has too few."""
         members, seed = self.dataset.members[by], self.study.settings.seed
-        with suppress(InputError):
-            held = hold_out(self.dataset, members if among is None else among, share, derive_seed(seed, "held", by))[1]
-            if len(members) - len(held) >= MIN_TRAINING_ROWS:
-                return Fit(0, by, derive_seed(seed, "trial", by), np.setdiff1d(members, held), held)
-        return None
+        held = members if among is None else among
+        with suppress(InputError):  # rows of one time or one group stay together
+            held = hold_out(self.dataset, held, share, derive_seed(seed, "held", by))[1]
+        if len(members) - len(held) < MIN_TRAINING_ROWS:
+            return None
+        return Fit(0, by, derive_seed(seed, "trial", by), np.setdiff1d(members, held), held)
 
     @cached_property
     def fitter(self) -> Fitter:
@@ -102,13 +104,14 @@ class Candidate:
             baseline is not model
         )
         tried: dict[tuple[int, str | None], Outcome] = {}
+        recipe = replace(self.recipe, libraries=model.libraries)
         done, what = 0, self.chain.name if finals else f"{self.chain.name}, on trial"
         for plan, finished in self.fitter.run(orders):
             for fit, outcome in finished:
                 if not fit.keep:
                     tried[plan.chain, fit.by] = outcome
                 elif outcome.kept:
-                    draft.add(fit.by, self.recipe, outcome.kept, self.digests(fit.by))
+                    draft.add(fit.by, recipe, outcome.kept, self.digests(fit.by))
                 else:
                     self.failures[fit.by] = outcome.error
             if plan is model:
@@ -116,19 +119,19 @@ class Candidate:
         self._attempted |= {fit.by for fit in fits}
         self.trials |= {fit.by: Trial(fit, tried[model.chain, fit.by], tried[baseline.chain, fit.by]) for fit in trials}
 
-    def losses(self, trial: Trial, prediction: Prediction | None) -> np.ndarray:
+    def losses(self, trial: Trial, prediction: Prediction | None, metric: str | None = None) -> np.ndarray:
         if prediction is None:
             return np.full(len(trial.fit.test), np.nan)
-        return row_losses(self.dataset.schema, self.dataset.y[trial.fit.test], prediction, self.metric)
+        return row_losses(self.dataset.schema, self.dataset.y[trial.fit.test], prediction, metric or self.metric)
 
     def headline(self, trial: Trial, prediction: Prediction | None) -> float | None:
         actual = self.dataset.y[trial.fit.test]
         return number(score(self.dataset.schema, actual, prediction)[self.metric]) if prediction else None
 
-    def lead(self, by: str | None) -> Lead | None:
+    def lead(self, by: str | None, metric: str | None = None) -> Lead | None:
         if not (trial := self.trials.get(by)):
             return None
-        return Lead.of(*(self.losses(trial, each.prediction) for each in (trial.model, trial.baseline)))
+        return Lead.of(*(self.losses(trial, each.prediction, metric) for each in (trial.model, trial.baseline)))
 
     def held_out(self, by: str | None) -> dict[str, Any]:
         """What the store records of a group's trial."""
@@ -141,26 +144,27 @@ class Candidate:
             "score": self.headline(trial, trial.model.prediction),
             "baseline": self.headline(trial, trial.baseline.prediction),
             "lead": lead and asdict(lead),
-            "ahead": bool(lead and lead.is_clear),
+            "ahead": bool(lead and lead.is_likely),
         }
 
-    def models(self) -> dict[str, Any]:
-        """The summary's `models`: the trials' scores, pooled over the groups, and a count of the groups' fits."""
+    def models(self, groups: Collection[str | None]) -> dict[str, Any]:
+        """The summary's `models`: the trials' scores, pooled over `groups`, and a count of all groups' fits."""
+        trials = {by: self.trials[by] for by in groups if by in self.trials}
         names = list(dict.fromkeys([self.chain.name, "baseline"]))
-        board = Scoreboard(self.dataset, names, split_kind="random", metric=self.metric, groups=len(self.trials))
-        for by, trial in self.trials.items():
+        board = Scoreboard(self.dataset, names, split_kind="random", metric=self.metric, groups=len(trials))
+        for by, trial in trials.items():
             for name, outcome in zip(names, (trial.model, trial.baseline), strict=False):
                 found = outcome.prediction, None, outcome.error
                 board.add(FitResult(name, 0, by, "", len(trial.fit.train), trial.fit.test, *found))
-        models = board.summarise()["models"] if self.trials else {self.chain.name: {"metrics": {}}}
+        models = board.summarise()["models"] if trials else {self.chain.name: {"metrics": {}}}
         errors = [{"message": text, "count": count} for text, count in Counter(self.failures.values()).most_common()]
         engine = self.fitter.plans[0].engine if self._attempted else None
         counts = {"fits": len(self._attempted), "reused": 0, "failed": len(self.failures), "errors": errors}
         return models | {self.chain.name: {"engine": engine, **counts, "metrics": models[self.chain.name]["metrics"]}}
 
-    def about(self) -> dict[str, Any]:
-        """What a version's manifest says of how it was made."""
-        settings, models = self.study.settings, self.models()
+    def about(self, groups: Collection[str | None]) -> dict[str, Any]:
+        """What a version's manifest says of how the models of `groups` were made."""
+        settings, models = self.study.settings, self.models(groups)
         return {
             "model": self.chain.name,
             "fingerprint": None if self.failures else self.fingerprint,
@@ -168,7 +172,6 @@ class Candidate:
             | {"fingerprint": self.dataset.fingerprint()},
             "settings": jsonable(settings.model_dump(exclude=_NOT_THE_MODELS)),
             "backend": settings.backend,
-            "libraries": self.fitter.plans[0].libraries,
             "metric": self.metric,
             "scores": {name: _means(model["metrics"]) for name, model in models.items()},
         }
@@ -178,7 +181,7 @@ class Candidate:
         return Fit(0, by, seed, self.dataset.members[by], _NO_ROWS, keep=True)
 
 
-_NOT_THE_MODELS = {"data", "store", "scheduler", "dashboard", "cron", "trust_code"}
+_NOT_THE_MODELS = {"data", "model", "store", "cron", "trust_code", *Placement.model_fields}
 
 
 def _means(metrics: Mapping[str, Any]) -> dict[str, float | None]:
@@ -195,6 +198,7 @@ def _recipe(study: Study) -> Recipe:
         raw = {"shape": list(study.raw.shape[1:])}
     identifying = [*columns, *schema.targets, *filter(None, [settings.time])]
     kinds = sorted((column.name, column.kind) for column in schema.features)
-    whole = digest(recipe_digest(chain, settings), kinds, raw, schema.targets, schema.task, schema.by)
+    roles = schema.targets, schema.task, schema.by, settings.group, settings.time, settings.positive
+    whole = digest(recipe_digest(chain, settings), kinds, raw, roles)
     labels = [] if dataset.labels is None else jsonable(dataset.labels.tolist())
     return Recipe(schema, chain.stages, whole, labels, identifying, raw)

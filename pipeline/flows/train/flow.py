@@ -52,10 +52,10 @@ def drafting(store: Store) -> Iterator[Draft]:
 
 def publish(candidate: Candidate, store: Store, draft: Draft, held_out: Mapping[str | None, dict[str, Any]]) -> None:
     """Make the draft current, once a worker has predicted with it from nothing but its files."""
-    version = draft.finish(held_out, candidate.about() | {"previous": store.current()})
-    new = next(by for by, group in version.groups.items() if group.trained == version.number)
-    settings, sample = candidate.study.settings, candidate.input_rows(candidate.dataset.members[new][:4])
-    server = Server(version, settings.backend, trust_code=True)
+    trained = [by for by, group in draft.groups.items() if group.trained == draft.number]
+    version = draft.finish(held_out, candidate.about(trained) | {"previous": store.current()})
+    settings, sample = candidate.study.settings, candidate.input_rows(candidate.dataset.members[trained[0]][:4])
+    server = Server(version, settings.backend, trust_code=version.manifest["needs_code"])
     list(predict_in_order(candidate.fitter.workers, server, iter([sample])))
     store.publish(draft.folder, draft.number)
     store.promote(draft.number)
@@ -63,7 +63,7 @@ def publish(candidate: Candidate, store: Store, draft: Draft, held_out: Mapping[
 
 def conclude(candidate: Candidate, store: Store, decision: dict[str, Any]) -> dict[str, Any]:
     """Log the decision, and return the summary."""
-    session, dataset, models = candidate.session, candidate.dataset, candidate.models()
+    session, dataset, models = candidate.session, candidate.dataset, candidate.models(candidate.trials)
     if candidate.failures and dataset.schema.by:
         session.warn(f"The fit failed for {dataset.schema.by} {listed(map(str, candidate.failures))}.")
     decision = {"version": store.current(), "metric": candidate.metric, "models": models, **decision}
