@@ -16,7 +16,7 @@ from pipeline.training.loading import load_keras
 load_keras({BACKEND!r})
 from tests.training.helpers import *
 choice = choose_engine(network(dense), "compiled", replica())
-print(fit_networks(network(dense), choice, [replica()])[0].curve.loss[-1], choice.reason)
+print(fit_networks(network(dense), choice, [replica()])[0].curve.loss[-1])
 """
 
 
@@ -56,9 +56,7 @@ def test_the_disk_cache_serves_the_next_process_and_survives_damage(tmp_path):
 
     for path in entries:
         path.write_bytes(path.read_bytes()[:500])
-    loss, *reason = run(FIT, **environment).stdout.split()
-    assert float(loss) == pytest.approx(float(first.stdout), rel=1e-5)
-    assert bool(reason) == (BACKEND == "tensorflow")  # JAX compiles again; TensorFlow runs without XLA, and says so
+    assert float(run(FIT, **environment).stdout) == pytest.approx(float(first.stdout), rel=1e-5)
 
 
 @pytest.mark.gpu

@@ -204,6 +204,7 @@ def test_an_operation_that_xla_lacks_runs_in_a_plain_graph():
         return tf.ensure_shape(tf.numpy_function(np.tanh, [x], tf.float32), x.shape)
 
     net = network(lambda: stack(layers.Lambda(through_numpy, output_shape=(4,)), layers.Dense(1)))
+    assert "slower loop" in choose_engine(net, "compiled", replica()).reason
     assert_matches(fit(net, "compiled", replica())[0], *plain_fit(net, replica()))
 
 
