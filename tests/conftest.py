@@ -1,0 +1,12 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config: pytest.Config):
+    """A compile cache of the tests' own, so that they neither fill the user's nor depend on it."""
+    if "MANYFIT_CACHE" not in os.environ:
+        os.environ["MANYFIT_CACHE"] = folder = tempfile.mkdtemp(prefix="compiled-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
