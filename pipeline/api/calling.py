@@ -20,13 +20,16 @@ warm_cluster: ContextVar[Any] = ContextVar("warm_cluster", default=None)
 
 
 def in_python_terms(message: str) -> str:
-    """`--batch-size` becomes `batch_size=`. The flags of quoted commands stay as they are."""
+    """`--batch-size` becomes `batch_size=`, and `--task regression` `task='regression'`. Quoted commands stay."""
 
     def keyword(match: re.Match[str]) -> str:
         name = (match[1] or "").replace("-", "_")
-        return f"{name}=" if name in Cv.model_fields or name in Predict.model_fields else match[0]
+        if name not in Cv.model_fields and name not in Predict.model_fields:
+            return match[0]
+        return f"{name}={match[2]!r}" if match[2] else f"{name}="
 
-    return re.sub(r"`[^`]*`|(?<![\w-])--([a-z][a-z-]*)", keyword, message)
+    choices = "regression|classification|balanced|blank"
+    return re.sub(rf"`[^`]*`|(?<![\w-])--([a-z][a-z-]*)(?: ({choices})\b)?", keyword, message)
 
 
 class Logged(Observer):
@@ -61,7 +64,10 @@ def with_cluster_defaults(settings: dict[str, Any], client: Any) -> tuple[dict[s
 @contextmanager
 def session_for(placement: Placement, client: Any) -> Iterator[Session]:
     """A session whose warnings end up as Python's, pointing at the caller's line."""
-    with Session(placement, Logged(), client) as session:
-        yield session
-    for message in session.warnings:
-        warnings.warn(in_python_terms(message), stacklevel=4)
+    session = Session(placement, Logged(), client)
+    try:
+        with session:
+            yield session
+    finally:  # a warning often holds the cause of an error that follows
+        for message in session.warnings:
+            warnings.warn(in_python_terms(message), stacklevel=4)

@@ -1,5 +1,6 @@
 """`cross_validate` and `train`."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.api.calling import as_a_guest, session_for, with_cluster_defaults
-from pipeline.api.inputs import as_settings, make_study
-from pipeline.api.models import chains_from, task_of
+from pipeline.api.inputs import make_study, with_inputs
+from pipeline.api.models import chains_from, name_of, task_of
 from pipeline.api.result import CrossValidation
 from pipeline.data.splits import Kind, Splits, given_splits, plan_splits
 from pipeline.errors import InputError, RunError
@@ -54,7 +55,7 @@ def cross_validate(
     X: an array of any rank, a data frame or a table's path.
     y: the target's values, or its column's name.
     cv: a scikit-learn splitter, a number of folds, or (train, test) pairs. By default, 100 random splits.
-    groups: rows with the same value stay on one side of each split.
+    groups: values, or their column's name. Rows with the same value stay on one side of each split.
     metric: the headline metric's name, a function of (y_true, y_pred), or several functions by name.
     client: a Dask client, or the result of `start_cluster`.
     settings: any other flag of the `cv` command, such as `epochs=50`. With `out=`, a run folder is written.
@@ -62,8 +63,10 @@ def cross_validate(
     settings, client = with_cluster_defaults(settings, client)
     custom = _custom_metrics(metric)
     with as_a_guest():
-        given = validate(Cv, _implied(model, X, y) | ({} if custom else {"metric": metric}) | settings)
-        if cv is not None and (other := given.given(*Splitting.model_fields)):
+        implied = {"task": task_of(model), "metric": None if custom else metric}
+        given = validate(Cv, implied | with_inputs(settings, X, y, groups))
+        groups = None if given.group else groups
+        if cv is not None and (other := given.given(*Splitting.model_fields, "time")):
             raise InputError(f"cv= fixes the splits, so {flag(other[0])} would do nothing. Remove one.")
         chains = configure(chains_from(model), given.set, given.grid)
     with as_a_guest(), session_for(given, client) as session, ExitStack() as stack:
@@ -89,7 +92,7 @@ def train(
     """
     settings, client = with_cluster_defaults(settings, client)
     with as_a_guest():
-        given = validate(Train, _implied(model, X, y) | {"store": store} | settings)
+        given = validate(Train, {"task": task_of(model), "store": store} | with_inputs(settings, X, y))
         chains = configure(chains_from(model, for_store=True), given.set, {})
         if len(chains) > 1:
             raise InputError("A store serves one model. Compare several with cross_validate, and train the best.")
@@ -99,14 +102,18 @@ def train(
         return train_flow.train(Candidate(session, study, rows), opened)
 
 
-def _implied(model: Any, x: Any, y: Any) -> dict[str, Any]:
-    return {"task": task_of(model)} | as_settings(x, y)
-
-
 def _custom_metrics(metric: Any) -> dict[str, Metric]:
-    if isinstance(metric, Mapping):
-        return dict(metric)
-    return {getattr(metric, "__name__", "custom").strip("<>"): metric} if callable(metric) else {}
+    custom = dict(metric) if isinstance(metric, Mapping) else {name_of(metric): metric} if callable(metric) else {}
+    for name, function in custom.items():
+        # Given labels in place of probabilities, these would return a wrong number without complaint.
+        if inspect.isfunction(function := getattr(function, "func", function)) and (
+            {"y_score", "y_prob", "y_proba"} & set(inspect.signature(function).parameters)
+        ):
+            raise InputError(
+                f"The metric {name!r} needs probabilities, and a metric of your own is given labels. The scores have "
+                "roc_auc, average_precision and log_loss; compute others from the proba_ columns of .predictions."
+            )
+    return custom
 
 
 def _splits(cv: Any, study: Study, rows: Any, groups: Any) -> Splits:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pipeline.data.columns import build_dataset, dataset_from_arrays
+from pipeline.data.columns import build_dataset, dataset_from_arrays, target_frame
 from pipeline.data.dataset import Dataset
 from pipeline.data.reading import read_table
 from pipeline.data.wording import Warn
@@ -21,15 +21,22 @@ from pipeline.stages.work import take
 _COLUMN_SETTINGS = ("feature", "drop", "categorical", "by", "group", "time")
 
 
-def names_columns(y: Any) -> bool:
-    return isinstance(y, str) or (isinstance(y, list | tuple) and len(y) > 0 and all(isinstance(n, str) for n in y))
+def with_inputs(settings: dict[str, Any], x: Any, y: Any, groups: Any = None) -> dict[str, Any]:
+    """`settings`, and those that the arguments stand for when they are a path or columns' names."""
+    for argument, given, names in (("X", x, ["data"]), ("y", y, ["target"]), ("groups", groups, ["group", "time"])):
+        if given is not None and (other := [name for name in names if settings.get(name) is not None]):
+            raise InputError(f"{argument} and {other[0]}= cannot both be given. Remove one.")
+    implied = {"data": x} if isinstance(x, str | os.PathLike) else {}
+    implied |= {"target": y} if _names_columns(x, y) else {}
+    return settings | implied | ({"group": groups} if isinstance(groups, str) else {})
 
 
-def as_settings(x: Any, y: Any) -> dict[str, Any]:
-    """The settings that X and y stand for, when they are a path and column names."""
-    is_path = isinstance(x, str | os.PathLike)
-    by_name = names_columns(y) and (isinstance(y, str) or is_path or (isinstance(x, pd.DataFrame) and set(y) <= set(x)))
-    return ({"data": x} if is_path else {}) | ({"target": y} if by_name else {})
+def _names_columns(x: Any, y: Any) -> bool:
+    if not isinstance(y, list | tuple):
+        return isinstance(y, str | int)
+    if not y or not all(isinstance(name, str) for name in y) or len(set(y)) < len(y):  # labels repeat
+        return False
+    return isinstance(x, str | os.PathLike) or (isinstance(x, pd.DataFrame) and set(y) <= set(x))
 
 
 def make_study(
@@ -74,13 +81,9 @@ def _takes_x_as_it_is(chain: Chain, rows: Any, settings: Fitting) -> bool:
 
 
 def _with_target(frame: pd.DataFrame, y: Any, settings: Fitting) -> tuple[pd.DataFrame, Fitting]:
-    if len(y) != len(frame):
-        raise InputError(f"X has {len(frame):,} rows but y has {len(y):,}. Give one y for each row.")
-    if isinstance(y, pd.Series | pd.DataFrame):
-        targets = y.to_frame("y" if y.name is None else y.name) if isinstance(y, pd.Series) else y
-    else:
-        targets = pd.DataFrame(np.asarray(y).reshape(len(y), -1))
-        targets = targets.add_prefix("y") if targets.shape[1] > 1 else targets.set_axis(["y"], axis=1)
+    targets = target_frame(y)
+    if len(targets) != len(frame):
+        raise InputError(f"X has {len(frame):,} rows but y has {len(targets):,}. Give one y for each row.")
     while taken := [name for name in targets if name in frame]:
         if isinstance(y, pd.Series | pd.DataFrame) and np.array_equal(frame[taken[0]], targets[taken[0]]):
             raise InputError(f"X still holds the target {taken[0]!r}. Drop it from X, or give y={taken[0]!r}.")

@@ -1,6 +1,7 @@
 """From the Python objects that stand for models to chains."""
 
 import inspect
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,15 @@ def chains_from(model: Any, *, for_store: bool = False) -> list[Chain]:
     """A list or a dict holds several models, and a tuple the stages of one."""
     if isinstance(model, Mapping):
         return [replace(_chain(each, for_store), name=str(name)) for name, each in model.items()]
-    return [_chain(each, for_store) for each in (model if isinstance(model, list) else [model])]
+    chains = [_chain(each, for_store) for each in (model if isinstance(model, list) else [model])]
+    if repeated := [name for name, count in Counter(chain.name for chain in chains).items() if count > 1]:
+        raise InputError(f"Two models are called {repeated[0]!r}. Give them as a dict, each under its own name.")
+    return chains
+
+
+def name_of(given: Any) -> str:
+    """A function's name, through `functools.partial`, or else the name of an object's class."""
+    return getattr(getattr(given, "func", given), "__name__", type(given).__name__).strip("<>")
 
 
 def task_of(model: Any) -> Task | None:
@@ -48,7 +57,7 @@ def _stage(model: Any, for_store: bool) -> Stage:
     is_estimator = hasattr(model, "fit") and not inspect.isclass(model)
     if not is_estimator and not callable(model):
         raise InputError(f"A model is a name, a function or an estimator, not {model!r}.")
-    name = getattr(getattr(model, "func", model), "__name__", type(model).__name__).strip("<>")
+    name = name_of(model)
     try:
         payload = pack(model)
     except Exception as error:  # pickling runs the user's code

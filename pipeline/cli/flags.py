@@ -36,20 +36,16 @@ def _annotation(kind: type[Settings], name: str, field: FieldInfo) -> Any:
     group = next(base for base in reversed(kind.__mro__) if name in getattr(base, "model_fields", ()))
     default = field.default[0] if isinstance(field.default, tuple) and field.default else field.default
     shown = not field.is_required() and type(default) in (int, float, str) and "Default" not in str(field.description)
+    kinds = [field.annotation, *get_args(field.annotation)]
+    # Among the metavars, choices would squeeze the help into a sliver of an 80-column terminal.
+    choices = "".join(f"[{' | '.join(get_args(each))}] " for each in kinds if get_origin(each) is Literal)
     about: dict[str, Any] = {
-        "help": f"{field.description}{f' Default: {default}.' * shown}".replace("[", r"\["),
+        "help": f"{choices}{field.description}{f' Default: {default}.' * shown}".replace("[", r"\["),
         "rich_help_panel": group.__doc__,
         "show_default": False,
     }
     if field.annotation is bool:
-        return Annotated[bool | None, typer.Option(f"{flag(name)}/{flag('no_' + name)}", **about)]
+        return Annotated[bool | None, typer.Option(f"{flag(name)}/{flag('no_' + name)}", metavar=" ", **about)]
     repeatable = get_origin(field.annotation) in (tuple, dict)
-    option = typer.Option(flag(name), metavar=_metavar(field.annotation), **about)
+    option = typer.Option(flag(name), metavar="N" if int in kinds or float in kinds else "TEXT", **about)
     return Annotated[list[str] | None, option] if repeatable else Annotated[str | None, option]
-
-
-def _metavar(annotation: Any) -> str:
-    kinds = [annotation, *get_args(annotation)]
-    if choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
-        return "|".join(choices)
-    return "N" if int in kinds or float in kinds else "TEXT"

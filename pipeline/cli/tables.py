@@ -18,6 +18,10 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
 
 
+def _interval(figures: Summary) -> str:
+    return "-" if figures["low"] is None else f"{_figure(figures['low'])} to {_figure(figures['high'])}"
+
+
 def _table(out: Console, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, safe_box=True, pad_edge=False)
     for title in header:
@@ -39,16 +43,15 @@ def show_cv(out: Console, summary: Summary) -> None:
     for name, model in summary["models"].items():
         label = name + (f"\nengine: {model['engine']}" if model["engine"] else "")
         metrics = {key: each for key, each in model["metrics"].items() if key == summary["metric"] or not brief}
-        cells = [
-            [key, _figure(each["mean"]), f"{_figure(each['low'])} to {_figure(each['high'])}", _figure(each["std"])]
-            for key, each in metrics.items()
-        ]
+        cells = [[key, _figure(each["mean"]), _interval(each), _figure(each["std"])] for key, each in metrics.items()]
         styles = ["bold" if key == summary["metric"] else "" for key in metrics]
         columns = zip(*cells, strict=True)
         rows.append([label, *(Text("\n").join(map(Text, column, styles)) for column in columns)])
     _table(out, ["model", "metric", "mean", "95% interval", "std"], rows)
     _failures(out, summary)
-    out.print(summary["verdict"], soft_wrap=True)
+    if "positive" in summary:
+        out.print(f"Precision and recall are about {summary['positive']!r}; --positive chooses the class.")
+    out.print(summary["verdict"])
     out.print(f"Done in {summary['seconds']:.1f} s. Scores, predictions and report.html are in {summary['run']}")
 
 
@@ -60,7 +63,7 @@ def show_training(out: Console, summary: Summary) -> None:
     _failures(out, summary)
     if summary.get("current_score") is not None:
         out.print(f"The model that was serving has {summary['metric']} {_figure(summary['current_score'])} there.")
-    out.print(f"{summary['status']}: {summary['reason']}.", soft_wrap=True)
+    out.print(f"{summary['status']}: {summary['reason']}.")
     out.print(f"{summary['store']} serves version {summary['version']}. Done in {summary['seconds']:.1f} s.")
 
 

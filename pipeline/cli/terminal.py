@@ -49,7 +49,7 @@ class Terminal(Observer):
         self._exit.close()
 
     def say(self, label: str, message: str, style: str = "bold") -> None:
-        self.console.print(Text.assemble((label, style), message), soft_wrap=True)
+        self.console.print(Text.assemble((label, style), message), soft_wrap=not self.console.is_terminal)
 
     def notice(self, message: str) -> None:
         self.say("", message)

@@ -104,11 +104,11 @@ def dataset_from_arrays(
     x: np.ndarray | None, y: Any, *, task: Task | None, positive: Any, groups: Any, warn: Warn
 ) -> Dataset:
     """Every column of `x` is a number and none is left out. Without `x` the dataset has no features."""
-    table = Table(_target_frame(y))
+    table = Table(target_frame(y))
     names, count = list(table.names.places), len(table.rows)
     for what, given in (("X", x), ("groups", groups)):
         if given is not None and len(given) != count:
-            raise InputError(f"{what} has {counted(len(given), 'row')} but y has {count:,}. Give one y for each row.")
+            raise InputError(f"{what} has {counted(len(given), 'row')} but y has {count:,}. They must match.")
     columns = [table.cells(name) for name in names]
     task = task or ("classification" if _is_categorical(table.original(names[0])) else None)
     target = read_target(columns, task, Interpreter(columns, None), warn)
@@ -260,7 +260,8 @@ def _warn_of_flattery(dataset: Dataset, shuffled: bool, warn: Warn) -> None:
         )
 
 
-def _target_frame(y: Any) -> pd.DataFrame:
+def target_frame(y: Any) -> pd.DataFrame:
+    """A column for each target, whatever `y` came in."""
     if isinstance(y, pd.Series | pd.Index | pd.Categorical):
         name = getattr(y, "name", None)
         y = pd.Series(y).to_frame("y" if name is None else name)

@@ -68,11 +68,13 @@ def plan_splits(dataset: Dataset, settings: "Cv", warn: Warn) -> Splits:
         )
     if classes := dataset.schema.classes:
         enough = settings.folds or 1 / settings.test_size
-        counts = np.bincount(dataset.y, minlength=len(classes))
+        units = dataset.y if dataset.groups is None else np.unique([dataset.y, dataset.groups], axis=1)[0]
+        counts = np.bincount(units, minlength=len(classes))
+        unit = "rows" if dataset.groups is None else "groups"
         if rare := [name for name, count in zip(classes, counts, strict=True) if count < enough]:
             warn(
-                f"Too few rows to appear on both sides of every split: class {listed(rare)}. Scores for "
-                "a rare class are unreliable; add rows, or merge it with another."
+                f"Too few {unit} to appear on both sides of every split: class {listed(rare)}. Scores for "
+                "a rare class are unreliable; add {unit}, or merge it with another."
             )
     return splits
 

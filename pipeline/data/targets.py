@@ -33,16 +33,24 @@ def read_target(columns: list[Cells], task: Task | None, interpreter: Interprete
         parsed = [interpreter.parse(cells, _REMEDY, codes=task is None) for cells in columns]
         if task or len(columns) > 1 or _is_quantity(columns[0], parsed[0], warn):
             values = [_quantities(cells, each, warn) for cells, each in zip(columns, parsed, strict=True)]
-            return Target("regression", np.column_stack(values))
+            y = np.column_stack(values)
+            if task or len(columns) == 1 or not np.isin(y, (0, 1)).all():
+                return Target("regression", y)
     if len(columns) > 1:
-        raise InputError("Classification takes one target. Give one --target, and run again for each of the others.")
+        raise InputError(
+            "Classification takes one target, a column of labels. Turn one-hot columns into one (in Python, "
+            "y.argmax(axis=1)), and run separately for unrelated targets. For quantities, give --task regression."
+        )
     return _classes(columns[0], warn)
 
 
 def positive_class(classes: tuple[str, ...], y: np.ndarray, typed: str | None) -> int | None:
-    """The class that was named, or else the rarer of two; of equals, the second."""
+    """The class that was named. Else, of two: 1, true or yes, as in scikit-learn; or the rarer; or the second."""
+    if typed is None and len(classes) != 2:
+        return None
     if typed is None:
-        return int(2 * y.sum() <= len(y)) if len(classes) == 2 else None
+        usual = (code for code, name in enumerate(classes) if name.lower() in ("1", "true", "yes"))
+        return next(usual, int(2 * y.sum() <= len(y)))
     [code] = match_labels(Labels([typed.strip()], np.zeros(1, int)), classes).coded(classes)
     if code < 0:
         raise InputError(f"--positive is {typed!r}, which is not one of the classes. {nearest(typed, classes)}")

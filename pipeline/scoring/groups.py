@@ -9,8 +9,8 @@ from pipeline.scoring.intervals import number
 from pipeline.scoring.metrics import BASELINE, higher_is_better
 from pipeline.scoring.wording import figure
 
-# For each task, a metric that rewards telling groups apart, and how far pooling must lift it to earn a warning.
-_FLATTERED = {"regression": ("r2", 0.2), "classification": ("roc_auc", 0.1)}
+# For each task: a metric that rewards telling groups apart, its value by chance, and the lift that earns a warning.
+_FLATTERED = {"regression": ("r2", 0.0, 0.2), "classification": ("roc_auc", 0.5, 0.1)}
 
 
 def describe_groups(scores: pd.DataFrame, summary: dict[str, Any]) -> dict[str, dict[str, dict[str, float | None]]]:
@@ -34,18 +34,19 @@ def leads_over_baseline(summary: dict[str, Any], model: str) -> dict[str, float]
 
 
 def flattery_warnings(summary: dict[str, Any]) -> list[str]:
-    metric, lift = _FLATTERED[summary["task"]]
+    metric, chance, lift = _FLATTERED[summary["task"]]
     model = summary["best"]
-    if model is None:
+    if model is None or BASELINE not in summary["models"]:
         return []
     pooled = summary["models"][model]["metrics"][metric]["mean"]
     own = [value for models in summary["groups"].values() if (value := models.get(model, {}).get(metric)) is not None]
     if pooled is None or not own or pooled - median(own) < lift:
         return []
-    warning = (
+    baseline = summary["models"][BASELINE]["metrics"][metric]["mean"]
+    if baseline is None or baseline - chance < lift / 2:  # the groups are alike: the gap is the noise of few rows
+        return []
+    return [
         f"The pooled {metric} of {model}, {figure(pooled)}, flatters it: within the median group it is "
-        f"{figure(median(own))}. Pooling gives credit for merely telling groups apart"
-    )
-    if (baseline := summary["models"].get(BASELINE, {}).get("metrics", {}).get(metric, {}).get("mean")) is not None:
-        warning += f"; the baseline, one constant for each group, gets {figure(baseline)}"
-    return [warning + ". Judge each group against its own baseline."]
+        f"{figure(median(own))}. Pooling gives credit for merely telling groups apart; the baseline, one constant "
+        f"for each group, gets {figure(baseline)}. Judge each group against its own baseline."
+    ]

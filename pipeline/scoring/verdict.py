@@ -112,6 +112,9 @@ def _rare_classes(summary: Summary, best: str, dataset: Dataset) -> Iterator[str
             f"The classes are imbalanced, so accuracy flatters: {share:.3g}% of the rows are {summary['positive']!r}. "
             f"The recall of {best} on them is {found}."
         )
+        if share > 50:
+            rarest = dataset.schema.classes[np.bincount(dataset.y).argmin()]
+            yield f"For those of the rare class, make {rarest!r} the positive one."
 
 
 def _caveats(summary: Summary, best: str, grids: Mapping[str, Sequence[str]]) -> Iterator[str]:

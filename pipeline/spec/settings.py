@@ -25,7 +25,10 @@ def _about(description: str, default: Any = None, **bounds: Any) -> Any:
 class Settings(BaseModel):
     """The base of every group of settings: immutable, and strict about unknown names."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    # A column may be called 0 or 2024.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` that the user set, rather than left at their defaults."""
@@ -77,7 +80,11 @@ class Splitting(Settings):
 class Modelling(Settings):
     """Models and training"""
 
-    model: Names = _about("A built-in, file.py:function, file.keras or a chain A+B. NAME=M names it.", ("mlp",))
+    model: Names = _about(
+        "mlp, autoencoder, linear, ridge, lasso, elasticnet, logistic, forest, boosting, svm, knn, baseline; "
+        "file.py:function; file.keras; or a chain A+B. NAME=M names it. Repeat to compare.",
+        ("mlp",),
+    )
     set: Overrides = _about("A parameter: STAGE.PARAM=VALUE, with a TOML value.", {})
     epochs: int = _about("Passes over the training rows.", 100, ge=1, le=limits.MAX_EPOCHS)
     batch_size: int = _about("Rows in each training step.", 32, ge=1)
@@ -91,7 +98,7 @@ class Modelling(Settings):
     class_weight: Annotated[Literal["balanced"] | None, Folded] = _about("Weigh every class equally in training.")
     metric: Annotated[str | None, Folded] = _about("The headline metric, by which models are compared.")
     seed: int = _about("The seed of splits, starting weights and row order.", 0, ge=0)
-    engine: Annotated[Engine, Folded] = _about("How networks are trained. A named engine is never swapped.", "auto")
+    engine: Annotated[Engine, Folded] = _about("How networks train. A named one is never swapped.", "auto")
     fit_timeout: float | None = _about("Fail any fit that takes longer than this many seconds.", gt=0)
 
 

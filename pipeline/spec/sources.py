@@ -15,6 +15,7 @@ S = TypeVar("S", bound=Settings)
 _FLOW_KEYS = {name for kind in (Cv, Retrain, Predict) for name in kind.model_fields}
 _PATH_KEYS = ("data", "out", "store", "splits_file")
 _WAYS_TO_SPLIT = ({"splits", "test_size"}, {"folds", "repeats"}, {"splits_file"})
+_IN_OUR_WORDS = {"scoring": "metric", "n_jobs": "cpu_workers", "random_state": "seed"}  # scikit-learn's
 
 
 def validate(kind: type[S], values: Mapping[str, Any]) -> S:
@@ -31,7 +32,7 @@ def _explain(kind: type[Settings], problem: Any) -> str:
         return f"{text[0].upper()}{text[1:]}."
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
-        return f"There is no setting {name!r}. {nearest(name, kind.model_fields)}"
+        return f"There is no setting {name!r}. {nearest(_IN_OUR_WORDS.get(name, name), kind.model_fields)}"
     if problem["type"] == "missing":
         return f"{flag(name)} is required. {kind.model_fields[name].description}"
     return f"{flag(name)} {text} (it is {problem['input']!r})."
@@ -43,6 +44,8 @@ def from_command_line(kind: type[S], flags: Mapping[str, Any], notify: Callable[
     if source.suffix.lower() != ".toml":
         return validate(kind, flags), Path()
     values = read_flow_file(source)
+    if "data" not in values:
+        raise InputError(f'{source} names no table. Add a line such as data = "table.csv".')
     if unused := [key for key in values if key not in kind.model_fields]:
         notify(f"{source.name}: not used by this command: {', '.join(unused)}.")
     if chosen := [way for way in _WAYS_TO_SPLIT if way & set(flags)]:

@@ -1,5 +1,6 @@
 """How the spellings that people type become settings' values."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -40,6 +41,8 @@ def _toml_value(text: str) -> Any:
             return [_toml_value(item.strip()) for item in text[1:-1].split(",")]
         if not text or text.startswith(("[", "{")):
             raise ValueError(f"has {text!r}, which is not a TOML value") from None
+        if re.fullmatch(r"[+-]?(\.\d+|\d+\.)(e[+-]?\d+)?", text):  # TOML wants a digit on each side of the point
+            return float(text)
         return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
@@ -63,12 +66,13 @@ def _parameters(value: Any) -> dict[str, Any]:
 
 
 def _lists_only(grid: dict[str, Any]) -> dict[str, Any]:
+    grid = {key: values.tolist() if hasattr(values, "tolist") else values for key, values in grid.items()}
     for key, values in grid.items():
-        if not isinstance(values, list | tuple) or not values:
+        if not isinstance(values, list | tuple | range) or not values:
             raise ValueError(f"needs a list of values for {key}, such as {key}=[0.1,1]")
     return grid
 
 
-Listed = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
+Listed = BeforeValidator(lambda value: (value,) if isinstance(value, str | int) else value)
 Overrides = Annotated[dict[str, Any], BeforeValidator(_parameters)]
 Grid = Annotated[Overrides, AfterValidator(_lists_only)]

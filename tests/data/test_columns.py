@@ -278,3 +278,16 @@ def test_arrays_lose_no_column():
     assert_array_equal(dataset.y, y.reshape(12, 4))
     with pytest.raises(InputError, match="12 rows but y has 3"):
         dataset_from_arrays(x, y[:3], **options)
+
+
+@pytest.mark.parametrize(("no", "yes"), [(0, 1), (-1, 1), (2, 1), (False, True), ("No", "Yes")])
+def test_one_true_and_yes_are_positive_even_when_they_are_the_commoner(no, yes):
+    schema = build(measurements(y=cycled([yes, yes, no])), task="classification")[0].schema
+    assert schema.classes[schema.positive] == str(yes)
+
+
+def test_one_hot_targets_are_not_silently_quantities():
+    frame = measurements(y=cycled([0, 1]), z=cycled([1, 0]))
+    with pytest.raises(InputError, match="one-hot"):
+        build(frame, target=["y", "z"])
+    assert build(frame, target=["y", "z"], task="regression")[0].y[:2].tolist() == [[0, 1], [1, 0]]

@@ -174,3 +174,8 @@ def test_a_splitters_rows_keep_their_order():
         assert_array_equal(dataset.rows[split.test], test[test != 4])
     with pytest.raises(InputError, match="both trains and tests"):
         given_splits(dataset, [(np.arange(30), np.arange(29, 60))], "custom")
+
+
+def test_a_class_that_lies_in_too_few_groups_is_a_warning():
+    frame = measurements(y=["a"] * 10 + cycled("bc", 50), site=np.arange(60) // 10)
+    assert "groups to appear on both sides of every split: class 'a'." in plan(frame, group="site", folds=3)[2]

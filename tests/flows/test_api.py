@@ -3,6 +3,7 @@ import os
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn import compose, ensemble, linear_model, metrics, model_selection, preprocessing
@@ -55,6 +56,29 @@ def test_a_pipeline_gets_the_frame_and_its_own_labels(cluster, tmp_path):
     assert answer.index.equals(frame.index)
 
 
+def test_columns_may_be_named_by_numbers_and_groups_by_a_name(cluster):
+    frame = pd.DataFrame(np.c_[X, Y]).assign(site=GROUPS)
+    model = linear_model.Ridge()
+    result = pipeline.cross_validate(model, frame.rename(columns=str), 3, drop=0, groups="site", cv=3, client=cluster)
+    expected = model_selection.cross_val_score(model, X[:, 1:], Y, groups=GROUPS, cv=model_selection.GroupKFold(3))
+    np.testing.assert_allclose(result.scores.r2, expected)
+    assert pipeline.cross_validate("ridge", frame, 3, cv=2, client=cluster).summary["columns"]["3"] == "target"
+
+
+@pytest.mark.parametrize("form", [list, pd.Categorical])
+def test_f1_is_about_the_class_that_scikit_learn_means(cluster, form):
+    labels, model = (np.quantile(Y, 0.3) < Y).astype(int), linear_model.LogisticRegression()
+    result = pipeline.cross_validate(model, FRAME[["a", "c"]], form(labels), cv=3, client=cluster)
+    expected = model_selection.cross_val_score(model, FRAME[["a", "c"]], labels, cv=3, scoring="f1")
+    np.testing.assert_allclose(result.scores.f1, expected)
+
+
+@pytest.mark.parametrize("y", [["a", "b"] * 60, pd.Categorical([0, 1] * 60)])
+def test_labels_beside_a_frame_are_labels(cluster, y):
+    result = pipeline.cross_validate("logistic", FRAME, y, cv=2, client=cluster)
+    assert result.predictions.sort_values("row").actual.tolist() == list(y)
+
+
 def test_an_lstm_is_cross_validated_on_windows_of_a_series(cluster):
     def lstm(input_shape):
         import keras
@@ -85,6 +109,13 @@ def test_an_lstm_is_cross_validated_on_windows_of_a_series(cluster):
         ({"cv": 500}, "cannot split"),
         ({"X": FRAME, "y": FRAME.y}, "still holds the target"),
         ({"model": 3}, "a name, a function or an estimator"),
+        ({"model": [linear_model.Ridge(1), linear_model.Ridge(9)]}, "Give them as a dict"),
+        ({"scoring": "r2"}, "Did you mean 'metric'"),
+        ({"y": GROUPS % 2}, "task='classification'"),
+        ({"metric": metrics.roc_auc_score}, "needs probabilities"),
+        ({"X": FRAME, "target": "a"}, "y and target= cannot both"),
+        ({"X": FRAME, "y": "y", "time": "a", "groups": GROUPS}, "groups and time= cannot both"),
+        ({"X": FRAME, "y": "y", "time": "a", "cv": 3}, "time= would do nothing"),
     ],
 )
 def test_mistakes_are_explained_in_pythons_terms(cluster, arguments, words):

@@ -187,3 +187,10 @@ def test_the_report_loads_in_a_browser(tmp_path):
     assert (loaded.ids, loaded.text) == (page.ids, page.text)
     assert summary["verdict"] in loaded.text
     assert b":CONSOLE" not in browser.stderr  # where malformed SVG and blocked requests are reported
+
+
+def test_the_heading_names_the_target_and_the_positive_class(tmp_path):
+    dataset = classification()
+    page, _ = report(tmp_path, dataset, fits(dataset, CLASSIFIERS, 2), columns={"age": "number", "churn": "target"})
+    assert "classification of <b>churn</b>" in page.html
+    assert "positive class <b>yes</b>" in page.html

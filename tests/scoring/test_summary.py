@@ -211,3 +211,18 @@ def test_scoring_and_reporting_import_nothing_slow():
     code = "import sys, pipeline.scoring.summary, pipeline.report.page; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"sklearn", "scipy.stats"} & set(loaded)
+
+
+def test_small_groups_that_are_alike_are_not_said_to_flatter():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(300, 1))
+    dataset = dataset_of(x, 2 * x + random.normal(size=(300, 1)), by=np.arange(300) % 20)
+    summary = board_of(dataset, fits(dataset, REGRESSORS)).summarise()
+    within = np.median([group["ridge"]["r2"] for group in summary["groups"].values()])
+    assert summary["models"]["ridge"]["metrics"]["r2"]["mean"] - within > 0.2
+    assert summary["warnings"] == []
+
+
+def test_when_the_positive_class_is_the_common_one_the_verdict_names_the_rare_one():
+    dataset = classification((0.05, 0.95), rows=1000)
+    assert "make 'no' the positive" in board_of(dataset, fits(dataset, CLASSIFIERS, 2)).summarise()["verdict"]

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,7 +31,7 @@ anything = st.recursive(
 
 def read(folder, written, flags=None):
     path = folder.mktemp("flow") / "flow.toml"
-    path.write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in written.items()))
+    path.write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in ({"data": "/t"} | written).items()))
     return from_command_line(Cv, {"data": str(path), **(flags or {})}, pytest.fail)[0]
 
 
@@ -42,7 +43,7 @@ def as_typed(values):
 @given(valid, valid, st.sampled_from([str, str.upper, lambda key: key.replace("_", "-")]))
 def test_a_flow_file_means_what_its_flags_would_and_flags_override_it(tmp_path_factory, written, flags, spelled):
     found = read(tmp_path_factory, {spelled(key): value for key, value in written.items()}, as_typed(flags))
-    assert found == validate(Cv, as_typed(written | flags))
+    assert found == validate(Cv, as_typed(written | flags) | {"data": found.data})
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -71,3 +72,15 @@ def test_a_plus_or_an_equals_sign_in_a_folders_name_belongs_to_the_path(tmp_path
 def test_a_grid_past_the_limit_is_refused_before_it_is_made():
     with pytest.raises(InputError, match="limit of 1,000 models"):
         configure([parse_chain("svm", Path())], {}, {f"svm.p{n}": list(range(100)) for n in range(9)})
+
+
+def test_grids_and_columns_may_be_written_as_python_users_write_them():
+    found = validate(Cv, {"grid": ["m.a=[.5,2.]", {"m.b": np.arange(2), "m.c": range(2)}], "drop": 0, "by": 2024})
+    assert {key: list(values) for key, values in found.grid.items()} == {"m.a": [0.5, 2], "m.b": [0, 1], "m.c": [0, 1]}
+    assert (found.drop, found.by) == (("0",), "2024")
+
+
+def test_a_flow_file_without_a_table_is_not_the_demonstration(tmp_path):
+    (tmp_path / "flow.toml").write_text('model = "ridge"')
+    with pytest.raises(InputError, match="names no table"):
+        from_command_line(Cv, {"data": str(tmp_path / "flow.toml")}, pytest.fail)
