@@ -211,7 +211,7 @@ def test_a_full_disk_or_an_interruption_at_any_write_leaves_a_whole_version_serv
                 served.append(pipeline.load(store).version)
         frame = old if served[-1] == 1 else new
         np.testing.assert_allclose(pipeline.load(store).predict(frame).predicted, plain_ridge(frame))
-    assert served[:-1] == [1] * (len(served) - 1)  # only the log is written after the switch
+    assert served[:-2] == [1] * (len(served) - 2)  # after the switch come only its own flush and the log
     assert len(served) >= 6
     assert not list(store.glob("versions/.*"))
 
