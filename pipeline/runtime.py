@@ -22,6 +22,15 @@ class Role:
     network_memory: int | None = None  # bytes of GPU memory for TensorFlow or JAX
     estimator_memory: int | None = None  # bytes of GPU memory for RMM
 
+    def out_of_memory(self, stage: str) -> str:
+        """What to tell a user whose stage did not fit on this worker's GPU."""
+        budgets = {"the network": self.network_memory, "cuML": self.estimator_memory}
+        shares = ", ".join(f"{size / 2**30:.1f} GiB for {user}" for user, size in budgets.items() if size)
+        return (
+            f"{stage} ran out of GPU memory (this worker's budget: {shares or 'not capped'}). "
+            "Raise --gpu-memory, lower --workers-per-gpu or --batch-size, or use --gpus none."
+        )
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
@@ -37,6 +46,7 @@ _OUT_OF_MEMORY_WORDS = (
     "out_of_memory",
     "cudaerrormemoryallocation",
     "_status_alloc_failed",
+    "dst tensor is not initialized",  # TensorFlow, copying to a full card
     # cuBLAS on a full card
     "blas gemv launch failed",
     "blas gemm launch failed",

@@ -69,6 +69,7 @@ class Seat:
             "CUDA_VISIBLE_DEVICES": self.gpu.selector,
             "TF_FORCE_GPU_ALLOW_GROWTH": "true",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "XLA_PYTHON_CLIENT_MEM_FRACTION": "",  # JAX refuses to start with a user's old setting beside ours
             "XLA_CLIENT_MEM_FRACTION": f"{self._jax_memory / self.gpu.total_memory:.6f}",
         }
 

@@ -43,14 +43,15 @@ ESTIMATORS = {
     "svm": Entry(
         "svm.SVR",
         "svm.SVC",
-        shared=("C", "kernel", "degree", "gamma", "coef0", "tol", "epsilon"),
+        {"cache_size": 200},  # cuML's own default, 1 GiB, could take a worker's whole budget
+        ("C", "kernel", "degree", "gamma", "coef0", "tol", "epsilon", "cache_size"),
         several_targets=False,
         scales_target=True,  # its epsilon and C assume a target near unit scale
     ),
     "knn": Entry(
         "neighbors.KNeighborsRegressor",
         "neighbors.KNeighborsClassifier",
-        shared=("n_neighbors", "weights", "p"),
+        shared=("n_neighbors", "weights"),  # cuML takes `p`, but its default metric ignores it
         several_targets_on_gpu=True,
     ),
     "baseline": Entry("dummy.DummyRegressor", "dummy.DummyClassifier"),

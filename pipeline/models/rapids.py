@@ -1,16 +1,24 @@
 """Every call to cuML, cuDF and RMM. They are imported inside a GPU worker only, after its cap is known."""
 
 import importlib
+import sys
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from pipeline.errors import InputError
 from pipeline.runtime import current_role
 
 
 def is_cuml(estimator: Any) -> bool:
     return any(kind.__module__.partition(".")[0] == "cuml" for kind in type(estimator).__mro__)
+
+
+def cuml_part(estimator: Any) -> str:
+    """The class of a cuML estimator inside this one, such as a step of a `Pipeline`; empty if there is none."""
+    parts: Any = getattr(estimator, "get_params", dict)().values() if "cuml" in sys.modules else ()
+    return next((type(part).__name__ for part in parts if is_cuml(part)), "")
 
 
 @cache
@@ -30,14 +38,21 @@ def prove_gpu() -> None:
     from cuml.linear_model import Ridge
 
     x = np.arange(8.0).reshape(4, 2)
-    Ridge().fit(to_device(x), to_device(x[:, 0]))
+    ridge = Ridge()
+    ridge.fit(placed(ridge, x), placed(ridge, x[:, 0]))
 
 
-def to_device(array: Any) -> Any:
-    """Rows as cuDF holds them: a Series for one dimension, else a DataFrame."""
+def placed(estimator: Any, rows: Any) -> Any:
+    """Rows as the estimator takes them. For cuML's, that is cuDF: a Series for one dimension, else a DataFrame."""
+    if not is_cuml(estimator):
+        return rows
     import cudf
 
-    return cudf.Series(array) if array.ndim == 1 else cudf.DataFrame(array)
+    if rows.ndim == 1:
+        return cudf.Series(rows)
+    # cuML's trees split at the data's own values, and scikit-learn's round each row to float32 before they compare.
+    # A stored forest that had learnt in float64 would send rows that sit on a threshold down the wrong branch.
+    return cudf.DataFrame(rows.astype(np.float32) if hasattr(estimator, "as_treelite") else rows)
 
 
 def to_host(result: Any) -> np.ndarray:
@@ -49,4 +64,6 @@ def to_host(result: Any) -> np.ndarray:
 
 def to_sklearn(estimator: Any) -> Any:
     """The same estimator as scikit-learn's. Converting a fitted one needs its GPU."""
+    if not hasattr(estimator, "as_sklearn"):
+        raise InputError(f"cuML's {type(estimator).__name__} cannot be stored. Return scikit-learn's estimator.")
     return estimator.as_sklearn()

@@ -33,7 +33,7 @@ def fit_estimator(work: Work, study: Study, plan: Plan, index: int) -> bool:
         weighted = last and study.settings.class_weight and not chain.is_baseline
         extra = {key: balanced_weights(y) for key in weigh_classes(estimator, stage)} if weighted else {}
         labels = _labels(y, study, stage, estimator)
-        placed = _placed(estimator, x_train), _placed(estimator, labels)
+        placed = rapids.placed(estimator, x_train), rapids.placed(estimator, labels)
         if last:
             estimator.fit(*placed, **extra)
             codes = None if scale else _class_codes(estimator, labels, y)
@@ -80,20 +80,16 @@ def _class_codes(estimator: Any, labels: np.ndarray, codes: np.ndarray) -> np.nd
     return codes[first][np.searchsorted(distinct, rapids.to_host(estimator.classes_))]
 
 
-def _placed(estimator: Any, rows: Any) -> Any:
-    return rapids.to_device(rows) if rapids.is_cuml(estimator) else rows
-
-
 def _dense(output: Any) -> np.ndarray:
     return output.toarray() if hasattr(output, "toarray") else rapids.to_host(output)
 
 
 def transform(transformer: Any, x: Any) -> np.ndarray:
-    return _dense(transformer.transform(_placed(transformer, x)))
+    return _dense(transformer.transform(x))
 
 
 def predict(estimator: Any, x: Any, scale: TargetScale | None, codes: np.ndarray | None, n_classes: int) -> Prediction:
-    x = _placed(estimator, x)
+    x = rapids.placed(estimator, x)
     output = rapids.to_host(estimator.predict(x))
     if scale:
         return regression_prediction(output, scale)

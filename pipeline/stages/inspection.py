@@ -13,7 +13,8 @@ from pipeline.cluster.worker import deadline
 from pipeline.errors import InputError, describe
 from pipeline.models import rapids
 from pipeline.models.chain import NETWORKS, Stage
-from pipeline.models.estimators import cpu_equivalent, gpu_obstacle
+from pipeline.models.estimators import gpu_obstacle
+from pipeline.runtime import current_role, is_out_of_memory
 from pipeline.seeds import digest
 from pipeline.stages.estimating import weigh_classes
 from pipeline.stages.making import maker, seeded
@@ -66,6 +67,8 @@ def _trying(stage: Stage, study: Study) -> Iterator[None]:
     except InputError as error:
         raise InputError(str(error) if stage.name in str(error) else f"{stage.name}: {error}") from None
     except (Exception, SystemExit) as error:
+        if (role := current_role()).gpu is not None and is_out_of_memory(error):
+            raise InputError(role.out_of_memory(stage.name)) from None
         remedy = "Check its --set values." if stage.source == "builtin" else "Correct it and run again."
         raise InputError(f"The model {stage.name} raised {describe(error)}. {remedy}") from None
 
@@ -93,7 +96,7 @@ class _Inspector:
         build = maker(stage, self.x.shape[1:], self.task, self.study.n_outputs)
         built = None if stage.is_builtin(*NETWORKS) else build()
         if stage.is_builtin(*NETWORKS) or _is_network(built):
-            return self._network(stage, build, first, last)
+            return self._network(stage, build, built, first, last)
         needed = ("fit", "predict") if last else ("fit_transform", "transform")
         if isinstance(built, type) or not all(hasattr(built, method) for method in needed):
             wanted = "an estimator, which has fit and predict" if last else "a transformer, which has fit_transform"
@@ -101,8 +104,9 @@ class _Inspector:
             raise InputError(f"{stage.name} returned {found}. Return a compiled Keras model or {wanted}.")
         return self._estimator(stage, built, last)
 
-    def _network(self, stage: Stage, build: Any, first: bool, last: bool) -> StagePlan:
+    def _network(self, stage: Stage, build: Any, built: Any, first: bool, last: bool) -> StagePlan:
         load_keras(self.study.settings.backend)
+        from pipeline.stages import pitfalls
         from pipeline.stages.networks import flat, network_input
         from pipeline.training.building import examine
         from pipeline.training.saving import first_build
@@ -111,6 +115,10 @@ class _Inspector:
         x = network_input(self.x)
         facts = examine(build, x.shape[1:], self.task, self.study.n_outputs, not last)
         fingerprint, untrained = first_build(build, x.shape[1:], facts.goal, not last)
+        if facts.goal == "regression":
+            pitfalls.check_output_order(untrained.model, self.study.dataset.schema.targets)
+        found = [*pitfalls.input_warnings(untrained.model, x), *pitfalls.callback_warnings(built)]
+        self.warnings += [f"{stage.name} {warning}" for warning in found]
         if not last:
             self.x = flat(untrained.apply(x))
         if facts.goal == "regression" and facts.trainable and not scales_target(stage):
@@ -128,6 +136,7 @@ class _Inspector:
             )
 
     def _frozen(self, stage: Stage, last: bool) -> StagePlan:
+        from pipeline.stages import pitfalls
         from pipeline.stages.networks import flat, network_input
         from pipeline.training.saving import frozen
 
@@ -139,7 +148,11 @@ class _Inspector:
                 f"{stage.name} takes rows of shape {expected}, and these are {self.x.shape[1:]}. "
                 "Give it the columns that it was trained on, with --feature."
             )
-        self.x = flat(network.apply(network_input(self.x)))
+        x = network_input(self.x)
+        self.warnings += [f"{stage.name} {warning}" for warning in pitfalls.input_warnings(network.model, x)]
+        if last and self.task == "regression":
+            pitfalls.check_output_order(network.model, self.study.dataset.schema.targets)
+        self.x = flat(network.apply(x))
         if last and self.x.shape[1] != self.study.n_outputs:
             raise InputError(
                 f"{stage.name} gives {self.x.shape[1]} outputs, and the target needs {self.study.n_outputs}. "
@@ -159,10 +172,14 @@ class _Inspector:
         fingerprint = digest(type(built).__name__)
         with suppress(Exception):  # what cannot be pickled is known by its code and parameters alone
             fingerprint = joblib.hash(built)
+        if part := rapids.cuml_part(built) or (type(built).__name__ if rapids.is_cuml(built) and not last else ""):
+            raise InputError(
+                f"{stage.name} has cuML's {part} where only the CPU is used. Return cuML's estimator by itself, as the "
+                "last stage, with scikit-learn's transformers ahead of it: file.py:transformer+file.py:estimator."
+            )
         if not last:
             y = self.y[:, 0] if self.y.ndim == 2 and self.y.shape[1] == 1 else self.y
-            runnable = cpu_equivalent(built) if rapids.is_cuml(built) else built
-            output = runnable.fit_transform(self.x, y)
+            output = built.fit_transform(self.x, y)
             self.x = output.toarray() if hasattr(output, "toarray") else np.asarray(output)
             return StagePlan("transformer", "PREP", fingerprint)
         self._check_task(stage, built)

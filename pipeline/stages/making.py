@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -17,6 +18,8 @@ from pipeline.models.estimators import make_estimator
 from pipeline.spec.settings import Task
 
 _unpickled = lru_cache(maxsize=16)(pickle.loads)
+_FULL_PRECISION = ("float32", "float32")  # Keras's floatx and dtype policy
+_precisions: dict[str, tuple[str, str]] = {}  # what each user's file chose as it was imported
 
 
 @contextmanager
@@ -43,16 +46,35 @@ def maker(
     if stage.source == "builtin" and stage.name not in NETWORKS:
         return lambda: make_estimator(stage.name, stage.params, task, n_outputs, seed=seed, gpu=gpu)
     offered = {"n_features": input_shape[-1] if input_shape else 1, "input_shape": input_shape, "n_outputs": n_outputs}
+    _set_precision(precision := _FULL_PRECISION)
     if stage.source == "function":
         function = _unpickled(stage.payload)
     elif stage.code:
         function = usercode.find_function(stage.code, stage.name)
+        precision = _precisions.setdefault(stage.code.digest, _current_precision())
     else:
         from pipeline.training import builtin
 
         function, offered = getattr(builtin, stage.name), {**offered, "task": task}
     arguments = _arguments(function, stage, offered)
-    return lambda: function(**arguments)
+
+    def make() -> Any:
+        _set_precision(precision)
+        return function(**arguments)
+
+    return make
+
+
+def _set_precision(precision: tuple[str, str]) -> None:
+    """Keras keeps it for the whole process, so one model's mixed precision would pass to the worker's next."""
+    if keras := sys.modules.get("keras"):
+        keras.config.set_floatx(precision[0])
+        keras.config.set_dtype_policy(precision[1])
+
+
+def _current_precision() -> tuple[str, str]:
+    keras = sys.modules.get("keras")
+    return (keras.config.floatx(), keras.config.dtype_policy().name) if keras else _FULL_PRECISION
 
 
 def _arguments(function: Callable[..., Any], stage: Stage, offered: dict[str, Any]) -> dict[str, Any]:

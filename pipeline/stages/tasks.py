@@ -54,8 +54,10 @@ def run_stage(before: Batch, study: Study, plan: Plan, index: int, retry: bool) 
     alive = [work for work in batch.works if not work.outcome.error]
     if retry:
         gc.collect()
-    if plan.stages[index].kind in ("network", "frozen"):
+    is_network = plan.stages[index].kind in ("network", "frozen")
+    if is_network or stages[index].uses_keras:  # an estimator's file must not start Keras on its default backend
         loading.load_keras(study.settings.backend)
+    if is_network:
         if retry:
             loading.release_programs()
         _run_networks(batch, alive, study, plan, index)

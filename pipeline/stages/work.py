@@ -57,14 +57,7 @@ class Work:
         self.handed = None
         self.outcome = Outcome(error=f"{stage}: {describe(error)}")
         if on_gpu and is_out_of_memory(error):
-            role = current_role()
-            budgets = {"the network": role.network_memory, "cuML": role.estimator_memory}
-            shares = ", ".join(f"{size / 2**30:.1f} GiB for {user}" for user, size in budgets.items() if size)
-            self.outcome = Outcome(
-                error=f"{stage} ran out of GPU memory (this worker's budget: {shares or 'not capped'}). "
-                "Raise --gpu-memory, lower --workers-per-gpu or --batch-size, or use --gpus none.",
-                out_of_gpu_memory=True,
-            )
+            self.outcome = Outcome(error=current_role().out_of_memory(stage), out_of_gpu_memory=True)
 
 
 def scales_target(stage: Stage) -> bool:

@@ -64,6 +64,14 @@ def test_cuml_solves_scikit_learns_problem_and_is_stored_as_scikit_learn(card, m
     assert np.corrcoef(answers)[0, 1] > 0.99
 
 
+def test_a_stored_forest_sends_rows_on_a_threshold_the_way_that_it_learnt(card, tmp_path):
+    needs("cuml")
+    frame = FRAME[["a"]].round().assign(y=lambda frame: frame.a**2 + 0.5)
+    pipeline.train("forest", frame, "y", store=tmp_path, client=card)
+    common = frame[frame.a.abs() < 3]
+    np.testing.assert_allclose(pipeline.load(tmp_path).predict(common).predicted, common.y, atol=0.01)
+
+
 def test_keras_then_cuml_then_keras_share_one_card(card):
     needs("cuml")
     runs = [

@@ -17,6 +17,7 @@ def test_logistics_c_weighs_the_loss_against_the_penalty_in_every_scikit_learn()
     ("name", "params", "task", "outputs", "words"),
     [
         ("ridge", {"positive": True}, "regression", 1, "'positive'"),
+        ("knn", {"p": 1}, "regression", 1, "'p'"),
         ("lasso", {}, "regression", 2, "one target"),
         ("svm", {}, "classification", 3, "more than two classes"),
         ("boosting", {}, "regression", 1, "no such model"),

@@ -4,6 +4,8 @@ import inspect
 
 import numpy as np
 import pytest
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from pipeline.errors import InputError
 from pipeline.models import rapids
@@ -58,3 +60,17 @@ def test_cudf_takes_and_gives_what_we_pass():
     for container in (cudf.DataFrame, cudf.Series):
         assert inspect.signature(container).bind(np.zeros(2)).arguments.keys() == {"data"}
         assert inspect.signature(container.to_numpy).bind(None)
+
+
+def test_a_forest_learns_on_the_numbers_that_scikit_learns_trees_compare(monkeypatch):
+    monkeypatch.setattr(cudf, "DataFrame", np.asarray)  # cuDF's own needs a GPU
+    x = np.array([[0.1], [0.7]])
+    for task in ("regression", "classification"):
+        forest = make_estimator("forest", {}, task, 1, seed=0, gpu=True)
+        assert rapids.placed(forest, x).tolist() == x.astype(np.float32).tolist() != x.tolist()
+    assert rapids.placed(cuml.Ridge(), x).tolist() == x.tolist()
+
+
+def test_cuml_is_found_inside_a_pipeline():
+    assert rapids.cuml_part(make_pipeline(StandardScaler(), cuml.Ridge())) == "Ridge"
+    assert rapids.cuml_part(make_pipeline(StandardScaler())) == rapids.cuml_part(cuml.Ridge()) == ""
