@@ -1,6 +1,7 @@
 """The commands, and the exit codes: 0 done, 1 the run or a fit failed, 2 bad input, 130 or 143 interrupted."""
 
 import json
+import logging
 import signal
 import sys
 import traceback
@@ -158,6 +159,7 @@ def run(verb: str | None) -> None:
         if len(received) == 1:  # a second one would cut the clean-up short
             raise KeyboardInterrupt
 
+    logging.getLogger("distributed.client").disabled = True  # we report a lost scheduler ourselves, in one line
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, interrupt)
     try:

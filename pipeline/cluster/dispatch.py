@@ -185,8 +185,9 @@ class Dispatcher:
     async def _copy_on(self, member: Member, shared: Shared) -> Future:
         """Each worker has a copy under its own key, which Dask removes even if the driver is killed."""
         if shared not in member.copies:
-            copies = await self.pool.client.scatter([shared.parcel], workers=[member.address], hash=False, timeout=600)
-            member.copies[shared] = copies[0]
+            key = f"data-{uuid.uuid4().hex}"
+            copies = await self.pool.client.scatter({key: shared.parcel}, workers=[member.address], timeout=600)
+            member.copies[shared] = copies[key]
         return member.copies[shared]
 
 
