@@ -1,8 +1,9 @@
-"""What a worker process knows about itself: its role, and how running out of GPU memory looks."""
+"""What a worker process knows about itself: its role, its libraries, and how running out of GPU memory looks."""
 
 import json
 import os
 from dataclasses import asdict, dataclass
+from importlib import metadata
 from typing import Literal
 
 Tag = Literal["PREP", "TRAIN", "ESTIMATE"]
@@ -37,6 +38,12 @@ class Role:
 
 def current_role() -> Role:
     return Role(**json.loads(os.environ.get(ROLE_VARIABLE, "{}")))
+
+
+def installed_version(library: str) -> str | None:
+    """Found without importing the library, under any of the names that its builds go by."""
+    builds = (library + suffix for suffix in ("", "-cpu", "-cu12", "-cu13"))
+    return next((each.version for build in builds for each in metadata.distributions(name=build)), None)
 
 
 _OUT_OF_MEMORY_TYPES = {"ResourceExhaustedError", "OutOfMemoryError"}

@@ -67,5 +67,8 @@ def map(
     """
     settings, client = with_cluster_defaults(settings, client)
     with as_a_guest(), session_for(validate(Placement, settings), client) as session:
-        # Without a GPU, "auto" changes what the user's code runs on, which is worth a warning.
-        return map_items(session.start(), fn, items, device=device, setup=setup, notify=session.warn)
+        try:
+            return map_items(session.start(), fn, items, device=device, setup=setup, notify=session.notify)
+        finally:
+            for notice in session.notices:  # there is no summary to carry them
+                session.warn(notice)

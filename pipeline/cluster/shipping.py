@@ -20,7 +20,7 @@ class Parcel:
 
     def __init__(self, pickled: bytes, buffers: Sequence[Any]) -> None:
         self._pickled = pickled
-        self._buffers = buffers
+        self._buffers = [_as_array(buffer) for buffer in buffers]
 
     @classmethod
     def of(cls, value: Any) -> Self:
@@ -38,7 +38,14 @@ class Parcel:
         return Parcel, (self._pickled, [wrap(buffer) for buffer in self._buffers])
 
     def __sizeof__(self) -> int:
-        return len(self._pickled) + sum(memoryview(buffer).nbytes for buffer in self._buffers)
+        return len(self._pickled) + sum(buffer.nbytes for buffer in self._buffers)
+
+
+def _as_array(buffer: Any) -> Any:
+    """Python before 3.12.7 can crash as it collects a cycle in which one memoryview is exported to another."""
+    import numpy as np
+
+    return np.frombuffer(buffer, np.uint8)
 
 
 def pack(obj: Any) -> bytes:

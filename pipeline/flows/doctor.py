@@ -3,7 +3,6 @@
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from pipeline.cluster.devices import survey
 from pipeline.flows.session import Observer, Session
 from pipeline.models.chain import parse_chain
 from pipeline.models.estimators import ESTIMATORS
-from pipeline.runtime import Tag
+from pipeline.runtime import Tag, installed_version
 from pipeline.spec.settings import Doctor
 
 _LIBRARIES = (
@@ -41,15 +40,10 @@ def examine(settings: Doctor, observer: Observer) -> dict[str, Any]:
         return {
             "format": 1,
             "python": platform.python_version(),
-            "libraries": {name: _version(name) for name in _LIBRARIES},
+            "libraries": {name: installed_version(name) for name in _LIBRARIES},
             "gpus": [asdict(gpu) for gpu in gpus],
             "no_gpu": no_gpu or None,
             "stages": places,
             "workers": [asdict(worker) for worker in workers.describe()],
             **session.closing_words(),
         }
-
-
-def _version(name: str) -> str | None:
-    found = (each for suffix in ("", "-cu12", "-cu13", "-cpu") for each in metadata.distributions(name=name + suffix))
-    return next((each.version for each in found), None)

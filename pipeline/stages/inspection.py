@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from pipeline.errors import InputError, describe
 from pipeline.models import rapids
 from pipeline.models.chain import NETWORKS, Stage
 from pipeline.models.estimators import gpu_obstacle
-from pipeline.runtime import current_role, is_out_of_memory
+from pipeline.runtime import current_role, installed_version, is_out_of_memory
 from pipeline.seeds import digest
 from pipeline.stages.estimating import weigh_classes
 from pipeline.stages.making import maker, seeded
@@ -82,13 +81,10 @@ class _Inspector:
         self.libraries = {"manyfit", "numpy"}
 
     def versions(self) -> dict[str, str]:
-        found = {}
-        for name in sorted(self.libraries):
-            try:
-                found[name] = metadata.version(name)
-            except metadata.PackageNotFoundError:
-                found[name] = str(getattr(sys.modules.get(name), "__version__", "unknown"))
-        return found
+        return {
+            name: installed_version(name) or str(getattr(sys.modules.get(name), "__version__", "unknown"))
+            for name in sorted(self.libraries)
+        }
 
     def inspect(self, stage: Stage, *, first: bool, last: bool) -> StagePlan:
         if stage.source == "saved":
@@ -106,14 +102,16 @@ class _Inspector:
 
     def _network(self, stage: Stage, build: Any, built: Any, first: bool, last: bool) -> StagePlan:
         load_keras(self.study.settings.backend)
-        from pipeline.stages import pitfalls
         from pipeline.stages.networks import flat, network_input
+        from pipeline.training import pitfalls
         from pipeline.training.building import examine
         from pipeline.training.saving import first_build
 
         self.libraries |= {"keras", self.study.settings.backend}
         x = network_input(self.x)
         facts = examine(build, x.shape[1:], self.task, self.study.n_outputs, not last)
+        if stage.is_builtin("autoencoder"):  # with as many features as targets, its shape would not tell
+            facts = replace(facts, goal="reconstruction")
         fingerprint, untrained = first_build(build, x.shape[1:], facts.goal, not last)
         if facts.goal == "regression":
             pitfalls.check_output_order(untrained.model, self.study.dataset.schema.targets)
@@ -136,8 +134,8 @@ class _Inspector:
             )
 
     def _frozen(self, stage: Stage, last: bool) -> StagePlan:
-        from pipeline.stages import pitfalls
         from pipeline.stages.networks import flat, network_input
+        from pipeline.training import pitfalls
         from pipeline.training.saving import frozen
 
         self.libraries |= {"keras", self.study.settings.backend}

@@ -37,7 +37,7 @@ def arrays_under(kept: Kept, prefix: str) -> dict[str, np.ndarray]:
 
 
 class Restorer:
-    """Loads each architecture once, however many groups share it. Without a `backend`, the caller has imported Keras."""
+    """Loads each architecture once, however many groups share it. No `backend` means that Keras is already loaded."""
 
     def __init__(self, backend: str | None, trust_code: bool) -> None:
         self._backend, self._trust_code = backend, trust_code

@@ -99,7 +99,8 @@ def _run_estimators(batch: Batch, works: list[Work], study: Study, plan: Plan, i
 @contextmanager
 def _guarded(batch: Batch, works: list[Work], stage: str, study: Study, on_gpu: bool) -> Iterator[None]:
     """Hold the block to --fit-timeout, pass on its warnings, and let its error fail only these fits."""
-    with warnings.catch_warnings(record=True) as caught, deadline(study.settings.fit_timeout):
+    timeout = study.settings.fit_timeout
+    with warnings.catch_warnings(record=True) as caught, deadline(timeout and timeout * len(works)):
         warnings.simplefilter("always", UserWarning)
         try:
             yield

@@ -12,7 +12,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from pipeline.errors import InputError, RunError
-from pipeline.runtime import Device, current_role
+from pipeline.runtime import Device, current_role, installed_version
 
 CACHE_VARIABLE = "MANYFIT_CACHE"
 _REMEDIES = {"tensorflow": "pip install tensorflow", "jax": "pip install 'manyfit[jax]'"}
@@ -87,8 +87,9 @@ def release_programs() -> None:
 
 
 def _cache_folder(backend: str) -> Path | None:
-    """One folder for each host, because the entries are machine code and home folders are often shared."""
-    folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("manyfit")) / f"{backend}-{platform.node()}"
+    """One folder for each version and host, because the entries are machine code and home folders are often shared."""
+    name = f"{backend}-{installed_version(backend)}-{platform.node()}"
+    folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("manyfit")) / name
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError:
@@ -99,12 +100,7 @@ def _cache_folder(backend: str) -> Path | None:
 def _start_tensorflow() -> None:
     flags = os.environ.get("TF_XLA_FLAGS", "")
     if "tf_xla_persistent_cache_directory" not in flags and (cache := _cache_folder("tensorflow")):
-        from importlib.metadata import version
-
-        os.environ["TF_XLA_FLAGS"] = (
-            f'{flags} --tf_xla_persistent_cache_directory="{cache.as_posix()}"'
-            f" --tf_xla_persistent_cache_prefix={version('tensorflow')}"
-        )
+        os.environ["TF_XLA_FLAGS"] = f'{flags} --tf_xla_persistent_cache_directory="{cache.as_posix()}"'
     started = "tensorflow" in sys.modules
     import tensorflow as tf
 

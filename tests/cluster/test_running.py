@@ -1,6 +1,7 @@
 import ctypes
 import operator
 import os
+import subprocess
 import sys
 import time
 import urllib.request
@@ -16,7 +17,7 @@ from pipeline.cluster import pool
 from pipeline.cluster.work import Job, Lost, Step
 from pipeline.cluster.worker import deadline, whereabouts
 from pipeline.errors import InputError, RunError
-from tests.cluster.support import cpu, eventually, run_all
+from tests.cluster.support import cpu, eventually, python, run_all
 
 
 def fail(error):
@@ -177,3 +178,18 @@ def test_the_caller_gets_no_default_client(workers):
     assert workers.client.status == "running"
     with pytest.raises(ValueError, match="No clients found"):
         default_client()
+
+
+def test_collecting_a_parcel_that_was_sent_does_not_crash_python():
+    script = """
+import gc, pickle, numpy
+from pipeline.cluster.shipping import Parcel
+for _ in range(20):
+    cycle = [Parcel.of(numpy.arange(1000.0)), sent := []]
+    pickle.dumps(cycle[0], 5, buffer_callback=sent.append)
+    cycle += [[memoryview(buffer) for buffer in sent], cycle]
+    del cycle, sent
+    gc.collect()
+"""
+    with python("-c", script, stderr=subprocess.PIPE) as process:
+        assert (process.communicate()[1], process.returncode) == ("", 0)

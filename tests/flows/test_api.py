@@ -204,3 +204,8 @@ def test_a_script_without_a_main_guard_runs_once_on_one_warm_cluster(tmp_path):
         "print(pids[0] == pids[1] != [os.getpid()])"
     )
     assert command("script.py", cwd=tmp_path).stdout.split() == ["started", "True"]
+
+
+def test_map_warns_when_it_falls_back_to_the_cpu(cluster):
+    with pytest.warns(UserWarning, match="on the CPU"):
+        assert pipeline.map(abs, [-2], client=cluster) == [2]

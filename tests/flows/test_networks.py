@@ -84,3 +84,12 @@ def test_mixed_precision_stays_with_the_model_that_asked_for_it(cli, tmp_path):
         found = predictions_of(tmp_path / "run", name)
         error = np.abs(found.predicted - found.row % 10 / 3).max()
         assert error < 1e-6 if name == "full" else 1e-4 < error < 0.02
+
+
+def test_the_autoencoder_ignores_the_target_even_with_as_many_features_as_targets(cli, table):
+    curves = []
+    for y in (table.y, table.c):
+        table[["a"]].assign(y=y).to_csv("table.csv", index=False)
+        run = cli("cv", "table.csv", "--target", "y", "--model", "autoencoder+ridge", "--splits", 1, "--epochs", 3)
+        curves.append(pd.read_parquet(f"{run.summary['run']}/curves.parquet").loss[0].tolist())
+    assert curves[0] == curves[1]
