@@ -1,7 +1,10 @@
-"""What a worker process knows about itself: its role, its libraries, and how running out of GPU memory looks."""
+"""What a process knows about itself: its role, its libraries, and how running out of GPU memory looks."""
 
+import gc
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Literal
@@ -38,6 +41,18 @@ class Role:
 
 def current_role() -> Role:
     return Role(**json.loads(os.environ.get(ROLE_VARIABLE, "{}")))
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Pause the garbage collector. Imports make no garbage, and looking for some slows them by a fifth."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def installed_version(library: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pipeline.data.columns import build_dataset, dataset_from_arrays, target_frame
+from pipeline.data.columns import build_dataset, dataset_from_arrays, given_groups, target_frame
 from pipeline.data.dataset import Dataset
 from pipeline.data.reading import read_table
 from pipeline.data.wording import Warn
@@ -105,8 +105,7 @@ def _from_frame(
     if encoded or any(getattr(settings, name) for name in _COLUMN_SETTINGS):
         dataset = build_dataset(frame, settings, warn, shuffled=shuffled)
         if groups is not None:
-            codes = _from_arrays(None, np.linspace(0.1, 0.9, len(frame)), groups, Fitting(), lambda _: None).groups
-            dataset = replace(dataset, groups=take(codes, dataset.rows))
+            dataset = replace(dataset, groups=given_groups(groups, len(frame), dataset.rows, warn))
         apart = ("target", "by", "group", "time", "left out: --drop", "left out: not a --feature")
         return dataset, frame.iloc[:, [role not in apart for role in dataset.roles.values()]]
     if missing := [name for name in settings.target if name not in by_text]:

@@ -117,7 +117,7 @@ class Fleet:
         try:
             from pipeline.cluster.cuda_cluster import IsolatedCudaCluster
         except Exception as error:  # a broken CUDA installation fails in many ways
-            self.no_gpu_reason = f"dask-cuda cannot be imported ({error}). Install it with `pip install 'manyfit[gpu]'`"
+            self.no_gpu_reason = f"dask-cuda cannot be imported ({error}). In a clone, run `pip install '.[gpu]'`"
             return None
         return IsolatedCudaCluster(usable, workers, options)
 

@@ -20,6 +20,8 @@ from typing import IO, TYPE_CHECKING, NoReturn
 
 import psutil
 
+from pipeline.runtime import importing
+
 if TYPE_CHECKING:
     from pipeline.cluster.fleet import Fleet
 
@@ -50,11 +52,10 @@ def _start_fleet(folder: Path, request_json: str) -> "Fleet":
     if not gpus or not all(gpu.total_memory for gpu in gpus):
         # Dask's own GPU monitor, which starts on import, would stop the cluster over a driver or card that is broken.
         os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
-    gc.disable()  # imports make no garbage, and looking for some slows them by a fifth
-    from pipeline.cluster.fleet import Fleet
+    with importing():
+        from pipeline.cluster.fleet import Fleet
 
-    gc.freeze()
-    gc.enable()
+        gc.freeze()
     return Fleet(request, folder, gpus, no_gpu_reason)
 
 

@@ -63,6 +63,6 @@ def _prove_estimating() -> None:
     try:
         prove_gpu()
     except ImportError as error:
-        raise RuntimeError(f"cuML cannot be imported ({error}). Install it with `pip install 'manyfit[gpu]'`") from None
+        raise RuntimeError(f"cuML cannot be imported ({error}). In a clone, run `pip install '.[gpu]'`") from None
     except Exception as error:
         raise RuntimeError(f"cuML cannot use the GPU ({error}). Check the driver with `nvidia-smi`") from None

@@ -11,6 +11,7 @@ from typing import Any
 from distributed import Worker, WorkerPlugin
 
 from pipeline.cluster.work import Library
+from pipeline.runtime import importing
 
 _PR_SET_PDEATHSIG = 1
 
@@ -37,10 +38,9 @@ def _preload(library: Library, backend: Any) -> None:
 
             load_keras(backend)
         else:
-            gc.disable()  # imports make no garbage, and looking for some slows them by a fifth
-            import sklearn.linear_model  # noqa: F401
+            with importing():
+                import sklearn.linear_model  # noqa: F401
+
+                gc.freeze()
     except Exception:
         logging.getLogger(__name__).exception("Could not preload %s; the task that needs it will say why", library)
-    finally:
-        gc.freeze()
-        gc.enable()

@@ -17,7 +17,7 @@ from pipeline.cluster.shipping import Parcel
 from pipeline.cluster.usage import GpuUsage
 from pipeline.cluster.work import Job, Lost, Notify, Shared, Step, WorkerInfo
 from pipeline.errors import InputError, RunError
-from pipeline.runtime import Device, Tag
+from pipeline.runtime import Device, Tag, importing
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -147,7 +147,8 @@ class Workers:
 
     @functools.cached_property
     def _connection(self) -> "Connection":
-        from pipeline.cluster.connection import Connection, connect, connect_locally
+        with importing():
+            from pipeline.cluster.connection import Connection, connect, connect_locally
 
         client = self._given_client
         if client is None:

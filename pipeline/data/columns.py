@@ -106,9 +106,8 @@ def dataset_from_arrays(
     """Every column of `x` is a number and none is left out. Without `x` the dataset has no features."""
     table = Table(target_frame(y))
     names, count = list(table.names.places), len(table.rows)
-    for what, given in (("X", x), ("groups", groups)):
-        if given is not None and len(given) != count:
-            raise InputError(f"{what} has {counted(len(given), 'row')} but y has {count:,}. They must match.")
+    if x is not None:
+        _require_length("X", x, count)
     columns = [table.cells(name) for name in names]
     task = task or ("classification" if _is_categorical(table.original(names[0])) else None)
     target = read_target(columns, task, Interpreter(columns, None), warn)
@@ -120,20 +119,29 @@ def dataset_from_arrays(
     gaps = np.isnan(numbers).sum(axis=0)
     features = tuple(Column(f"x{i}", "number", bool(count)) for i, count in enumerate(gaps))
     code = positive_class(target.classes, target.y[rows], None if positive is None else str(positive))
-    if groups is not None:
-        groups = group_codes(Table(pd.DataFrame({"groups": np.ravel(groups)})).cells("groups").take(rows), warn)
     return Dataset(
         Schema(features, tuple(names), target.task, target.classes, code),
         Features(numbers, np.empty((len(rows), 0), np.int32)),
         target.y[rows],
         rows,
-        groups=groups,
+        groups=None if groups is None else given_groups(groups, count, rows, warn),
         times=None,
         members={None: np.arange(len(rows))},
         roles={column.name: "number" for column in features} | dict.fromkeys(names, "target"),
         labels=_original_labels(table.original(names[0]), target),
         input_rows=count,
     )
+
+
+def given_groups(groups: Any, count: int, rows: np.ndarray, warn: Warn) -> np.ndarray:
+    """Codes for the kept `rows`, from a caller's value for each of `count` rows."""
+    _require_length("groups", groups, count)
+    return group_codes(Table(pd.DataFrame({"groups": np.ravel(groups)})).cells("groups").take(rows), warn)
+
+
+def _require_length(what: str, given: Any, count: int) -> None:
+    if len(given) != count:
+        raise InputError(f"{what} has {counted(len(given), 'row')} but y has {count:,}. They must match.")
 
 
 def _find_named(table: Table, settings: Fitting) -> _Named:

@@ -13,8 +13,8 @@ from pipeline.flows.session import Session
 from pipeline.stages.records import Fit, Observation, Outcome, Plan, Report, Study
 from pipeline.stages.tasks import prepare, run_stage
 
-_BATCH_SECONDS = 1.0  # long beside a round trip, short enough for checkpoints and the progress bar
-_SHORTEST_SECONDS = 0.15
+_BATCH_SECONDS = 3.0  # long beside a round trip, short enough for checkpoints and the progress bar
+_SHORTEST_SECONDS = 0.25
 _MOST_FITS = 256
 _MOST_CELLS = 50_000_000  # of one batch's inputs
 _MOST_STACKED_CELLS = 400_000_000
@@ -94,7 +94,7 @@ class Fitter:
         if order.seconds_per_fit is None:
             return 1
         # Batches shrink towards the end, so that the workers finish together.
-        seconds = min(_BATCH_SECONDS, max(_SHORTEST_SECONDS, order.left * order.seconds_per_fit / (3 * workers)))
+        seconds = min(_BATCH_SECONDS, max(_SHORTEST_SECONDS, order.left * order.seconds_per_fit / (2 * workers)))
         return max(1, min(round(seconds / order.seconds_per_fit), _MOST_FITS, _MOST_CELLS // self._cells))
 
     def _done(self, order: Order, fits: list[Fit], report: Report) -> Finished:

@@ -12,6 +12,7 @@ from typing import Any
 from pipeline.errors import InputError
 from pipeline.flows.session import Observer, Session
 from pipeline.models.chain import Chain, configure, parse_chain
+from pipeline.runtime import importing
 from pipeline.spec.settings import Cv, Export, Fitting, Placement, Predict, Retrain, Train
 from pipeline.store.model_store import Store
 
@@ -34,7 +35,8 @@ def cv(settings: Cv, folder: Path, observer: Observer) -> Summary:
     chains = chains_of(settings, folder)
     with Session(settings, observer) as session:
         session.start_for(chains, most_workers(settings, chains))
-        from pipeline.flows.cv import flow
+        with importing():
+            from pipeline.flows.cv import flow
 
         return flow.run(settings, chains, session)
 
@@ -50,7 +52,8 @@ def train(settings: Train, folder: Path, observer: Observer) -> Summary:
     [chain] = chains_of(settings, folder)
     with Store.writing(settings.store) as store, Session(settings, observer) as session:
         session.start_for([chain], None if settings.by else 2)
-        from pipeline.flows.train import flow
+        with importing():
+            from pipeline.flows.train import flow
 
         return flow.run(settings, chain, store, session)
 
@@ -59,7 +62,8 @@ def retrain(settings: Retrain, folder: Path, observer: Observer) -> Summary:
     """Workers start only if there turns out to be something to train."""
     [chain] = chains_of(settings, folder)
     with Store.writing(settings.store) as store, Session(settings, observer) as session:
-        from pipeline.flows.retrain import flow
+        with importing():
+            from pipeline.flows.retrain import flow
 
         return flow.run(settings, chain, store, session)
 
@@ -72,7 +76,8 @@ def predict(settings: Predict, folder: Path, observer: Observer) -> Summary:
         settings = settings.model_copy(update={"backend": backend_for(manifest)})
     with Session(settings, observer) as session:
         session.start(["keras" if "keras" in manifest.get("libraries", ()) else "sklearn"])
-        from pipeline.flows.predict import flow
+        with importing():
+            from pipeline.flows.predict import flow
         from pipeline.store.model_version import Version
 
         return flow.run(settings, Version.read(store, number), session)

@@ -12,10 +12,10 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from pipeline.errors import InputError, RunError
-from pipeline.runtime import Device, current_role, installed_version
+from pipeline.runtime import Device, current_role, importing, installed_version
 
 CACHE_VARIABLE = "MANYFIT_CACHE"
-_REMEDIES = {"tensorflow": "pip install tensorflow", "jax": "pip install 'manyfit[jax]'"}
+_REMEDIES = {"tensorflow": "pip install tensorflow", "jax": "pip install jax"}
 
 _loaded: set[str] = set()
 
@@ -35,16 +35,11 @@ def load_keras(backend: str) -> None:
         raise InputError(f"The {backend} backend is not installed. Run `{_REMEDIES[backend]}`, or change --backend.")
     os.environ["KERAS_BACKEND"] = backend
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # The import makes a million objects that live for ever; the collector would scan them again and again.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with importing():
         _start_tensorflow() if backend == "tensorflow" else _start_jax()
         import keras  # noqa: F401
-    finally:
-        gc.freeze()
-        if collecting:
-            gc.enable()
+
+        gc.freeze()  # a million objects that live for ever, which the collector would scan again and again
     _loaded.add(backend)
 
 

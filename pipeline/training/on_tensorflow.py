@@ -90,7 +90,7 @@ def ordered_batches(columns: tuple[Any, ...], batch_size: int) -> tuple[Any, Cal
     rows = len(columns[0])
     with tf.device("CPU"):
         order = tf.Variable(np.arange(rows), trainable=False)
-        tensors = _map(tf.convert_to_tensor, columns)
+        tensors = _map(tf.convert_to_tensor, keras.tree.lists_to_tuples(columns))  # tf.data would stack a list
 
     @tf.autograph.experimental.do_not_convert
     def batch(start: Tensor) -> Any:
