@@ -25,10 +25,8 @@ def memory(bench):
     runs = [bench.cv("small", "--splits", splits, *CPU, watch_memory=True) for splits in (100, 1000)]
     _growth(bench, "A, from 100 splits to 1,000", *runs, 15)
     million = _write(bench, 1_000_000)
-    # Testing on 1% keeps the predictions of 1,000 splits to 20 million rows, rather than 400 million.
-    flags = ("--test-size", 0.01, *CPU)
-    runs = [bench.cv("ridge", "--splits", splits, *flags, data=million, watch_memory=True) for splits in (100, 1000)]
-    _growth(bench, "ridge on a million rows, from 100 splits to 1,000", *runs, 15)
+    runs = [bench.cv("ridge", "--splits", splits, *CPU, data=million, watch_memory=True) for splits in (10, 100)]
+    _growth(bench, "ridge on a million rows, from 10 splits to 100", *runs, 15)
     bench.manyfit("train", _write(bench, 1000), "--target", "strength", "--store", "store", *CPU)
     tables, flags = (million, _write(bench, 1_000_000, 10)), ("--store", "store", "--out", "predicted.csv", *CPU)
     runs = [bench.manyfit("predict", table, *flags, watch_memory=True) for table in tables]

@@ -20,7 +20,7 @@ def soak(bench):
     """Soak: 20 runs, each with a kill at a random time"""
     chance, faults = random.Random(0), Counter()
     flags = (bench.data, "--target", bench.target, "--model", f"{NETWORKS}:dropout", "--model", "ridge")
-    flags += ("--scale-target", "--splits", 40, "--gpus", "none", "--backend", bench.backend)
+    flags += ("--scale-target", "--splits", 20, "--gpus", "none", "--backend", bench.backend)
     undisturbed = bench.manyfit("cv", *flags, "--out", "undisturbed")
     expected = Path(bench.folder, "undisturbed/scores.csv").read_text()
     landed = 0

@@ -3,17 +3,20 @@
 import gc
 import json
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from importlib import metadata
-from typing import Literal
+from typing import Any, Literal
 
 Tag = Literal["PREP", "TRAIN", "ESTIMATE"]
 Device = Literal["CPU", "GPU"]
 
 # The role lives in the environment, so that a restarted worker has it before any library loads.
 ROLE_VARIABLE = "MANYFIT_ROLE"
+_LONGEST_HOLD_SECONDS = 30  # well within the time after which a scheduler gives a silent worker up
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,32 @@ def importing() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+# On a worker: runs a function on Dask's event loop. Set for each step.
+on_event_loop: ContextVar[Callable[[Callable[[], None]], Any] | None] = ContextVar("on_event_loop", default=None)
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Hold the worker's event loop still, from seeding `random` until a model has drawn its seeds.
+
+    Dask draws from the same generator on that thread, to size messages and to time retries. One such draw in the
+    middle of a build would give the fit other starting weights.
+    """
+    held, released = threading.Event(), threading.Event()
+
+    def hold() -> None:
+        held.set()
+        released.wait(_LONGEST_HOLD_SECONDS)
+
+    try:
+        if schedule := on_event_loop.get():
+            schedule(hold)
+            held.wait(_LONGEST_HOLD_SECONDS)
+        yield
+    finally:
+        released.set()
 
 
 def installed_version(library: str) -> str | None:

@@ -17,7 +17,7 @@ from typing import IO, Any
 from pipeline.cluster.shipping import Parcel
 from pipeline.cluster.work import WorkerInfo
 from pipeline.errors import InputError
-from pipeline.runtime import current_role
+from pipeline.runtime import current_role, on_event_loop
 
 # Seeds and Keras's state belong to the process, so even a worker with many threads runs one step at a time.
 _one_at_a_time = threading.Lock()
@@ -75,7 +75,11 @@ def deadline(seconds: float | None) -> Iterator[None]:
 
 def execute(call: Parcel, places: tuple[int, ...], *inputs: Parcel) -> Parcel:
     """Run one step. `inputs`, the previous result and shared values, go to these `places` among its arguments."""
-    with _one_at_a_time, _recording_crashes():
+    from distributed import get_worker
+
+    worker = get_worker()
+    with _one_at_a_time, _recording_crashes(worker):
+        on_event_loop.set(worker.loop.add_callback)
         try:
             function, args = call.value
             for place, parcel in zip(places, inputs, strict=True):
@@ -141,11 +145,8 @@ def _crash_log_path(dask_worker: Any) -> Path:
 
 
 @contextmanager
-def _recording_crashes() -> Iterator[None]:
+def _recording_crashes(worker: Any) -> Iterator[None]:
     """Keep a file open for the process's last words. It stays behind only if the process dies."""
-    from distributed import get_worker
-
-    worker = get_worker()
     _running.worker = _name(worker)
     if not worker.nanny:
         yield

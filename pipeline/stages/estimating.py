@@ -11,7 +11,7 @@ from pipeline.models.chain import Stage
 from pipeline.models.estimators import cpu_equivalent, make_estimator
 from pipeline.results import Prediction
 from pipeline.stages.keeping import keep_estimator
-from pipeline.stages.making import maker, seeded
+from pipeline.stages.making import made_under, maker, seeded
 from pipeline.stages.records import Plan, Study
 from pipeline.stages.targets import TargetScale, balanced_weights, regression_prediction
 from pipeline.stages.work import Work
@@ -24,7 +24,8 @@ def fit_estimator(work: Work, study: Study, plan: Plan, index: int) -> bool:
     x_train, x_test = work.inputs(study)
     y, scale = work.targets(study, chain, stage)
     with seeded(work.fit.seed):
-        estimator = maker(stage, x_train.shape[1:], schema.task, study.n_outputs, seed=work.fit.seed, gpu=gpu)()
+        make = maker(stage, x_train.shape[1:], schema.task, study.n_outputs, seed=work.fit.seed, gpu=gpu)
+        estimator = make() if stage.source == "builtin" else made_under(work.fit.seed, make)
         if rapids.is_cuml(estimator) and not gpu:
             estimator = cpu_equivalent(estimator)
         if not scale and stage.source == "builtin" and not chain.is_baseline and y.min() == y.max():

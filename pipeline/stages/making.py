@@ -15,6 +15,7 @@ from pipeline.errors import InputError, nearest
 from pipeline.models import usercode
 from pipeline.models.chain import NETWORKS, Stage
 from pipeline.models.estimators import make_estimator
+from pipeline.runtime import undisturbed
 from pipeline.spec.settings import Task
 
 _unpickled = lru_cache(maxsize=16)(pickle.loads)
@@ -33,6 +34,13 @@ def seeded(seed: int) -> Iterator[None]:
     finally:
         random.setstate(before[0])
         np.random.set_state(before[1])
+
+
+def made_under(seed: int, make: Callable[[], Any]) -> Any:
+    """An estimator, whose function may choose its parameters at random. Use inside `seeded`."""
+    with undisturbed():
+        random.seed(seed)
+        return make()
 
 
 def maker(

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.runtime import undisturbed
 from pipeline.training.backend import native
 from pipeline.training.contract import Goal, Network, NetworkFacts
 from pipeline.training.layers import layers_of
@@ -32,12 +33,12 @@ def build_model(network: Network, seed: int, *, quick: bool = False) -> Built:
     Keras's initialisers and random layers take their seeds from `random`. So for most builders `quick`, which seeds
     only that and NumPy, gives the same model in a fraction of the time.
     """
-    if quick:
-        random.seed(seed)
-        np.random.seed(seed)
-    else:
-        seed_everything(seed)
-    with native.creating_variables():
+    with undisturbed(), native.creating_variables():
+        if quick:
+            random.seed(seed)
+            np.random.seed(seed)
+        else:
+            seed_everything(seed)
         built = _unpack(network.build())
         _create_weights(built.model, network.input_shape)
     return built

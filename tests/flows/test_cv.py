@@ -250,3 +250,26 @@ def test_one_worker_gives_the_scores_of_two_and_the_driver_imports_no_backend(cl
     shared = cli("cv", *flags).summary
     for model in ("net", "forest"):
         assert scores_of(alone.summary["run"], model).mse.tolist() == scores_of(shared["run"], model).mse.tolist()
+
+
+def test_what_dask_draws_from_random_meanwhile_changes_no_fit(cli, cluster, table):
+    def start_drawing(dask_worker):
+        import random
+
+        from tornado.ioloop import PeriodicCallback
+
+        dask_worker.periodic_callbacks["draw"] = callback = PeriodicCallback(random.random, 1)
+        callback.start()
+
+    Path("drawn.py").write_text(
+        "import random, time\nfrom sklearn.linear_model import Ridge\n"
+        "def m():\n    time.sleep(0.02)\n    return Ridge(random.uniform(1, 99))"
+    )
+    flags = (*CV, *TINY, "--model", "m=drawn.py:m", "--splits", 6)
+    quiet = cli(*flags).summary["run"]
+    cluster.client.run(start_drawing)
+    try:
+        noisy = cli(*flags).summary["run"]
+    finally:
+        cluster.client.run(lambda dask_worker: dask_worker.periodic_callbacks.pop("draw").stop())
+    assert Path(noisy, "scores.csv").read_text() == Path(quiet, "scores.csv").read_text()
