@@ -40,7 +40,8 @@ def build_metrics(model: keras.Model, sample: Columns) -> None:
     """Create the variables of the model's loss and metrics, without running anything."""
 
     def measure(x: Tensor, y: Tensor, weights: Tensor) -> None:
-        with keras.StatelessScope(collect_losses=True):
+        # A weight's regulariser reads it from the scope alone.
+        with keras.StatelessScope([(weight, weight.value) for weight in model.weights], collect_losses=True):
             predicted = model(x)
             if model.loss is not None:
                 keras.Model.compute_loss(model, x, y, predicted, weights)

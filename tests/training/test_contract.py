@@ -19,6 +19,8 @@ QUICK = {
     "class_weights": ("compiled",),
     "callbacks": ("compiled",),
     "ema": ("compiled",),
+    "weight_penalty": ("compiled",),
+    "two_heads": ("keras",),
 }
 PAIRS = [
     pytest.param(name, engine, marks=() if engine in QUICK.get(name, ()) else pytest.mark.slow)
