@@ -18,16 +18,20 @@ from pipeline.errors import InputError, RunError
 T = TypeVar("T")
 
 CONNECT_SECONDS = 5
+BUSY_SCHEDULER_SECONDS = 30
 HEALTH_CHECK_SECONDS = 0.25
 
 
 def connect(address: str) -> Client:
     """A client for someone else's scheduler, with TLS as Dask's configuration has it."""
     try:
-        return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        # A wrong address is a plain OSError, and soon. These two come from a scheduler that is there, but busy.
+        with suppress(TimeoutError, AssertionError):
+            return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        return Client(address, timeout=BUSY_SCHEDULER_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise InputError(
-            f"Cannot reach a Dask scheduler at {address}: {str(error).rstrip('.')}. "
+            f"Cannot reach a Dask scheduler at {address}: {str(error).rstrip('.') or 'it does not answer'}. "
             "Check --scheduler, and for tls:// the certificates in Dask's configuration."
         ) from None
 

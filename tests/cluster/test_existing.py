@@ -11,7 +11,7 @@ import dask
 import pytest
 from distributed import Client
 
-from pipeline.cluster import pool
+from pipeline.cluster import connection, pool
 from pipeline.cluster.launch import open_workers
 from pipeline.cluster.mapping import map_items
 from pipeline.cluster.standing import standing_cluster
@@ -182,3 +182,23 @@ def test_machines_join_a_scheduler_over_tls_and_notice_its_end(tmp_path, monkeyp
         machines[0].wait()
         with pytest.raises(RunError, match="scheduler"):
             run_all(workers, cpu(abs, 1))
+
+
+def test_a_scheduler_that_is_slow_to_greet_is_waited_for(bare, monkeypatch):
+    def greet_slowly(dask_scheduler):
+        import asyncio
+
+        identity = dask_scheduler.handlers["identity"]
+
+        async def slowly(**arguments):
+            await asyncio.sleep(2)
+            dask_scheduler.handlers["identity"] = identity
+            return identity(**arguments)
+
+        dask_scheduler.handlers["identity"] = slowly
+
+    with Client(bare.scheduler, set_as_default=False) as client:
+        client.run_on_scheduler(greet_slowly)
+    monkeypatch.setattr(connection, "CONNECT_SECONDS", 1)
+    with connection.connect(bare.scheduler) as client:
+        assert client.status == "running"
