@@ -1,6 +1,7 @@
 """Measure manyfit beside its peers, and print each ratio with its target. Run nothing else meanwhile."""
 
 import argparse
+import compileall
 import platform
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks import gpu, scale, soak, speed
-from benchmarks.harness import Bench, generated_table
+from benchmarks.harness import ROOT, Bench, generated_table
 
 ON_THE_CPU = {
     "A": speed.workload_a,
@@ -40,6 +41,7 @@ def main():
         parser.error(f"there is no part {unknown[0]!r}")
     if missing := [path for path in (given.data, given.splits_file) if path and not path.is_file()]:
         parser.error(f"there is no file {missing[0]}")
+    compileall.compile_dir(ROOT / "pipeline", quiet=1)  # as pip does when it installs a package
     with tempfile.TemporaryDirectory() as folder:
         data = given.data.resolve() if given.data else Path(folder, "generated.csv")
         if not given.data:
