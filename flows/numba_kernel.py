@@ -9,6 +9,7 @@ import math
 import os
 
 import numpy as np
+from numba import cuda
 
 import pipeline
 
@@ -17,7 +18,6 @@ POINTS, THREADS = 1024, 128
 
 def compile_kernel():
     """Runs once in each worker. What it returns is handed to every call there."""
-    from numba import cuda
 
     @cuda.jit("void(float32[:], float32, float32[:])")
     def wave(x, frequency, out):
@@ -29,8 +29,6 @@ def compile_kernel():
 
 
 def mean_power(frequency, compiled):
-    from numba import cuda
-
     wave, x = compiled
     out = cuda.device_array(POINTS, np.float32)
     wave[POINTS // THREADS, THREADS](x, np.float32(frequency), out)

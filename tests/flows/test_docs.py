@@ -27,7 +27,7 @@ def examples(tmp_path):
     shutil.copytree(ROOT / "flows", tmp_path / "flows", ignore=shutil.ignore_patterns("store"))
 
 
-@pytest.mark.parametrize("page", filter(commands_on_examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands_on_examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_commands_run(cli, page):
     for arguments in commands_on_examples(page):
         assert cli(*arguments, as_json=False).out.strip()
