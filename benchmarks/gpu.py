@@ -26,7 +26,7 @@ def _watching(gpu):
 
 
 def gpu(bench):
-    """On one GPU: workload B's fits per second, once warm"""
+    """On one GPU: workload B's fits per second of training, which for a wide stack includes compiling it"""
     card = next((each for each in devices.discover_gpus() if each.usable), None)
     print(f"  {card.name}" if card else "  No GPU: this is a short rehearsal on the CPU, and its figures mean nothing.")
     if subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/cluster", "tests/flows"], cwd=ROOT):
