@@ -1,4 +1,4 @@
-"""Sizes past which input is refused at once. docs/limits.md gives the reasons."""
+"""Sizes past which input is refused at once. docs/flow-files.md gives the reasons."""
 
 MAX_ENCODED_COLUMNS = 20_000
 MAX_CATEGORIES = 100  # one-hot columns for one feature; rarer values share the all-zeros code
@@ -7,3 +7,5 @@ MAX_FITS = 1_000_000
 MAX_SPLITS = 100_000
 MAX_MODELS = 1_000
 MAX_EPOCHS = 1_000_000
+MAX_CELL_CHARACTERS = 2**26
+MAX_COUNT = 2**31 - 1  # of any other whole-number setting, but the seed

@@ -12,6 +12,12 @@ class Prediction:
 
     values: np.ndarray  # regression: (rows, targets) floats; classification: (rows,) class codes
     probabilities: np.ndarray | None = None  # (rows, classes), in the order of the schema's classes
+    decisions: np.ndarray | None = None  # (rows, classes): confidence on any scale, where it ranks better than those
+
+    @property
+    def confidence(self) -> np.ndarray | None:
+        """What ranks the rows for each class."""
+        return self.probabilities if self.decisions is None else self.decisions
 
 
 @dataclass

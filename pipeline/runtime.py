@@ -5,12 +5,13 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
-from importlib import metadata
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+T = TypeVar("T")
 Tag = Literal["PREP", "TRAIN", "ESTIMATE"]
 Device = Literal["CPU", "GPU"]
 
@@ -84,10 +85,10 @@ def undisturbed() -> Iterator[None]:
         released.set()
 
 
-def installed_version(library: str) -> str | None:
-    """Found without importing the library, under any of the names that its builds go by."""
-    builds = (library + suffix for suffix in ("", "-cpu", "-cu12", "-cu13"))
-    return next((each.version for build in builds for each in metadata.distributions(name=build)), None)
+def in_new_thread(function: Callable[[], T]) -> T:
+    """Call `function` without the state that Keras and scikit-learn keep for each thread, and leave none behind."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
 
 
 _OUT_OF_MEMORY_TYPES = {"ResourceExhaustedError", "OutOfMemoryError"}

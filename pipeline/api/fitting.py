@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from pipeline.api.calling import as_a_guest, session_for, with_cluster_defaults
 from pipeline.api.inputs import make_study, with_inputs
 from pipeline.api.models import chains_from, name_of, task_of
 from pipeline.api.result import CrossValidation
+from pipeline.data.frames import as_pandas
 from pipeline.data.splits import Kind, Splits, given_splits, plan_splits
 from pipeline.errors import InputError, RunError
 from pipeline.flows import jobs
@@ -62,6 +64,7 @@ def cross_validate(
     """
     settings, client = with_cluster_defaults(settings, client)
     custom = _custom_metrics(metric)
+    X, y, groups = map(as_pandas, (X, y, groups))
     with as_a_guest():
         implied = {"task": task_of(model), "metric": None if custom else metric}
         given = validate(Cv, implied | with_inputs(settings, X, y, groups))
@@ -91,6 +94,7 @@ def train(
     The arguments are those of `cross_validate`. Returns the summary that the `train` command prints.
     """
     settings, client = with_cluster_defaults(settings, client)
+    X, y = map(as_pandas, (X, y))
     with as_a_guest():
         given = validate(Train, {"task": task_of(model), "store": store} | with_inputs(settings, X, y))
         chains = configure(chains_from(model, for_store=True), given.set, {})
@@ -118,7 +122,8 @@ def _custom_metrics(metric: Any) -> dict[str, Metric]:
 
 def _splits(cv: Any, study: Study, rows: Any, groups: Any) -> Splits:
     """Ask the splitter as scikit-learn would, about the rows that have a target."""
-    from sklearn.model_selection import GroupKFold, check_cv
+    from sklearn import model_selection
+    from sklearn.model_selection import GroupKFold, PredefinedSplit, check_cv
 
     dataset = study.dataset
     y = dataset.y[:, 0] if dataset.y.ndim == 2 and dataset.y.shape[1] == 1 else dataset.y
@@ -129,14 +134,16 @@ def _splits(cv: Any, study: Study, rows: Any, groups: Any) -> Splits:
         # scikit-learn would ignore the groups here, and flatter the score.
         splitter = GroupKFold(cv) if grouped and not hasattr(cv, "split") else cv
         splitter = check_cv(splitter, y, classifier=bool(dataset.schema.classes))
-        kind = _KINDS.get(type(splitter).__name__, "grouped" if grouped else "custom")
-        if grouped and kind != "grouped":
-            raise InputError(f"{type(splitter).__name__} ignores groups. Use a splitter such as GroupKFold.")
-        if len(dataset) < rows.shape[0] and type(splitter).__name__ == "PredefinedSplit":
+        # Only scikit-learn's own classes are known to split as their names say. All are checked for leaked groups.
+        kinds = {getattr(model_selection, name): kind for name, kind in _KINDS.items()}
+        kind: Kind = "grouped" if grouped else kinds.get(type(splitter), "custom")
+        if len(dataset) < rows.shape[0] and isinstance(splitter, PredefinedSplit):
             return given_splits(dataset, splitter.split())
         labels = dataset.groups if groups is None else np.asarray(groups)[dataset.rows]
-        pairs = splitter.split(take(rows, dataset.rows), y, labels)
-        return given_splits(dataset, ((dataset.rows[train], dataset.rows[test]) for train, test in pairs), kind)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The groups parameter is ignored")  # the check says if that matters
+            pairs = splitter.split(take(rows, dataset.rows), y, labels)
+            return given_splits(dataset, ((dataset.rows[train], dataset.rows[test]) for train, test in pairs), kind)
     except InputError:
         raise
     except (ValueError, TypeError) as error:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from pipeline.data.columns import build_dataset, dataset_from_arrays, given_groups, target_frame
 from pipeline.data.dataset import Dataset
+from pipeline.data.frames import without_missing_codes
 from pipeline.data.reading import read_table
 from pipeline.data.wording import Warn
 from pipeline.errors import InputError, nearest
@@ -18,7 +19,7 @@ from pipeline.spec.settings import Fitting, flag
 from pipeline.stages.records import Study
 from pipeline.stages.work import take
 
-_COLUMN_SETTINGS = ("feature", "drop", "categorical", "by", "group", "time")
+_COLUMN_SETTINGS = ("feature", "drop", "categorical", "raw", "by", "group", "time")
 
 
 def with_inputs(settings: dict[str, Any], x: Any, y: Any, groups: Any = None) -> dict[str, Any]:
@@ -50,7 +51,8 @@ def make_study(
         if not settings.target:
             rows, settings = _with_target(rows, y, settings)
     else:
-        rows = x.tocsr() if hasattr(x, "tocsr") else np.asarray(x)
+        rows = without_missing_codes(x, settings.missing)
+        rows = rows.tocsr() if hasattr(rows, "tocsr") else np.asarray(rows)
         if named := [name for name in ("target", *_COLUMN_SETTINGS) if getattr(settings, name)]:
             raise InputError(f"{flag(named[0])} names a column, and X is an array. Give X as a data frame.")
         if not rows.ndim:
@@ -59,6 +61,7 @@ def make_study(
     encoded = any(not (chain.raw or chain.is_baseline) for chain in chains)
     if isinstance(rows, pd.DataFrame):
         dataset, raw = _from_frame(rows, groups, settings, warn, encoded=encoded, shuffled=shuffled)
+        raw = without_missing_codes(raw, settings.missing) if any(chain.raw for chain in chains) else None
     else:
         dense = (rows.toarray() if hasattr(rows, "toarray") else rows) if encoded else None
         dataset, raw = _from_arrays(dense, y, groups, settings, warn), rows
@@ -94,7 +97,9 @@ def _with_target(frame: pd.DataFrame, y: Any, settings: Fitting) -> tuple[pd.Dat
 
 
 def _from_arrays(x: Any, y: Any, groups: Any, settings: Fitting, warn: Warn) -> Dataset:
-    return dataset_from_arrays(x, y, task=settings.task, positive=settings.positive, groups=groups, warn=warn)
+    return dataset_from_arrays(
+        x, y, task=settings.task, positive=settings.positive, groups=groups, warn=warn, missing=settings.missing
+    )
 
 
 def _from_frame(

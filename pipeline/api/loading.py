@@ -3,16 +3,18 @@
 import os
 import warnings
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from pipeline.api.calling import as_a_guest
+from pipeline.data.frames import as_pandas
 from pipeline.errors import InputError
 from pipeline.flows.jobs import backend_for
 from pipeline.flows.predict.output import kept_names
+from pipeline.spec.settings import Versions
+from pipeline.spec.sources import validate
 from pipeline.stages.serving import Server
 from pipeline.store.model_store import Store
 from pipeline.store.model_version import Version
@@ -31,6 +33,8 @@ class StoredModel:
         """What the `predict` command writes: the frame's own columns, `predicted`, `proba_<class>` and `version`."""
         if unknown not in ("error", "blank"):
             raise InputError(f"unknown must be 'error' or 'blank', not {unknown!r}.")
+        if (converted := as_pandas(frame)) is not frame:
+            frame = converted.to_numpy() if self._takes_positions(converted) else converted
         rows = frame if hasattr(frame, "shape") else np.asarray(frame)
         uses_keras = "keras" in self._manifest["libraries"]
         with as_a_guest(), borrowed_keras(self._backend) if uses_keras else nullcontext():
@@ -43,6 +47,11 @@ class StoredModel:
             warnings.warn(message, stacklevel=2)
         return added
 
+    def _takes_positions(self, frame: pd.DataFrame) -> bool:
+        """Whether the model was trained on an array, whose columns are x0, x1, ..., and the frame has other names."""
+        names = [column.name for column in self._server.schema.features]
+        return bool(names) and names == [f"x{place}" for place in range(len(names))] and "x0" not in frame
+
     def __repr__(self) -> str:
         return f"<manyfit model {self._manifest['model']!r}, version {self.version} of {self._manifest['created']}>"
 
@@ -53,6 +62,6 @@ def load(store: str | os.PathLike[str], *, version: int | None = None, trust_cod
     A version that keeps Python code loads only with `trust_code=True`, which runs that code.
     """
     with as_a_guest():
-        loaded = Version.read(Store(Path(store)), version)
+        loaded = Version.read(Store(validate(Versions, {"store": store}).store), version)
         loaded.require_trust(trust_code)
         return StoredModel(loaded, trust_code)

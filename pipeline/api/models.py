@@ -12,6 +12,7 @@ from pipeline.errors import InputError, describe
 from pipeline.models.capture import capture
 from pipeline.models.chain import Chain, Stage, parse_chain
 from pipeline.spec.settings import Task
+from pipeline.stages.isolation import sklearn_settings
 
 
 def chains_from(model: Any, *, for_store: bool = False) -> list[Chain]:
@@ -36,7 +37,10 @@ def task_of(model: Any) -> Task | None:
     if isinstance(model, type) or not hasattr(model, "__sklearn_tags__"):
         return None
     tasks: dict[str, Task] = {"classifier": "classification", "regressor": "regression"}
-    return tasks.get(model.__sklearn_tags__().estimator_type)
+    try:
+        return tasks.get(model.__sklearn_tags__().estimator_type)
+    except AttributeError:  # a part of it does not inherit scikit-learn's tags
+        return None
 
 
 def _chain(model: Any, for_store: bool) -> Chain:
@@ -65,5 +69,6 @@ def _stage(model: Any, for_store: bool) -> Stage:
             f"{name} cannot be sent to the workers ({describe(error)}). Create such objects inside the function."
         ) from None
     if is_estimator:
-        return Stage(name, "object", payload=payload)
-    return Stage(name, "function", code=capture(model) if for_store else None, payload=payload)
+        return Stage(name, "object", payload=payload, sklearn=sklearn_settings())
+    code = capture(model) if for_store else None
+    return Stage(name, "function", code=code, payload=payload, sklearn=sklearn_settings())

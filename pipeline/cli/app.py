@@ -2,19 +2,17 @@
 
 import json
 import logging
-import signal
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import typer
 from rich.console import Console
 
 from pipeline.cli import tables
-from pipeline.cli.flags import Json, with_flags
+from pipeline.cli.flags import Invocation, with_flags
 from pipeline.cli.terminal import Terminal, console
 from pipeline.errors import InputError, RunError
 from pipeline.flows import jobs, versions
@@ -23,19 +21,21 @@ from pipeline.spec import settings as spec
 from pipeline.spec.sources import from_command_line, validate
 
 S = TypeVar("S", bound=spec.Settings)
-Flags = dict[str, Any]
 Show = Callable[[Console, jobs.Summary], None]
-StorePath = Annotated[Path, typer.Option("--store", help="The folder of model versions.")]
 
 _QUIET: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False}
 
 
-def _present(summary: jobs.Summary, as_json: bool, show: Show) -> None:
-    if as_json:
-        sys.stdout.write(json.dumps(summary, allow_nan=False) + "\n")
-        sys.stdout.flush()
-    else:
-        show(console(stderr=False), summary)
+def _present(summary: jobs.Summary, typed: Invocation, show: Show) -> None:
+    out = console(stderr=False)
+    try:
+        if typed.as_json:
+            out.out(json.dumps(summary, allow_nan=False))
+        else:
+            show(out, summary)
+    except OSError as error:
+        out.on_broken_pipe()
+        raise RunError(f"The work is done, but standard output cannot be written ({error}).") from None
     if failed := {name: model for name, model in summary.get("models", {}).items() if model.get("failed")}:
         name, model = next(iter(failed.items()))
         raise RunError(
@@ -43,34 +43,34 @@ def _present(summary: jobs.Summary, as_json: bool, show: Show) -> None:
         )
 
 
-def _flow(kind: type[S], job: Callable[[S, Path, Observer], jobs.Summary], flags: Flags) -> jobs.Summary:
-    with Terminal() as terminal:
-        return job(*from_command_line(kind, flags, terminal.notice), terminal)
+def _flow(kind: type[S], job: Callable[[S, Path, Observer], jobs.Summary], typed: Invocation) -> jobs.Summary:
+    with Terminal(typed.warnings) as terminal:
+        return job(*from_command_line(kind, typed.flags, terminal.notice), terminal)
 
 
-def cv(flags: Flags, as_json: bool) -> None:
+def cv(typed: Invocation) -> None:
     """Cross-validate models on identical splits. With no table, run a demonstration."""
-    _present(_flow(spec.Cv, jobs.cv, flags), as_json, tables.show_cv)
+    _present(_flow(spec.Cv, jobs.cv, typed), typed, tables.show_cv)
 
 
-def train(flags: Flags, as_json: bool) -> None:
+def train(typed: Invocation) -> None:
     """Fit a model on all rows, or one for each --by value, into a new version of a store."""
-    _present(_flow(spec.Train, jobs.train, flags), as_json, tables.show_training)
+    _present(_flow(spec.Train, jobs.train, typed), typed, tables.show_training)
 
 
-def predict(flags: Flags, as_json: bool) -> None:
+def predict(typed: Invocation) -> None:
     """Add a stored model's predictions to a table of any size."""
-    _present(_flow(spec.Predict, jobs.predict, flags), as_json, tables.show_prediction)
+    _present(_flow(spec.Predict, jobs.predict, typed), typed, tables.show_prediction)
 
 
-def retrain(flags: Flags, as_json: bool) -> None:
+def retrain(typed: Invocation) -> None:
     """Train on today's data, and promote the result unless it is worse than the model that serves."""
     from pipeline.flows.retrain.schedule import rounds
 
     def one_round() -> None:  # reads the flow file and the model's code afresh
-        _present(_flow(spec.Retrain, jobs.retrain, flags), as_json, tables.show_training)
+        _present(_flow(spec.Retrain, jobs.retrain, typed), typed, tables.show_training)
 
-    settings, folder = from_command_line(spec.Retrain, flags, Observer().notice)
+    settings, folder = from_command_line(spec.Retrain, typed.flags, Observer().notice)
     if not settings.cron:
         return one_round()
     jobs.chains_of(settings, folder)  # a mistyped model should stop us now, not fail every night
@@ -84,23 +84,23 @@ def retrain(flags: Flags, as_json: bool) -> None:
     return None
 
 
-def doctor(flags: Flags, as_json: bool) -> None:
+def doctor(typed: Invocation) -> None:
     """Show the GPUs and libraries, start the workers that these flags would, and say which are usable."""
     from pipeline.flows.doctor import examine
 
-    _present(examine(validate(spec.Doctor, flags), Terminal()), as_json, tables.show_doctor)
+    _present(examine(validate(spec.Doctor, typed.flags), Terminal(typed.warnings)), typed, tables.show_doctor)
 
 
-def cluster(flags: Flags, as_json: bool) -> None:
+def cluster(typed: Invocation) -> None:
     """Keep warm workers up and print their scheduler's address, or join this host to --scheduler."""
     from pipeline.cluster.standing import standing_cluster
     from pipeline.flows.doctor import gpu_tags
 
-    settings, terminal = validate(spec.Cluster, flags), Terminal()
+    settings, terminal = validate(spec.Cluster, typed.flags), Terminal(typed.warnings)
     with standing_cluster(settings, gpu_tags(settings.model), notify=terminal.notice, port=settings.port) as workers:
         terminal.workers(workers.describe(), workers.dashboard_link, {})
         about = {"format": 1, "address": workers.client.scheduler.address, "dashboard": workers.dashboard_link}
-        _present(about, as_json, lambda out, _: out.print(about["address"]))
+        _present(about, typed, lambda out, _: out.print(about["address"]))
         terminal.notice(f"Use it with --scheduler {about['address']}. Ctrl-C stops these workers.")
         try:
             workers.wait()
@@ -109,26 +109,22 @@ def cluster(flags: Flags, as_json: bool) -> None:
     raise RunError("The scheduler has gone, so the workers have stopped.")
 
 
-def list_models(store: StorePath, as_json: Json = False) -> None:
+def list_models(typed: Invocation) -> None:
     """List a store's versions."""
-    _present(versions.list_versions(store), as_json, tables.show_versions)
+    _present(_flow(spec.Versions, versions.list_versions, typed), typed, tables.show_versions)
 
 
-def rollback(
-    store: StorePath,
-    version: Annotated[int | None, typer.Option(min=1, help="Default: the one that the current replaced.")] = None,
-    as_json: Json = False,
-) -> None:
+def rollback(typed: Invocation) -> None:
     """Make another version current."""
-    _present(versions.roll_back(store, version), as_json, tables.show_rollback)
+    _present(_flow(spec.Rollback, versions.roll_back, typed), typed, tables.show_rollback)
 
 
-def export(flags: Flags, as_json: bool) -> None:
+def export(typed: Invocation) -> None:
     """Write a version as ordinary Keras and scikit-learn files, for use without manyfit."""
-    _present(_flow(spec.Export, jobs.export, flags), as_json, tables.show_export)
+    _present(_flow(spec.Export, jobs.export, typed), typed, tables.show_export)
 
 
-_VERBS: dict[str, tuple[type[spec.Settings], Callable[[Flags, bool], None]]] = {
+_VERBS: dict[str, tuple[type[spec.Settings], Callable[[Invocation], None]]] = {
     "cv": (spec.Cv, cv),
     "train": (spec.Train, train),
     "predict": (spec.Predict, predict),
@@ -144,31 +140,17 @@ def _application(only: str | None) -> typer.Typer:
         app.command(verb)(with_flags(*_VERBS[verb]))
     if only is None:
         models = typer.Typer(no_args_is_help=True, help="List, roll back or export a store's versions.", **_QUIET)
-        models.command("list")(list_models)
-        models.command()(rollback)
+        models.command("list")(with_flags(spec.Versions, list_models))
+        models.command("rollback")(with_flags(spec.Rollback, rollback))
         models.command("export")(with_flags(spec.Export, export))
         app.add_typer(models, name="models")
     return app
 
 
 def run(verb: str | None) -> None:
-    received: list[int] = []
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        received.append(number)
-        if len(received) == 1:  # a second one would cut the clean-up short
-            raise KeyboardInterrupt
-
     logging.getLogger("distributed.client").disabled = True  # we report a lost scheduler ourselves, in one line
-    signal.signal(signal.SIGINT, interrupt)
-    signal.signal(signal.SIGTERM, interrupt)
     try:
         _application(verb)()
     except (InputError, RunError) as error:
         Terminal().say("Error: ", str(error), "red")
         sys.exit(2 if isinstance(error, InputError) else 1)
-    except (SystemExit, KeyboardInterrupt) as leaving:
-        if not received or (isinstance(leaving, SystemExit) and not leaving.code):
-            raise
-        Terminal().notice("Interrupted.")
-        sys.exit(128 + received[0])

@@ -1,7 +1,9 @@
 """Flags, made from the fields of the settings so that they cannot drift from the flow file's keys."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -12,11 +14,30 @@ from pipeline.spec.settings import Settings, flag
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, and nothing else, on standard output.")]
 
 
-def with_flags(kind: type[Settings], command: Callable[[dict[str, Any], bool], None]) -> Callable[..., None]:
-    """A function for Typer that calls `command` with the flags that were typed, and whether --json was."""
+@dataclass(frozen=True)
+class Invocation:
+    """What was typed."""
 
-    def entry(json: bool | None = None, **flags: Any) -> None:
-        command({name: value for name, value in flags.items() if value not in (None, [], ())}, bool(json))
+    flags: dict[str, Any]
+    as_json: bool
+    warnings: list[str]
+
+
+def with_flags(kind: type[Settings], command: Callable[[Invocation], None]) -> Callable[..., None]:
+    """A function for Typer that calls `command` with the flags that were typed."""
+
+    def entry(json: bool | None = None, **typed: Any) -> None:
+        flags, warnings = {}, []
+        for name, values in typed.items():
+            if values in (None, [], ()):
+                continue
+            single = name != "data" and get_origin(kind.model_fields[name].annotation) not in (tuple, dict)
+            flags[name] = values[-1] if single else values
+            if single:
+                warnings += _overridden(flag(name), values)
+            elif name in ("set", "grid"):
+                warnings += _overridden_parameters(flag(name), values)
+        command(Invocation(flags, bool(json), warnings))
 
     annotations = {name: _annotation(kind, name, field) for name, field in kind.model_fields.items()} | {"json": Json}
     entry.__annotations__, entry.__doc__ = annotations, command.__doc__
@@ -29,8 +50,21 @@ def with_flags(kind: type[Settings], command: Callable[[dict[str, Any], bool], N
     return entry
 
 
+def _overridden(what: str, values: list[Any]) -> list[str]:
+    if len(set(values)) < 2:
+        return []
+    return [f"{what} takes one value, and was given {', '.join(map(repr, values))}. Only the last is used."]
+
+
+def _overridden_parameters(option: str, assignments: list[str]) -> list[str]:
+    values = defaultdict(list)
+    for key, _, value in (assignment.partition("=") for assignment in assignments):
+        values[key.strip()].append(value.strip())
+    return [warning for key, given in values.items() for warning in _overridden(f"{option} {key}", given)]
+
+
 def _annotation(kind: type[Settings], name: str, field: FieldInfo) -> Any:
-    """Values reach the settings as text, so that one validator words every complaint."""
+    """Values reach the settings as text, so that one validator words every complaint. Every repeat is collected."""
     if name == "data":
         return Annotated[str | None, typer.Argument(help=f"{field.description} Or a .toml flow file.")]
     group = next(base for base in reversed(kind.__mro__) if name in getattr(base, "model_fields", ()))
@@ -45,7 +79,6 @@ def _annotation(kind: type[Settings], name: str, field: FieldInfo) -> Any:
         "show_default": False,
     }
     if field.annotation is bool:
-        return Annotated[bool | None, typer.Option(f"{flag(name)}/{flag('no_' + name)}", metavar=" ", **about)]
-    repeatable = get_origin(field.annotation) in (tuple, dict)
+        return Annotated[list[bool] | None, typer.Option(f"{flag(name)}/{flag('no_' + name)}", metavar=" ", **about)]
     option = typer.Option(flag(name), metavar="N" if int in kinds or float in kinds else "TEXT", **about)
-    return Annotated[list[str] | None, option] if repeatable else Annotated[str | None, option]
+    return Annotated[list[str] | None, option]

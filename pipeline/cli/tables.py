@@ -9,17 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.cli.terminal import describe_worker
+from pipeline.scoring.wording import figure, interval
 
 Summary = dict[str, Any]
 _ERRORS = 3
 
 
 def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
-
-
-def _interval(figures: Summary) -> str:
-    return "-" if figures["low"] is None else f"{_figure(figures['low'])} to {_figure(figures['high'])}"
+    return "-" if value is None else figure(value)  # in ASCII, for any console
 
 
 def _table(out: Console, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -43,7 +40,10 @@ def show_cv(out: Console, summary: Summary) -> None:
     for name, model in summary["models"].items():
         label = name + (f"\nengine: {model['engine']}" if model["engine"] else "")
         metrics = {key: each for key, each in model["metrics"].items() if key == summary["metric"] or not brief}
-        cells = [[key, _figure(each["mean"]), _interval(each), _figure(each["std"])] for key, each in metrics.items()]
+        cells = [
+            [key, _figure(each["mean"]), interval(key, each) or "-", _figure(each["std"])]
+            for key, each in metrics.items()
+        ]
         styles = ["bold" if key == summary["metric"] else "" for key in metrics]
         columns = zip(*cells, strict=True)
         rows.append([label, *(Text("\n").join(map(Text, column, styles)) for column in columns)])

@@ -1,5 +1,6 @@
 """What a person sees while a flow runs. All of it goes to standard error."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,9 +19,16 @@ _SECONDS_BETWEEN_LINES = 5.0
 _MOST_NAMES = 12
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has gone, as `head` does. The work goes on unseen."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def console(*, stderr: bool) -> Console:
     """Users' text is never read as markup, and lines in a log are never folded."""
-    shown = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    shown = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not shown.is_terminal:
         shown.width = 10_000
     return shown
@@ -34,13 +42,16 @@ def some(names: Sequence[str]) -> str:
 class Terminal(Observer):
     """A progress bar on a terminal, and a plain line now and then anywhere else."""
 
-    def __init__(self) -> None:
+    def __init__(self, warnings: Sequence[str] = ()) -> None:
         self.console = console(stderr=True)
         self._exit = ExitStack()
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
         self._started: dict[str, float] = {}
         self._last_line = time.monotonic()
+        self.earlier_warnings = warnings
+        for warning in warnings:
+            self.warning(warning)
 
     def __enter__(self) -> Self:
         return self

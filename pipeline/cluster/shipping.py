@@ -3,14 +3,14 @@
 import functools
 import pickle
 import sys
-import sysconfig
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, SupportsIndex
 
 import cloudpickle
+
+from pipeline.installed import is_installed
 
 _registry_lock = threading.Lock()
 
@@ -71,11 +71,4 @@ def _is_users(name: str, module: object) -> bool:
     if type(module) is not ModuleType or name.partition(".")[0] == "pipeline":
         return False
     file = vars(module).get("__file__")
-    return isinstance(file, str) and _is_loose_source(file) and module.__name__ == name
-
-
-@functools.cache
-def _is_loose_source(file: str) -> bool:
-    if not file.endswith(".py") or "site-packages" in file or "dist-packages" in file:
-        return False
-    return not Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+    return isinstance(file, str) and not is_installed(file) and module.__name__ == name

@@ -55,9 +55,12 @@ def whereabouts() -> tuple[str, int | None]:
 
 
 @contextmanager
-def deadline(seconds: float | None) -> Iterator[None]:
-    """End this worker if the block takes longer. Its job is then `Lost(timed_out=True)`. Does not nest."""
-    if seconds is None:
+def deadline(seconds: float | None, *, required: bool = True) -> Iterator[None]:
+    """End this worker if the block takes longer. Its job is then `Lost(timed_out=True)`. Does not nest.
+
+    A worker without a nanny cannot be ended. It refuses a `required` deadline, and ignores any other.
+    """
+    if seconds is None or (_running.crash_log is None and not required):
         yield
         return
     if _running.crash_log is None:
@@ -97,6 +100,11 @@ def version() -> str | None:
         return importlib.metadata.version("manyfit")
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def has_dashboard(dask_scheduler: Any) -> bool:
+    """Every scheduler serves HTTP and advertises a dashboard's port, whether or not a dashboard is mounted there."""
+    return bool(dask_scheduler.http_application.applications)
 
 
 def version_conflict(theirs: str | None) -> str:

@@ -16,6 +16,7 @@ from pipeline.cluster.proofs import Proof, proof_for
 from pipeline.cluster.shipping import Parcel
 from pipeline.cluster.usage import GpuUsage
 from pipeline.cluster.work import Job, Lost, Notify, Shared, Step, WorkerInfo
+from pipeline.cluster.worker import has_dashboard
 from pipeline.errors import InputError, RunError
 from pipeline.runtime import Device, Tag, importing
 
@@ -49,7 +50,7 @@ class Workers:
     def dashboard_link(self) -> str | None:
         if self._host and not self._host.request.join:
             return self._host.greeting["dashboard"]
-        return self.client.dashboard_link or None
+        return self.client.dashboard_link if self.client.run_on_scheduler(has_dashboard) else None
 
     def place(self, tags: Collection[Tag]) -> dict[Tag, Device]:
         """Where each of these stages runs: on the GPUs that prove that they can run it, otherwise on the CPU."""

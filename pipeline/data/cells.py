@@ -26,9 +26,12 @@ class Cells:
     name: str
     array: pa.Array
     rows: np.ndarray  # each cell's 0-based data row, for messages
+    missing_numbers: tuple[float, ...] = ()  # from --missing
 
     def take(self, places: np.ndarray) -> "Cells":
-        return self if len(places) == len(self.rows) else Cells(self.name, self.array.take(places), self.rows[places])
+        if len(places) == len(self.rows):
+            return self
+        return Cells(self.name, self.array.take(places), self.rows[places], self.missing_numbers)
 
     @property
     def is_numeric(self) -> bool:
@@ -89,6 +92,11 @@ class Table:
 
     def original(self, name: str) -> pd.Series:
         return self._frame.iloc[:, self.names.places[name]]
+
+    def is_categorical(self, name: str) -> bool:
+        """Whether the data frame, or the Parquet file that it was read from, says that the column holds categories."""
+        saved = self._frame.attrs.get("categorical", ())
+        return name in saved or isinstance(self.original(name).dtype, pd.CategoricalDtype)
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From a data frame, or from arrays, to a dataset: every column gets a role, and every surprise is stated."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,9 +13,9 @@ from pipeline.data import guards
 from pipeline.data.cells import Cells, Table
 from pipeline.data.dataset import Dataset, Features
 from pipeline.data.encoding import stack_features
-from pipeline.data.keys import group_codes, members_of, time_ranks
+from pipeline.data.keys import group_codes, members_of, read_by, time_ranks
 from pipeline.data.kinds import Interpreter, without_infinities
-from pipeline.data.labels import read_labels
+from pipeline.data.missing import without_codes
 from pipeline.data.roles import Feature, read_feature
 from pipeline.data.schema import GAP, Column, Schema
 from pipeline.data.targets import Target, positive_class, read_target
@@ -30,7 +31,8 @@ _WHY_LEFT_OUT = {
     "free text": "most of its values occur once. To keep it as categories, use --categorical",
 }
 _CLASHES = [("target", other) for other in ("feature", "drop", "by", "group", "time")]
-_CLASHES += [("feature", "drop"), ("categorical", "drop"), ("by", "time")]
+_CLASHES += [("feature", "drop"), ("categorical", "drop"), ("by", "time"), ("by", "group")]
+_CLASHES += [("raw", other) for other in ("target", "drop", "categorical")]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class _Named:
     feature: list[str]
     drop: list[str]
     categorical: list[str]
+    raw: list[str]
     by: list[str]
     group: list[str]
     time: list[str]
@@ -59,22 +62,32 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
     table = Table(frame, warn)
     named = _find_named(table, settings)
     preset = {name: named.role(name) for name in table.names.places}
-    cells = {name: table.cells(name) for name, role in preset.items() if not (role or "").startswith("left out")}
+    if idle := [name for name in named.raw if preset[name]]:
+        raise InputError(f"--raw names {idle[0]!r}, which is not a feature. Remove it, or give it to --feature too.")
+    used = [name for name, role in preset.items() if not (role or "").startswith("left out")]
+    cells = {name: without_codes(table.cells(name), settings.missing) for name in used}
     evidence = [each for name, each in cells.items() if name not in named.categorical + named.by + named.group]
     interpreter = Interpreter(evidence, settings.decimal, settings.date_format, frame.attrs.get("separator", ""))
-    labelled = {name for name in cells if name in named.categorical or _is_categorical(table.original(name))}
+    labelled = {name for name in cells if name in named.categorical or table.is_categorical(name)}
 
     task = settings.task or ("classification" if labelled & set(named.target) else None)
     target = read_target([cells[name] for name in named.target], task, interpreter, warn)
     rows = _rows_with_a_target(target, named.target, warn)
     members: dict[str | None, np.ndarray] = {None: np.arange(len(rows))}
     if named.by:
-        rows, members = _rows_by_group(cells[named.by[0]], rows, warn)
+        rows, members = _rows_by_group([cells[name] for name in named.by], rows, warn)
     _check_settings(settings, target, rows)
 
-    insisted = {*named.feature, *named.categorical}
+    insisted = {*named.feature, *named.categorical, *named.raw}
     found = {
-        name: read_feature(each.take(rows), interpreter, warn, named=name in insisted, categorical=name in labelled)
+        name: read_feature(
+            each.take(rows),
+            interpreter,
+            warn,
+            named=name in insisted,
+            categorical=name in labelled,
+            raw=name in named.raw,
+        )
         for name, each in cells.items()
         if preset[name] is None
     }
@@ -82,7 +95,16 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
     y = target.y[rows]
     positive = positive_class(target.classes, y, settings.positive)
     columns = _with_one_decimal_mark(features)
-    schema = Schema(columns, tuple(named.target), target.task, target.classes, positive, next(iter(named.by), None))
+    schema = Schema(
+        columns,
+        tuple(named.target),
+        target.task,
+        target.classes,
+        positive,
+        tuple(named.by),
+        settings.missing,
+        target.percentages,
+    )
     _check_size(len(rows), schema.width)
     dataset = Dataset(
         schema,
@@ -101,15 +123,22 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
 
 
 def dataset_from_arrays(
-    x: np.ndarray | None, y: Any, *, task: Task | None, positive: Any, groups: Any, warn: Warn
+    x: np.ndarray | None,
+    y: Any,
+    *,
+    task: Task | None,
+    positive: Any,
+    groups: Any,
+    warn: Warn,
+    missing: Sequence[str] = (),
 ) -> Dataset:
     """Every column of `x` is a number and none is left out. Without `x` the dataset has no features."""
     table = Table(target_frame(y))
     names, count = list(table.names.places), len(table.rows)
     if x is not None:
         _require_length("X", x, count)
-    columns = [table.cells(name) for name in names]
-    task = task or ("classification" if _is_categorical(table.original(names[0])) else None)
+    columns = [without_codes(table.cells(name), missing) for name in names]
+    task = task or ("classification" if table.is_categorical(names[0]) else None)
     target = read_target(columns, task, Interpreter(columns, None), warn)
     rows = _rows_with_a_target(target, names, warn)
     if positive is not None and not target.classes:
@@ -120,7 +149,7 @@ def dataset_from_arrays(
     features = tuple(Column(f"x{i}", "number", bool(count)) for i, count in enumerate(gaps))
     code = positive_class(target.classes, target.y[rows], None if positive is None else str(positive))
     return Dataset(
-        Schema(features, tuple(names), target.task, target.classes, code),
+        Schema(features, tuple(names), target.task, target.classes, code, missing=tuple(missing)),
         Features(numbers, np.empty((len(rows), 0), np.int32)),
         target.y[rows],
         rows,
@@ -160,10 +189,6 @@ def _find_named(table: Table, settings: Fitting) -> _Named:
     return _Named(**found)
 
 
-def _is_categorical(column: pd.Series) -> bool:
-    return isinstance(column.dtype, pd.CategoricalDtype)
-
-
 def _rows_with_a_target(target: Target, names: list[str], warn: Warn) -> np.ndarray:
     rows = np.flatnonzero(target.present)
     if not len(rows):
@@ -177,13 +202,15 @@ def _rows_with_a_target(target: Target, names: list[str], warn: Warn) -> np.ndar
     return rows
 
 
-def _rows_by_group(cells: Cells, rows: np.ndarray, warn: Warn) -> tuple[np.ndarray, dict[str | None, np.ndarray]]:
-    labels = read_labels(cells)
+def _rows_by_group(
+    columns: list[Cells], rows: np.ndarray, warn: Warn
+) -> tuple[np.ndarray, dict[str | None, np.ndarray]]:
+    labels, names = read_by(columns), " or ".join(repr(cells.name) for cells in columns)
     kept = rows[labels.coded([GAP])[rows] < 0]
     if not len(kept):
-        raise InputError(f"The --by column {cells.name!r} is empty in every row with a target. Choose another.")
+        raise InputError(f"The --by column {names} is empty in every row with a target. Choose another.")
     if len(kept) < len(rows):
-        warn(f"Dropped {counted(len(rows) - len(kept), 'row')} with an empty --by column ({cells.name!r}).")
+        warn(f"Dropped {counted(len(rows) - len(kept), 'row')} with an empty --by column ({names}).")
     return kept, members_of(labels, kept)
 
 
@@ -276,6 +303,8 @@ def target_frame(y: Any) -> pd.DataFrame:
     if not isinstance(y, pd.DataFrame):
         # A list goes through objects, or NumPy would turn [1, "a", nan] into text.
         values = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
+        if np.ma.is_masked(y):
+            values = np.array(y.tolist(), object)
         if not values.ndim or not values.size:
             raise InputError("y holds no values. Give an array with one entry for each row.")
         values = values.reshape(len(values), -1)

@@ -41,11 +41,25 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.y)
 
+    def explain_width(self) -> str:
+        """Why a model's input has another number of columns than the table; empty if it has as many."""
+        features = self.schema.features
+        widths = {each.name: len(each.number_names) + each.gaps + len(each.categories) for each in features}
+        changes = [f"{name!r} became {width}" for name, width in widths.items() if width != 1]
+        changes += [f"{name!r} was {role}" for name, role in self.roles.items() if role.startswith("left out")]
+        if not changes:
+            return ""
+        more = f" and {len(changes) - 8} more" * (len(changes) > 8)
+        return (
+            f"Of the table's columns, {', '.join(changes[:8])}{more}: text and booleans are one-hot encoded, dates "
+            "are expanded, and gaps get an indicator. --raw COL makes a boolean one column of 0 and 1."
+        )
+
     def fingerprint(self) -> str:
         """A digest of the content. How the file spelled its numbers and dates is no part of it."""
         schema = self.schema
-        meaning = [schema.encoded_names, schema.targets, schema.task, schema.classes, schema.positive, schema.by]
-        digest = hashlib.sha256(json.dumps([*meaning, list(self.members)]).encode())
+        meaning = [schema.encoded_names, schema.targets, schema.task, schema.classes, schema.positive]
+        digest = hashlib.sha256(json.dumps([*meaning, schema.by_setting, list(self.members)]).encode())
         arrays = [self.features.numbers, self.features.codes, self.y, self.rows, self.groups, self.times]
         for array in [*arrays, *self.members.values()]:
             digest.update(repr(None if array is None else array.shape).encode())

@@ -5,9 +5,11 @@ import csv
 import gzip
 import io
 import lzma
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pipeline.data.headers import HEAD_ROWS, column_names, find_header
+from pipeline import limits
+from pipeline.data.headers import HEAD_ROWS, column_names, find_header, numbered_names
 from pipeline.data.wording import Warn, counted, quoted
 from pipeline.errors import InputError
 from pipeline.spec.settings import Reading
@@ -24,6 +27,8 @@ from pipeline.spec.settings import Reading
 _BLOCK_CHARACTERS = 4 * 2**20
 _SEPARATORS = "\t;|,"  # a tie goes to the earlier, which is less often part of a value
 _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_WHITESPACE = ("whitespace", r"\s+")
+_FIELD = re.compile(r'(?:"[^"]*"|[^ \t\r\n])+')  # between runs of spaces and tabs
 
 
 def read_delimited(path: Path, settings: Reading, warn: Warn) -> Iterator[pa.Table]:
@@ -33,10 +38,11 @@ def read_delimited(path: Path, settings: Reading, warn: Warn) -> Iterator[pa.Tab
         "".encode(encoding)
     except LookupError:
         raise InputError(f"There is no text encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
-    opener = _OPENERS.get(path.suffix.lower(), open)
+    opener = COMPRESSIONS.get(path.suffix.lower(), open)
     try:
         with opener(path, "rb") as raw, io.TextIOWrapper(raw, encoding, newline="") as text:
-            yield from _blocks(text, settings, warn)
+            spaced = (settings.separator or "").lower() in _WHITESPACE
+            yield from _blocks(_TabSeparated(text) if spaced else text, settings, warn)
     except UnicodeError as error:
         raise _not_text(error) from None
     except InputError as error:
@@ -48,16 +54,39 @@ def text_table(rows: list[list[str]], schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays([pa.array(cells, pa.string()) for cells in columns], schema=schema)
 
 
-def _blocks(text: IO[str], settings: Reading, warn: Warn) -> Iterator[pa.Table]:
-    above = len(list(islice(text, settings.skip_rows or 0)))
+class _TabSeparated(io.TextIOBase):
+    """Text with one tab in place of each run of spaces and tabs between fields."""
+
+    def __init__(self, text: IO[str]) -> None:
+        self._text = text
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        line = self._text.readline()
+        return line and "\t".join(_FIELD.findall(line)) + "\n"
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    """Arrow reads a long cell, so `csv` must too. Its limit belongs to the whole process."""
+    before = csv.field_size_limit(limits.MAX_CELL_CHARACTERS)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _blocks(text: Any, settings: Reading, warn: Warn) -> Iterator[pa.Table]:
+    above = sum(1 for _ in islice(text, settings.skip_rows or 0))
     head = list(islice(text, HEAD_ROWS))
     sample = "".join(head)
     if "\0" in sample:
         raise UnicodeError
+    if re.search(r"^@(relation|attribute)\s", sample, re.IGNORECASE | re.MULTILINE):
+        raise InputError("This is Weka's ARFF format, which is not read. Save it as CSV.")
     separator = _named_separator(settings.separator) if settings.separator else _likeliest_separator(head)
     dialect = {"delimiter": separator, "skipinitialspace": separator == " " or f'{separator} "' in sample}
-    header, used = _header(head, dialect, settings.skip_rows is not None, warn)
-    schema = pa.schema([(name, pa.string()) for name in column_names(header, warn)], {"separator": separator})
+    names, used = _header(head, dialect, settings, warn)
+    schema = pa.schema([(name, pa.string()) for name in names], {"separator": separator})
     yield schema.empty_table()
     lines, above = head[used:], above + used
     while lines := lines + text.readlines(_BLOCK_CHARACTERS):
@@ -68,13 +97,40 @@ def _blocks(text: IO[str], settings: Reading, warn: Warn) -> Iterator[pa.Table]:
         lines, above = [], above + used
 
 
-def _header(head: list[str], dialect: dict[str, Any], is_first: bool, warn: Warn) -> tuple[list[str], int]:
-    """The header's cells, and the number of lines up to its end."""
+@_long_cells()
+def _header(head: list[str], dialect: dict[str, Any], settings: Reading, warn: Warn) -> tuple[list[str], int]:
+    """The columns' names, and the number of lines above the data."""
     reader = csv.reader(head, **dialect)
-    rows = [(cells, reader.line_num) for cells in reader]
-    if is_first:
-        rows = [row for row in rows if "".join(row[0]).strip()][:1]
-    return rows[find_header([cells for cells, _ in rows], warn)]
+    rows, ends = [], [0]
+    for cells in reader:
+        rows.append(cells)
+        ends.append(reader.line_num)
+    if settings.separator in (None, " ", "space"):
+        _refuse_mixed_whitespace(head, rows, dialect["delimiter"])
+    place = find_header(rows, settings, warn)
+    if not settings.header:
+        return numbered_names(len(rows[place])), ends[place]
+    _refuse_unnamed_column(rows[place], [cells for cells in rows[place + 1 :] if cells])
+    return column_names(rows[place], warn), ends[place + 1]
+
+
+def _refuse_mixed_whitespace(head: list[str], rows: list[list[str]], separator: str) -> None:
+    """Rows that are ragged as they are being cut, and all of one width when cut at any spaces and tabs."""
+    widths = Counter(len(cells) for cells in rows if cells)
+    spaced = {len(_FIELD.findall(line)) for line in head if line.strip()}
+    if len(widths) < 2 or len(spaced) > 1 or "\t" not in "".join(head):
+        return
+    if separator == " " or widths.most_common(1)[0][0] < min(spaced):  # otherwise the odd row is a title
+        raise InputError("Its fields are separated by both spaces and tabs. Give --separator whitespace.")
+
+
+def _refuse_unnamed_column(header: list[str], below: list[list[str]]) -> None:
+    if len(below) < 2 or {len(cells) for cells in below} != {len(header) + 1}:
+        return
+    cause = "R's write.table saves row names so. Add a name for them at the start of the header, or use row.names=FALSE"
+    if not any(cells[-1].strip() for cells in below):
+        cause = "Each ends with a separator. Add one at the end of the header too"
+    raise InputError(f"Every row has one field more than the header's {len(header)}. {cause}.")
 
 
 def _parse_quickly(lines: list[str], schema: pa.Schema, dialect: dict[str, Any]) -> pa.Table | None:
@@ -95,6 +151,7 @@ def _parse_quickly(lines: list[str], schema: pa.Schema, dialect: dict[str, Any])
     return block.replace_schema_metadata(schema.metadata) if whole else None
 
 
+@_long_cells()
 def _parse_carefully(
     lines: list[str], rest: Iterable[str], schema: pa.Schema, dialect: dict[str, Any], above: int
 ) -> tuple[pa.Table, int]:
@@ -130,6 +187,7 @@ def _without_empty_rows(block: pa.Table) -> pa.Table:
     return block.filter(pc.invert(empty))
 
 
+@_long_cells()
 def _likeliest_separator(head: list[str]) -> str:
     """The one that gives the most rows the same width.
 
@@ -144,10 +202,15 @@ def _likeliest_separator(head: list[str]) -> str:
     return best if agreeing_rows(best) else ","
 
 
+def separator_pattern(typed: str | None) -> str | None:
+    """--separator as `pandas.read_csv` takes it."""
+    return typed and (r"\s+" if typed.lower() in _WHITESPACE else _named_separator(typed))
+
+
 def _named_separator(typed: str) -> str:
-    separator = _SEPARATOR_NAMES.get(typed.lower(), typed)
+    separator = "\t" if typed.lower() in _WHITESPACE else _SEPARATOR_NAMES.get(typed.lower(), typed)
     if len(separator) != 1 or separator in '"\r\n' or not separator.isascii():
-        raise InputError(f"--separator is {typed!r}. Give one ASCII character, or 'tab'.")
+        raise InputError(f"--separator is {typed!r}. Give one ASCII character, 'tab' or 'whitespace'.")
     return separator
 
 
@@ -169,7 +232,7 @@ def _open_zip(path: Path, mode: str) -> IO[bytes]:
         return archive.open(members[0])
 
 
-_OPENERS: dict[str, Callable[[Path, str], Any]] = {
+COMPRESSIONS: dict[str, Callable[[Path, str], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,

@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pipeline.data.cells import Cells, Table
+from pipeline.data.cells import Cells, Table, matches
 from pipeline.data.dataset import Features
 from pipeline.data.dates import distinct_dates, expand_dates, find_date_format, parse_dates
 from pipeline.data.headers import folded
+from pipeline.data.keys import read_by
 from pipeline.data.kinds import Interpreter, without_infinities
 from pipeline.data.labels import match_labels, read_labels
+from pipeline.data.missing import without_codes
 from pipeline.data.numbers import Numerals, Spelling, distinct_numbers, parse_numbers, plain_numbers
 from pipeline.data.schema import GAP, Column, Schema
-from pipeline.data.targets import read_target
 from pipeline.data.wording import Warn, ignore
 from pipeline.errors import InputError
 from pipeline.spec.settings import Reading
@@ -31,15 +32,17 @@ def encode(
     first_row: int = 0,
     decimal: str | None = None,
     date_format: str | None = None,
+    missing: Sequence[str] = (),
     warn: Warn = ignore,
 ) -> Features:
     """The features of `frame`, which may be a piece that starts at `first_row`.
 
-    `decimal` and `date_format` replace the spellings that training saw. A warning has the same text in every piece.
+    `decimal` and `date_format` replace the spellings that training saw, and `missing` adds to them.
+    A warning has the same text in every piece.
     """
     table, values = Table(frame, first_row=first_row), []
     for column in schema.features:
-        cells = table.cells(column.name, "a feature of the model")
+        cells = without_codes(table.cells(column.name, "a feature of the model"), [*schema.missing, *missing])
         if column.kind == "category":
             codes = match_labels(read_labels(cells), column.categories).coded(column.categories)
             if (codes < 0).any():
@@ -49,12 +52,20 @@ def encode(
         if column.kind == "date":
             numbers = expand_dates(parse_dates(cells, date_format or column.date_format), column.parts)
         else:
-            spelling = Spelling(decimal or column.decimal, bool(decimal) or column.thousands, column.unit)
+            spelling = Spelling(decimal or column.decimal, bool(decimal) or column.thousands, column.unit, truths=True)
             numbers = parse_numbers(cells, spelling, "Training saw numbers there: mend or empty the cell.")[:, None]
+            if _looks_like_fractions(column, cells, numbers):
+                warn(f"Column {column.name!r} had % signs in training, so 27% is 27. These values look like 0.27.")
         if not column.gaps and not np.isfinite(numbers).all():
             warn(f"Column {column.name!r} has missing or infinite values, unlike in training. They get the median.")
         values.append(without_infinities(column.name, numbers, ignore))
     return stack_features(schema.features, values, len(frame))
+
+
+def _looks_like_fractions(column: Column, cells: Cells, numbers: np.ndarray) -> bool:
+    if column.unit != "%" or (column.high or 0) <= 2 or np.any(np.abs(numbers) > 1) or not np.any(numbers % 1 > 0):
+        return False
+    return not matches(cells.distinct[0], ".*%.*").any()
 
 
 def stack_features(columns: Sequence[Column], values: Sequence[np.ndarray], rows: int) -> Features:
@@ -64,21 +75,14 @@ def stack_features(columns: Sequence[Column], values: Sequence[np.ndarray], rows
     return Features(np.hstack(numbers), np.hstack(codes))
 
 
-def encode_targets(frame: Frame, schema: Schema, *, decimal: str | None = None) -> np.ndarray:
-    """A whole table's targets, shaped like `Dataset.y`: NaN if missing; -1 if missing or a class new to `schema`."""
-    table = Table(frame)
-    columns = [table.cells(name, "the model's target") for name in schema.targets]
-    if schema.classes:
-        return match_labels(read_labels(columns[0]), schema.classes).coded(schema.classes).astype(np.int64)
-    numeric = [table.cells(column.name) for column in schema.features if column.kind == "number"]
-    return read_target(columns, "regression", Interpreter(columns + numeric, decimal), ignore).y
-
-
 def by_values(frame: Frame, schema: Schema) -> np.ndarray:
     """Each row's key in `Dataset.members`; None where the cell is empty, or the model has no groups."""
-    if schema.by is None:
+    if not schema.by:
         return np.full(len(frame), None, object)
-    labels = read_labels(Table(frame).cells(schema.by, "the model's --by column"))
+    table = Table(frame)
+    labels = read_by(
+        [without_codes(table.cells(name, "the model's --by column"), schema.missing) for name in schema.by]
+    )
     return np.array([None if name == GAP else name for name in labels.names], object)[labels.codes]
 
 

@@ -1,6 +1,7 @@
 """The columns that sort rows rather than describe them: --by, --group and --time."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,6 +11,21 @@ from pipeline.data.labels import Labels, in_order, read_labels
 from pipeline.data.schema import GAP
 from pipeline.data.wording import Warn, counted
 from pipeline.errors import InputError
+
+
+def read_by(columns: Sequence[Cells]) -> Labels:
+    """Each row's --by value. That of several columns is theirs joined by `/`, and is GAP if any of them is."""
+    parts = [read_labels(cells) for cells in columns]
+    if len(parts) == 1:
+        return parts[0]
+    combinations, codes = np.unique([part.codes for part in parts], axis=1, return_inverse=True)
+    values = ([part.names[code] for part, code in zip(parts, each, strict=True)] for each in combinations.T)
+    names = [GAP if GAP in each else "/".join(map(_escaped, each)) for each in values]
+    return Labels(names, codes.ravel()).renamed(names)
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", "\\\\").replace("/", "\\/")
 
 
 def members_of(labels: Labels, rows: np.ndarray) -> dict[str | None, np.ndarray]:

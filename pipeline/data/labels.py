@@ -14,6 +14,7 @@ from pipeline.data.cells import MISSING_LABELS, Cells
 from pipeline.data.schema import GAP
 
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
+TRUTHS = {"false": 0.0, "true": 1.0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,10 @@ def match_labels(labels: Labels, known: Sequence[str]) -> Labels:
     """Rename labels to the `known` ones that they stand for: a spreadsheet saves 02134 as 2134."""
     exact, keys = set(known), Counter(map(_loosely, known))
     loose = {key: name for name in known if keys[key := _loosely(name)] == 1}
+    for truth, number in TRUTHS.items():  # a database exports True as 1
+        if (name := loose.get(truth, loose.get(number))) is not None:
+            loose.setdefault(truth, name)
+            loose.setdefault(number, name)
     return labels.renamed(
         name if name in exact else GAP if name.lower() in MISSING_LABELS else loose.get(_loosely(name), name)
         for name in labels.names
@@ -80,4 +85,5 @@ def _loosely(name: str) -> str | float:
     # Longer numbers are identifiers, whose last digits a float would lose.
     if len(name) < 16 and _DECIMAL.fullmatch(name):
         return float(name)
+    name = re.sub(r"(?<=:\d\d)\.0+$", "", name)  # a time of day
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")

@@ -1,7 +1,7 @@
 """Numbers as people write them. A spelling is worked out once, from training's table, and then only applied."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 from pipeline.data.cells import Cells, matches
 from pipeline.errors import InputError
 
-_UNITS = "$€£¥₹%"
+UNITS = "$€£¥₹%"
 _LARGEST = 1e150  # its square, which a variance needs, still fits in a float
-_AMBIGUOUS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+AMBIGUOUS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _ZERO_PADDED = r"0\d+"
+_HEADER_ROWS = 3  # text that is confined to so many first data rows may be a header's units or subtitles
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Spelling:
     decimal: str = "."
     thousands: bool = False
     unit: str = ""
+    truths: bool = False  # True and False are 1 and 0, as they are in a typed column
 
 
 def _pattern(decimal: str, thousands: bool) -> str:
@@ -33,12 +35,17 @@ def _bare(texts: pa.Array, units: str) -> pa.Array:
     """Without typography, an accountant's way of writing a minus, or any of `units`."""
     if not pc.any(pc.match_substring_regex(texts, r"[^\w.,-]|.-$")).as_py():
         return texts
+    for pattern, replacement in respellings(units):
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    return texts
+
+
+def respellings(units: str) -> list[tuple[str, str]]:
+    """The substitutions of `_bare`, in order. An export carries them too."""
     rules = [("[\u2212\u2013]", "-"), ("[\u00a0\u202f\u2009]", " "), ("\u2019", "'"), ("\u221e", "inf")]
     if units:
         rules += [(rf"^([(+-]?)[{units}] *", r"\1"), (rf" *[{units}](\)?)$", r"\1")]
-    for pattern, replacement in [*rules, (r"^\((.+)\)$", r"-\1"), (r"^(.*\d)-$", r"-\1")]:
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
-    return texts
+    return [*rules, (r"^\((.+)\)$", r"-\1"), (r"^(.*\d)-$", r"-\1")]
 
 
 class Numerals:
@@ -46,7 +53,7 @@ class Numerals:
 
     def __init__(self, cells: Cells) -> None:
         self.cells = cells
-        self.texts = _bare(cells.distinct[0], _UNITS)
+        self.texts = _bare(cells.distinct[0], UNITS)
         self.fits = {mark: matches(self.texts, _pattern(mark, True)) for mark in ".,"}
         self.numeric = self.fits["."] | self.fits[","]
 
@@ -66,13 +73,13 @@ class Numerals:
         """By --decimal, else by the column's own cells, else by the table's other columns."""
         mark = decimal or self._mark(table_marks, separator)
         thousands = (self.fits[mark] & ~matches(self.texts, _pattern(mark, False))).any()
-        units = pc.extract_regex(self.cells.distinct[0].filter(self.numeric), f"(?P<unit>[{_UNITS}])").drop_null()
+        units = pc.extract_regex(self.cells.distinct[0].filter(self.numeric), f"(?P<unit>[{UNITS}])").drop_null()
         return Spelling(mark, bool(thousands), units[0]["unit"].as_py() if len(units) else "")
 
     def _mark(self, table_marks: set[str], separator: str) -> str:
         if self.marks:
             return max(".,", key=lambda mark: self.fits[mark].sum())
-        doubtful = matches(self.texts, _AMBIGUOUS)
+        doubtful = matches(self.texts, AMBIGUOUS)
         if len(table_marks) == 1 and (doubtful.any() or table_marks == {"."}):
             return next(iter(table_marks))
         if not doubtful.any():
@@ -105,11 +112,17 @@ def parse_numbers(cells: Cells, spelling: Spelling, remedy: str) -> np.ndarray:
     """float64, with NaN for a missing value. Infinities are kept."""
     typed = cells.is_numeric or cells.is_boolean
     values = plain_numbers(cells) if typed or spelling.decimal == "." else None
+    if values is None and spelling.truths:
+        written = pc.utf8_lower(pc.utf8_trim_whitespace(cells.array))
+        digits = pc.if_else(pc.equal(written, "true"), "1", pc.if_else(pc.equal(written, "false"), "0", cells.array))
+        cells = replace(cells, array=digits)
     if values is None:
         distinct = distinct_numbers(cells, spelling)
         if (bad := np.isnan(distinct) & ~cells.missing).any():
             raise InputError(f"{cells.where(bad)}, {_fault(cells, bad, spelling, remedy)}")
         values = distinct[cells.distinct[1]]
+    if cells.missing_numbers:
+        values[np.isin(values, cells.missing_numbers)] = np.nan
     if (huge := np.isfinite(values) & (np.abs(values) > _LARGEST)).any():
         raise InputError(
             f"Column {cells.name!r} has {values[huge][0]:g} in data row {cells.rows[huge][0] + 1}, which is too "
@@ -131,8 +144,10 @@ def distinct_numbers(cells: Cells, spelling: Spelling) -> np.ndarray:
 def _fault(cells: Cells, bad: np.ndarray, spelling: Spelling, remedy: str) -> str:
     first, numerals = int(np.argmax(bad)), Numerals(cells)
     if not numerals.numeric[first]:
-        return f"which is not a number. {remedy}"
-    if set(cells.distinct[0][first].as_py()) & set(_UNITS) - {spelling.unit}:
+        if cells.rows[bad[cells.distinct[1]]].max() < _HEADER_ROWS < len(cells.rows):
+            remedy = f"If the header has several rows, delete all but the one with the names. Otherwise: {remedy}"
+        return f"which is not a number. {remedy} If it stands for a missing value, give it to --missing."
+    if set(cells.distinct[0][first].as_py()) & set(UNITS) - {spelling.unit}:
         return "whose currency or percent sign differs from the column's. Write the column in one unit."
     return (
         f"which is not a number as the column is being read, with {spelling.decimal!r} as the decimal mark. "

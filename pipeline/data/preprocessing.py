@@ -1,6 +1,6 @@
 """Imputing, standardising and one-hot encoding, with statistics from a fit's training rows alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -28,8 +28,13 @@ class Statistics:
         return cls(**{field.name: np.asarray(arrays[field.name]) for field in fields(cls)})
 
 
-def learn_statistics(features: Features, schema: Schema, rows: np.ndarray, *, scale: bool) -> Statistics:
-    """What `SimpleImputer(strategy="median", add_indicator=True)`, `StandardScaler` and `OneHotEncoder` learn."""
+def learn_statistics(
+    features: Features, schema: Schema, rows: np.ndarray, *, scale: bool, unscaled: Sequence[int] = ()
+) -> Statistics:
+    """What `SimpleImputer(strategy="median", add_indicator=True)`, `StandardScaler` and `OneHotEncoder` learn.
+
+    The encoded columns `unscaled` stay as they are, like those that the schema marks as raw.
+    """
     training = features.take(rows)
     gaps = np.isnan(training.numbers)
     median = _medians(training.numbers, gaps)
@@ -39,6 +44,8 @@ def learn_statistics(features: Features, schema: Schema, rows: np.ndarray, *, sc
         mean, deviation = filled.mean(axis=0), filled.std(axis=0)
         # Rounding leaves a constant column a tiny deviation, which would blow up any other value.
         deviation[deviation <= len(filled) * np.finfo(float).eps * np.abs(mean)] = 1.0
+        kept = [*schema.unscaled, *unscaled]
+        mean[kept], deviation[kept] = 0.0, 1.0
     seen = [~gaps.all(axis=0), gaps[:, schema.indicated].any(axis=0)]
     for codes, size in zip(training.codes.T, schema.category_sizes, strict=True):
         seen.append(np.bincount(codes + 1, minlength=size + 1)[1:] > 0)

@@ -22,6 +22,9 @@ class Column:
     unit: str = ""  # number: the currency or percent sign that was written with it
     date_format: str | None = None  # date: a strptime format, or None for ISO 8601
     parts: tuple[str, ...] = ()  # date: the numbers that it expands to
+    raw: bool = False  # number, date: it is not standardised
+    low: float | None = None  # number: the least and the greatest value in training. Format 1 has neither
+    high: float | None = None
 
     @property
     def number_names(self) -> list[str]:
@@ -38,7 +41,26 @@ class Schema:
     task: Literal["regression", "classification"]
     classes: tuple[str, ...] = ()
     positive: int | None = None  # an index into `classes`
-    by: str | None = None
+    by: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()  # the spellings given with --missing
+    percent_targets: tuple[str, ...] = ()  # those that were written with a % sign
+
+    @property
+    def by_setting(self) -> str | tuple[str, ...] | None:
+        """`by` as digests and manifests have it: one column is its name, and none is None."""
+        return self.by if len(self.by) > 1 else next(iter(self.by), None)
+
+    @cached_property
+    def scalable(self) -> list[str]:
+        """The feature behind each encoded column that standardising changes: numbers and dates, then indicators."""
+        numbers = [column.name for column in self.features for _ in column.number_names]
+        return numbers + [column.name for column in self.features if column.gaps]
+
+    @cached_property
+    def unscaled(self) -> list[int]:
+        """The encoded columns that --raw keeps as they are."""
+        raw = {column.name for column in self.features if column.raw}
+        return [place for place, name in enumerate(self.scalable) if name in raw]
 
     @cached_property
     def indicated(self) -> list[int]:
@@ -73,7 +95,8 @@ class Schema:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         features = tuple(Column(**_tupled(column)) for column in saved["features"])
-        return cls(**_tupled(saved | {"features": features}))
+        by = [saved["by"]] if isinstance(saved["by"], str) else saved["by"] or []  # format 1 has one name, or null
+        return cls(**_tupled(saved | {"features": features, "by": by}))
 
 
 def _listed(fields: dict[str, Any]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def plan_splits(dataset: Dataset, settings: "Cv", warn: Warn) -> Splits:
         if rare := [name for name, count in zip(classes, counts, strict=True) if count < enough]:
             warn(
                 f"Too few {unit} to appear on both sides of every split: class {listed(rare)}. Scores for "
-                "a rare class are unreliable; add {unit}, or merge it with another."
+                f"a rare class are unreliable; add {unit}, or merge it with another."
             )
     return splits
 
@@ -230,7 +230,19 @@ def _listed_splits(dataset: Dataset, kind: Kind, sides: dict[int, tuple[np.ndarr
         if train is not None and len(both := np.intersect1d(train, test)):
             raise InputError(f"Split {index} both trains and tests on row {both[0]}. Keep each row on one side.")
         sides[index] = None if train is None else placed(train), placed(test)
+        _refuse_shared_groups(dataset, index, *sides[index])
     return Splits(dataset, kind, list(sides), _Listed(sides, grouped))
+
+
+def _refuse_shared_groups(dataset: Dataset, index: int, train: np.ndarray | None, test: np.ndarray) -> None:
+    if dataset.groups is None:
+        return
+    trained = np.delete(dataset.groups, test) if train is None else dataset.groups[train]
+    if (shared := np.isin(dataset.groups[test], trained)).any():
+        raise InputError(
+            f"Split {index} has the group of row {dataset.rows[test[shared][0]]} on both sides, so the splitter "
+            "ignores groups and the scores would flatter. Use one such as GroupKFold, or leave the groups out."
+        )
 
 
 def _row_numbers(rows: np.ndarray, count: int, index: int) -> np.ndarray:

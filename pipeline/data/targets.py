@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeline import limits
 from pipeline.data.cells import Cells
+from pipeline.data.guards import warn_of_missing_code
 from pipeline.data.kinds import Interpreter, Parsed, without_infinities
 from pipeline.data.labels import Labels, in_order, lookalikes, match_labels, merge_gaps, read_labels
 from pipeline.data.schema import GAP
@@ -22,6 +23,7 @@ class Target:
     task: Task
     y: np.ndarray  # for every input row; NaN or -1 where it is missing
     classes: tuple[str, ...] = ()
+    percentages: tuple[str, ...] = ()  # the columns that were written with a % sign
 
     @property
     def present(self) -> np.ndarray:
@@ -35,7 +37,8 @@ def read_target(columns: list[Cells], task: Task | None, interpreter: Interprete
             values = [_quantities(cells, each, warn) for cells, each in zip(columns, parsed, strict=True)]
             y = np.column_stack(values)
             if task or len(columns) == 1 or not np.isin(y, (0, 1)).all():
-                return Target("regression", y)
+                units = {cells.name: each.spelling.unit for cells, each in zip(columns, parsed, strict=True)}
+                return Target("regression", y, percentages=tuple(name for name in units if units[name] == "%"))
     if len(columns) > 1:
         raise InputError(
             "Classification takes one target, a column of labels. Turn one-hot columns into one (in Python, "
@@ -96,7 +99,9 @@ def _quantities(cells: Cells, parsed: Parsed, warn: Warn) -> np.ndarray:
         values = np.array([truth[name] for name in labels.names])[labels.codes]
     if unit := parsed.spelling.unit:
         warn(f"The target {cells.name!r} is read without its {unit} sign.")
-    return without_infinities(cells.name, values, warn)
+    values = without_infinities(cells.name, values, warn)
+    warn_of_missing_code(cells.name, values, warn)
+    return values
 
 
 def _classes(cells: Cells, warn: Warn) -> Target:

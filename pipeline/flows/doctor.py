@@ -8,9 +8,10 @@ from typing import Any
 
 from pipeline.cluster.devices import survey
 from pipeline.flows.session import Observer, Session
+from pipeline.installed import installed_version
 from pipeline.models.chain import parse_chain
 from pipeline.models.estimators import ESTIMATORS
-from pipeline.runtime import Tag, installed_version
+from pipeline.runtime import Tag
 from pipeline.spec.settings import Doctor
 
 _LIBRARIES = (

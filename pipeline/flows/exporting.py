@@ -8,9 +8,12 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from pipeline import spreadsheets
 from pipeline.cluster.work import Job, Lost, Step
+from pipeline.data import delimited, numbers
+from pipeline.data.cells import MISSING_LABELS, MISSING_VALUES
 from pipeline.errors import InputError, RunError, nearest
-from pipeline.flows.session import Session
+from pipeline.flows.session import SUMMARY_FORMAT, Session
 from pipeline.spec.settings import Export
 from pipeline.stages.exporting import Exporter
 from pipeline.store.model_store import FORMAT
@@ -36,8 +39,7 @@ def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
                 raise RunError(f"Exporting ended its worker: {written.detail}.")
             _write(draft / folders[job.label], written)
             session.observer.progress("models", done, None)
-        schema = next(iter(version.recipes.values())).schema
-        index = {"format": FORMAT, "by": schema.by, "folders": {by or "": folder for by, folder in folders.items()}}
+        index = _index(version, folders)
         script = files("pipeline.store").joinpath("exported_predict.py").read_bytes()
         _write(draft, {"index.json": json.dumps(index, indent=1).encode(), "predict.py": script})
         if out.exists():
@@ -47,7 +49,27 @@ def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
         raise RunError(f"Cannot write {out} ({error}). Check its permissions and free space.") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    return {"format": FORMAT, "out": str(out), "version": version.number, "groups": len(groups)}
+    return {"format": SUMMARY_FORMAT, "out": str(out), "version": version.number, "groups": len(groups)}
+
+
+def _index(version: Version, folders: dict[str | None, str]) -> dict[str, Any]:
+    """index.json: where each model is, and the rules by which the script reads cells as `predict` does."""
+    schema, settings = next(iter(version.recipes.values())).schema, version.manifest["settings"]
+    features = [column for recipe in version.recipes.values() for column in recipe.schema.features]
+    return {
+        "format": FORMAT,
+        "by": schema.by_setting,
+        "folders": {by or "": folder for by, folder in folders.items()},
+        "separator": delimited.separator_pattern(settings["separator"]),
+        "header": settings.get("header", True),
+        "encoding": settings["encoding"] or "utf-8-sig",
+        "percentages": sorted({each.name for each in features if each.unit == "%"}),
+        "missing_labels": sorted(MISSING_LABELS),
+        "missing_values": sorted(MISSING_VALUES),
+        "respellings": numbers.respellings(numbers.UNITS),
+        "formula": spreadsheets.FORMULA,
+        "signed_number": spreadsheets.NUMBER,
+    }
 
 
 def _chosen(settings: Export, version: Version) -> list[str | None]:

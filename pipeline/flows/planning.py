@@ -12,6 +12,7 @@ from pipeline.runtime import Device, Tag
 from pipeline.spec.settings import flag
 from pipeline.stages.inspection import inspect_chain, rehearse
 from pipeline.stages.records import Fit, Plan, Study
+from pipeline.training.contract import safest
 
 _ATTEMPTS = 3  # a worker may die for reasons of its own
 
@@ -23,7 +24,7 @@ def plan_chains(session: Session, study: Study, shared: Shared, sample: Fit) -> 
     plans = [
         _failed(n, found) if isinstance(found, Lost) else found for n, found in enumerate(_run_all(workers, steps))
     ]
-    _refuse_idle_settings(study, plans)
+    _mind_idle_settings(session, study, plans)
     places = workers.place({stage.tag for plan in plans for stage in plan.stages if stage.wants_gpu})
     plans = _with_engines(workers, shared, [_placed(plan, places) for plan in plans], sample)
     for plan in plans:
@@ -49,10 +50,20 @@ def _failed(chain: int, lost: Lost) -> Plan:
     return Plan(chain, error=f"building the model and taking its first steps {what}")
 
 
-def _refuse_idle_settings(study: Study, plans: Sequence[Plan]) -> None:
-    trains = any(plan.error or any(stage.kind == "network" for stage in plan.stages) for plan in plans)
-    if not trains and (idle := study.settings.given("patience", "validation_size")):
+def _mind_idle_settings(session: Session, study: Study, plans: Sequence[Plan]) -> None:
+    if any(plan.error for plan in plans):
+        return
+    settings = study.settings
+    stages = [stage for plan in plans if not study.chains[plan.chain].is_baseline for stage in plan.stages]
+    networks = [stage.facts for stage in stages if stage.facts]
+    if not networks and (idle := settings.given("patience", "validation_size")):
         raise InputError(f"{flag(idle[0])} is for networks, and no model here trains one. Remove it.")
+    if not any(facts.trainable for facts in networks):
+        for name in settings.given("epochs", "batch_size", "engine", "patience", "validation_size"):
+            session.warn(f"{flag(name)} is for networks, and no model here trains one, so it has no effect.")
+    if all(stage.kind == "frozen" for stage in stages):
+        for name in (name for name in ("scale_target", "log_target", "class_weight") if getattr(settings, name)):
+            session.warn(f"{flag(name)} is for training, and no model here trains, so it has no effect.")
 
 
 def _placed(plan: Plan, places: dict[Tag, Device]) -> Plan:
@@ -68,7 +79,7 @@ def _with_engines(workers: Workers, shared: Shared, plans: list[Plan], sample: F
     ]
     # Every worker is about to need the first network's program, so they all compile it now, side by side.
     first = [each for each in workers.on_each(steps[0]) if not isinstance(each, Lost)] if steps else []
-    choices = [min(first, key=lambda choice: choice.width)] if first else []
+    choices = [safest(first)] if first else []
     choices += _run_all(workers, steps[len(choices) :])
     for (planned, index), choice in zip(networks, choices, strict=True):
         plan = plans[planned.chain]

@@ -10,9 +10,13 @@ from pipeline.cluster.work import Library, WorkerInfo
 from pipeline.models.chain import Chain
 from pipeline.spec.settings import Placement
 
+SUMMARY_FORMAT = 1  # of what the commands print with --json
+
 
 class Observer:
     """Hears how a flow is going. This one ignores it."""
+
+    earlier_warnings: Sequence[str] = ()  # already shown, and wanted in the summary
 
     def notice(self, message: str) -> None:
         """Something to know, such as a fallback to the CPU."""
@@ -35,7 +39,7 @@ class Session:
 
     def __init__(self, placement: Placement, observer: Observer, client: Any = None) -> None:
         self.placement, self.observer = placement, observer
-        self.warnings: list[str] = []
+        self.warnings = list(observer.earlier_warnings)
         self.notices: list[str] = []
         self._client, self._exit, self._started = client, ExitStack(), time.perf_counter()
         self._workers: Workers | None = None
@@ -45,6 +49,11 @@ class Session:
 
     def __exit__(self, *error: Any) -> None:
         self._exit.__exit__(*error)
+
+    @property
+    def has_own_workers(self) -> bool:
+        """Whether the workers run in this process's own Python environment."""
+        return self._client is None and self.placement.scheduler is None
 
     def start(self, preload: Sequence[Library] = (), most_workers: int | None = None) -> Workers:
         """Begin starting the workers, without waiting for them. Only the first call's arguments count."""

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.store.model_store import FORMAT, Store
+from pipeline.flows.session import SUMMARY_FORMAT, Observer
+from pipeline.spec.settings import Rollback, Versions
+from pipeline.store.model_store import Store
 
 
-def list_versions(path: Path) -> dict[str, Any]:
-    store = Store(path)
+def list_versions(settings: Versions, folder: Path, observer: Observer) -> dict[str, Any]:
+    store = Store(settings.store)
     current, versions = store.current(), []
     for number in store.versions():
         try:
@@ -16,13 +18,14 @@ def list_versions(path: Path) -> dict[str, Any]:
         except InputError as error:
             about = {"version": number, "error": str(error)}
         versions.append(about | {"current": number == current})
-    return {"format": FORMAT, "store": str(path), "current": current, "versions": versions}
+    return {"format": SUMMARY_FORMAT, "store": str(store.path), "current": current, "versions": versions}
 
 
-def roll_back(path: Path, version: int | None) -> dict[str, Any]:
+def roll_back(settings: Rollback, folder: Path, observer: Observer) -> dict[str, Any]:
     """Make `version` current; by default, the one that the current version replaced."""
     from pipeline.store.model_version import Version
 
+    path, version = settings.store, settings.version
     Store(path)  # so that a mistyped path is not made into a store
     with Store.writing(path) as store:
         if version is None and (version := store.manifest(store.resolve(None)).get("previous")) is None:
@@ -31,4 +34,4 @@ def roll_back(path: Path, version: int | None) -> dict[str, Any]:
         store.promote(version)
         decision = {"status": "rolled back", "reason": "on request", "version": version}
         store.record(decision)
-    return {"format": FORMAT, "store": str(path), **decision}
+    return {"format": SUMMARY_FORMAT, "store": str(path), **decision}

@@ -7,12 +7,12 @@ import ast
 import inspect
 import linecache
 import sys
-import sysconfig
 import textwrap
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from pipeline.installed import is_installed
 from pipeline.models.usercode import Code
 
 
@@ -56,9 +56,7 @@ def _write(name: str, value: Any, written: dict[str, tuple[Any, str]]) -> None:
 
 
 def _is_installed(module: ModuleType) -> bool:
-    file = getattr(module, "__file__", None) or ""
-    inside = "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return module.__name__ != "__main__" and (inside or not file)
+    return module.__name__ != "__main__" and is_installed(getattr(module, "__file__", None) or "")
 
 
 def _public_home(value: Any) -> str:

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import os
 import re
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,10 +28,12 @@ class Stage:
     params: Mapping[str, Any] = field(default_factory=dict)
     code: usercode.Code | None = None  # file; function: a copy of its source, when bound for a store
     payload: bytes = field(default=b"", repr=False)  # saved: the .keras file; function, object: its pickle
+    sklearn: Mapping[str, Any] = field(default_factory=dict)  # what the caller changed with sklearn.set_config
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.name, self.source, self.params, self.code and self.code.digest, self.payload)
+        parts = self.name, self.source, self.params, self.code and self.code.digest, self.payload
+        return digest(*parts, self.sklearn) if self.sklearn else digest(*parts)
 
     @property
     def uses_keras(self) -> bool:
@@ -99,8 +103,8 @@ def _parse_stage(text: str, folder: Path) -> Stage:
 
 
 def _existing(folder: Path, text: str) -> Path:
-    path = folder / Path(text).expanduser()
-    if not path.is_file():
+    path = folder / os.path.expanduser(text)
+    if not os.path.isfile(path):
         raise no_such_file(path)
     return path
 
@@ -116,6 +120,8 @@ def configure(chains: Sequence[Chain], overrides: Mapping[str, Any], grid: Mappi
     axes = [{key: grid[key] for key in _own(chain, grid)} for chain in chains]
     if sum(math.prod(map(len, own.values())) for own in axes) > limits.MAX_MODELS:
         raise InputError(f"That is more than the limit of {limits.MAX_MODELS:,} models. Use a smaller --grid.")
+    run = uuid.uuid4().hex
+    chains = [replace(chain, stages=tuple(_in_run(stage, run) for stage in chain.stages)) for chain in chains]
     configured = [
         _at_point(chain, overrides, dict(zip(own, values, strict=True)))
         for chain, own in zip(chains, axes, strict=True)
@@ -123,6 +129,10 @@ def configure(chains: Sequence[Chain], overrides: Mapping[str, Any], grid: Mappi
     ]
     _check(configured)
     return configured
+
+
+def _in_run(stage: Stage, run: str) -> Stage:
+    return replace(stage, code=replace(stage.code, run=run)) if stage.code else stage
 
 
 def _own(chain: Chain, keys: Iterable[str]) -> list[str]:

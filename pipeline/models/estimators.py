@@ -58,6 +58,11 @@ ESTIMATORS = {
 }
 
 
+def params_of(estimator: Any) -> dict[str, Any]:
+    """An estimator's parameters and those of its parts. An object of the user's own may have none."""
+    return {} if isinstance(estimator, type) or not hasattr(estimator, "get_params") else estimator.get_params()
+
+
 def class_path(name: str, task: Task) -> str:
     if path := getattr(ESTIMATORS[name], task):
         return path

@@ -15,7 +15,7 @@ from pipeline.report.plots import HEIGHT, WIDTH, Axis
 from pipeline.scoring.groups import leads_over_baseline
 from pipeline.scoring.metrics import BASELINE, higher_is_better
 from pipeline.scoring.verdict import ranking, winner
-from pipeline.scoring.wording import figure
+from pipeline.scoring.wording import figure, interval
 from pipeline.store.run_folder import CURVES, PREDICTIONS, REPORT
 
 Summary = dict[str, Any]
@@ -40,7 +40,13 @@ def write_report(folder: Path, summary: Summary, scores: pd.DataFrame) -> None:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": figure, "whole": "{:,}".format, "percent": "{:.2%}".format}
-    environment.globals |= {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "BASELINE": BASELINE, "winner": winner}
+    environment.globals |= {
+        "WIDTH": WIDTH,
+        "HEIGHT": HEIGHT,
+        "BASELINE": BASELINE,
+        "winner": winner,
+        "interval": interval,
+    }
     page = environment.get_template("report.html").render(
         run=summary,
         higher_is_better=higher_is_better(summary["metric"]),

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.scoring.intervals import corrected_t, holm, number
+from pipeline.scoring.intervals import corrected_t, holm, number, widening
 
 ALL_PAIRS_UP_TO = 10  # models
 
@@ -30,6 +30,8 @@ def compare(
         rows = [corrected_t(values[a] - values[a + 1 :], n_train[a], n_test[a]) for a in range(len(models) - 1)]
     count, difference, _, low, high, p = map(np.concatenate, zip(*rows, strict=True))
     figures = {"difference": difference, "low": low, "high": high, "p": p, "p_adjusted": holm(p)}
+    margin = (high - difference) * widening(count, p, figures["p_adjusted"])
+    figures |= {"low_adjusted": difference - margin, "high_adjusted": difference + margin}
     first, second = np.triu_indices(len(models), k=1)
     listed = np.array([len(models) <= ALL_PAIRS_UP_TO or model in of_interest for model in models])
     return [

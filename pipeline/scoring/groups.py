@@ -1,5 +1,6 @@
 """Each group's figures beside its own baseline's, and whether the pooled figures do them justice."""
 
+from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
@@ -13,13 +14,17 @@ from pipeline.scoring.wording import figure
 _FLATTERED = {"regression": ("r2", 0.0, 0.2), "classification": ("roc_auc", 0.5, 0.1)}
 
 
-def describe_groups(scores: pd.DataFrame, summary: dict[str, Any]) -> dict[str, dict[str, dict[str, float | None]]]:
-    """Group -> model -> metric -> its mean over the group's splits."""
+def describe_groups(
+    scores: pd.DataFrame, summary: dict[str, Any], pooled: Mapping[tuple[str, str], Mapping[str, float]]
+) -> dict[str, dict[str, dict[str, float | None]]]:
+    """Group -> model -> metric -> its mean over the group's splits, or its figure in `pooled[group, model]`."""
     metrics = list(dict.fromkeys([summary["metric"], _FLATTERED[summary["task"]][0]]))
     means = scores.groupby(["by", "model"], sort=False)[metrics].mean()
     groups: dict[str, dict[str, dict[str, float | None]]] = {}
     for (group, model), values in zip(means.index, means.to_numpy(), strict=True):
-        groups.setdefault(group, {})[model] = dict(zip(metrics, map(number, values), strict=True))
+        own = pooled.get((group, model), {})
+        figures = {metric: number(own.get(metric, mean)) for metric, mean in zip(metrics, values, strict=True)}
+        groups.setdefault(group, {})[model] = figures
     return groups
 
 

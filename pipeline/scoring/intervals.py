@@ -51,6 +51,13 @@ def holm(p: np.ndarray) -> np.ndarray:
     return adjusted
 
 
+def widening(splits: np.ndarray, p: np.ndarray, adjusted: np.ndarray) -> np.ndarray:
+    """The factor that makes an interval exclude zero exactly when the adjusted p-value is significant."""
+    with np.errstate(all="ignore"):
+        miss = (1 - LEVEL) * np.where(p > 0, p / adjusted, 1)
+        return stdtrit(splits - 1, 1 - miss / 2) / stdtrit(splits - 1, (1 + LEVEL) / 2)
+
+
 def number(value: float) -> float | None:
     """A figure as strict JSON has it."""
     return float(value) if math.isfinite(value) else None

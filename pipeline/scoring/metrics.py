@@ -22,6 +22,7 @@ CLASSIFICATION = (
     "f1",
     "average_precision",
 )
+RANKS = ("roc_auc", "average_precision")
 _LOSSES = {"mse", "rmse", "mae", "log_loss"}
 _EPSILON = np.finfo(np.float64).eps
 IMBALANCE = 4  # classes are imbalanced when the commonest has this many times the rows of the rarest
@@ -66,7 +67,9 @@ def score(schema: Schema, actual: np.ndarray, prediction: Prediction) -> dict[st
         return _regression_scores(schema, actual, prediction.values)
     scores = _label_scores(schema, actual, prediction.values)
     if prediction.probabilities is not None:
-        scores |= _probability_scores(schema, actual, prediction.probabilities)
+        scores["log_loss"] = _mean(_surprise(actual, prediction.probabilities))
+    if prediction.confidence is not None:
+        scores |= _rank_scores(schema, actual, prediction.confidence)
     return {name: scores.get(name, math.nan) for name in CLASSIFICATION}
 
 
@@ -104,17 +107,18 @@ def _label_scores(schema: Schema, actual: np.ndarray, predicted: np.ndarray) -> 
     }
 
 
-def _probability_scores(schema: Schema, actual: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
-    scores = {"log_loss": _mean(_surprise(actual, probabilities))}
+def _rank_scores(schema: Schema, actual: np.ndarray, confidence: np.ndarray) -> dict[str, float]:
+    scores: dict[str, float] = {}
     present = np.flatnonzero(np.bincount(actual)).tolist()
     if len(present) < 2:
         return scores
     positive = schema.positive
-    # With two classes, either one's curve has the same area.
-    by_area = [positive] if positive is not None and len(schema.classes) == 2 else present
-    ranks = {code: _rank_members(actual == code, probabilities[:, code]) for code in by_area}
-    scores["roc_auc"] = fmean(_mean(area) for area, _ in ranks.values())
-    if precisions := [_mean(precision) for code, (_, precision) in ranks.items() if positive in (None, code)]:
+    # Of two classes, scikit-learn ranks by the second. The first's probabilities, one minus those, may round into ties.
+    by_area = [1] if len(schema.classes) == 2 else present
+    by_precision = [code for code in present if positive in (None, code)]
+    ranks = {code: _rank_members(actual == code, confidence[:, code]) for code in {*by_area, *by_precision}}
+    scores["roc_auc"] = fmean(_mean(ranks[code][0]) for code in by_area)
+    if precisions := [_mean(ranks[code][1]) for code in by_precision]:
         scores["average_precision"] = fmean(precisions)
     return scores
 
@@ -172,9 +176,9 @@ def _averaged_classes(schema: Schema, actual: np.ndarray, predicted: np.ndarray,
 def _class_losses(code: int, actual: np.ndarray, prediction: Prediction, metric: str) -> np.ndarray:
     """One class's shortfall from a perfect score, charged to the rows that cause it."""
     member, claimed = actual == code, prediction.values == code
-    if metric in ("roc_auc", "average_precision"):
-        assert prediction.probabilities is not None
-        area, precision = _rank_members(member, prediction.probabilities[:, code])
+    if metric in RANKS:
+        assert prediction.confidence is not None
+        area, precision = _rank_members(member, prediction.confidence[:, code])
         losses = np.zeros(len(actual))
         losses[member] = 1 - (area if metric == "roc_auc" else precision)
         return losses / member.mean()

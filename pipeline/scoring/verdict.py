@@ -9,7 +9,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.scoring.groups import leads_over_baseline
 from pipeline.scoring.intervals import LEVEL
 from pipeline.scoring.metrics import BASELINE, higher_is_better, is_imbalanced
-from pipeline.scoring.wording import figure, listing
+from pipeline.scoring.wording import figure, interval, listing
 
 Summary = dict[str, Any]
 
@@ -60,18 +60,23 @@ def _mean(summary: Summary, model: str, metric: str) -> float | None:
 
 def _headline(summary: Summary, best: str) -> str:
     metric = ("pooled " if "groups" in summary else "") + summary["metric"]
-    mean, _, low, high = summary["models"][best]["metrics"][summary["metric"]].values()
-    interval = "from one split, which allows no interval or test"
-    if low is not None:
-        interval = f"with a {LEVEL:.0%} interval from {figure(low)} to {figure(high)}"
+    figures = summary["models"][best]["metrics"][summary["metric"]]
+    certainty = "from one split, which allows no interval or test"
+    if summary["metric"] in summary.get("pooled", {}).get("metrics", ()):
+        certainty = "from the pooled held-out predictions of all splits, which allows no interval"
+    elif bounds := interval(summary["metric"], figures):
+        certainty = f"with a {LEVEL:.0%} interval from {bounds}"
     if len(summary["models"].keys() - {BASELINE}) > 1:
-        return f"{best} has the best {metric} of your models: {figure(mean)}, {interval}."
-    return f"The {metric} of {best} is {figure(mean)}, {interval}."
+        return f"{best} has the best {metric} of your models: {figure(figures['mean'])}, {certainty}."
+    return f"The {metric} of {best} is {figure(figures['mean'])}, {certainty}."
 
 
 def _against_baseline(summary: Summary, best: str, tests: Mapping[str, Any]) -> Iterator[str]:
     score = _mean(summary, BASELINE, summary["metric"])
     if best == BASELINE or score is None:
+        return
+    if (chance := summary.get("pooled", {}).get("chance", {}).get(summary["metric"])) is not None:
+        yield f"Compare chance, which gives {figure(chance)}."
         return
     constant = "a constant for each group" if "groups" in summary else "a constant prediction"
     baseline = f"the baseline, {constant} ({figure(score)})"

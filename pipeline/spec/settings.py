@@ -2,14 +2,13 @@
 
 import re
 from datetime import datetime
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from pipeline import limits
-from pipeline.spec.values import Grid, Listed, Overrides, as_text, byte_size, folded
+from pipeline.spec.values import Grid, Listed, Location, Overrides, as_text, byte_size, folded
 
 Task = Literal["regression", "classification"]
 Engine = Literal["auto", "compiled", "stacked", "keras"]
@@ -20,6 +19,10 @@ Folded = BeforeValidator(folded)
 
 def _about(description: str, default: Any = None, **bounds: Any) -> Any:
     return Field(default, description=description, **bounds)
+
+
+def _count(description: str, default: int | None = None, *, least: int = 1) -> Any:
+    return _about(description, default, ge=least, le=limits.MAX_COUNT)
 
 
 class Settings(BaseModel):
@@ -43,12 +46,14 @@ def flag(name: str) -> str:
 class Reading(Settings):
     """Reading the table"""
 
-    data: Path | None = _about("The table: CSV, TSV, Parquet (a file or a folder) or Excel.")
+    data: Location | None = _about("The table: CSV, TSV, Parquet (a file or a folder) or Excel.")
     encoding: str | None = _about("The text encoding of the table, if it is not UTF-8.")
-    separator: str | None = _about("The field separator, if the detected one is wrong.")
+    separator: str | None = _about("The field separator, if the detected one is wrong; or 'whitespace'.")
+    header: bool = _about("The first row names the columns. Without it they are column1, column2, ...", True)
+    missing: Names = _about("Another spelling of a missing value, such as -200. Repeat for several.", ())
     decimal: Literal[".", ","] | None = _about("The decimal mark, where the table leaves it ambiguous.")
     date_format: str | None = _about("How dates are spelled, such as %d/%m/%Y, where that is ambiguous.")
-    skip_rows: int | None = _about("Lines above the header, if the detected number is wrong.", ge=0)
+    skip_rows: int | None = _count("Lines above the header, if the detected number is wrong.", least=0)
     sheet: str | None = _about("The sheet of an Excel workbook.")
 
 
@@ -59,11 +64,17 @@ class Columns(Settings):
     feature: Names = _about("Use only these columns as features.", ())
     drop: Names = _about("Leave these columns out.", ())
     categorical: Names = _about("Treat these columns as categories.", ())
+    raw: Names = _about("Give the model these columns as numbers, unscaled.", ())
     task: Annotated[Task | None, Folded] = _about("Default: classification for a text or boolean target.")
     positive: Annotated[str | None, BeforeValidator(as_text)] = _about("The class that precision and recall are about.")
-    by: str | None = _about("Fit one model for each value of this column.")
+    by: Names = _about("Fit one model for each value of this column. Repeat for each combination of values.", ())
     group: str | None = _about("Keep rows that share this column's value on one side of every split.")
     time: str | None = _about("Order rows by this column, and never test on the past.")
+
+    @field_validator("by")
+    @classmethod
+    def _named_only(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(filter(None, names))  # by="" means no groups
 
 
 class Splitting(Settings):
@@ -73,8 +84,8 @@ class Splitting(Settings):
     test_size: float = _about("The share of rows that a random split tests on.", 0.2, gt=0, lt=1)
     folds: int | None = _about("Use k-fold splits instead. With --time the default is 5.", ge=2, le=limits.MAX_SPLITS)
     repeats: int = _about("Repeat the k-fold splits with new shuffles.", 1, ge=1, le=limits.MAX_SPLITS)
-    splits_file: Path | None = _about("A CSV 'split,row' of test rows; with a 'role' column, of both sides.")
-    gap: int = _about("With --time: distinct times to leave out between training and test rows.", 0, ge=0)
+    splits_file: Location | None = _about("A CSV 'split,row' of test rows; with a 'role' column, of both sides.")
+    gap: int = _count("With --time: distinct times to leave out between training and test rows.", 0, least=0)
 
 
 class Modelling(Settings):
@@ -87,8 +98,8 @@ class Modelling(Settings):
     )
     set: Overrides = _about("A parameter: STAGE.PARAM=VALUE, with a TOML value.", {})
     epochs: int = _about("Passes over the training rows.", 100, ge=1, le=limits.MAX_EPOCHS)
-    batch_size: int = _about("Rows in each training step.", 32, ge=1)
-    patience: int | None = _about("Stop after this many epochs without progress, and keep the best weights.", ge=1)
+    batch_size: int = _count("Rows in each training step.", 32)
+    patience: int | None = _count("Stop after this many epochs without progress, and keep the best weights.")
     validation_size: float | None = _about(
         "The share of training rows held out for --patience and callbacks. Default: 0.1 when needed.", gt=0, lt=1
     )
@@ -150,7 +161,7 @@ class Fitting(Placement, Modelling, Columns, Reading):
     def _one_role_each(self) -> Self:
         if self.group and self.time:
             raise ValueError("--group and --time are different ways to split. Choose one")
-        if self.group and self.group == self.by:
+        if self.group in self.by:
             raise ValueError("--group and --by name the same column, which leaves nothing to split on. Choose one")
         return self
 
@@ -159,7 +170,7 @@ class Cv(Splitting, Fitting):
     """Comparison and output"""
 
     grid: Grid = _about("Try each value as a model of its own: STAGE.PARAM=[V1,V2].", {})
-    out: Path | None = _about("The run folder. Finished fits in it are reused. Default: a new one under runs/.")
+    out: Location | None = _about("The run folder. Finished fits in it are reused. Default: a new one under runs/.")
     fresh: bool = _about("Refit everything, even if the run folder has saved fits.", False)
 
     @model_validator(mode="after")
@@ -183,7 +194,7 @@ class Cv(Splitting, Fitting):
 class Train(Fitting):
     """The store"""
 
-    store: Path = _about("The folder of model versions.", ...)
+    store: Location = _about("The folder of model versions.", ...)
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
@@ -212,19 +223,30 @@ class Retrain(Train):
 class Predict(Placement, Reading):
     """Prediction"""
 
-    store: Path = _about("The folder of model versions.", ...)
-    out: Path = _about("The file to write: .csv or .parquet.", ...)
-    version: int | None = _about("Predict with this version instead of the current one.", ge=1)
+    store: Location = _about("The folder of model versions.", ...)
+    out: Location = _about("The file to write: .csv or .parquet.", ...)
+    version: int | None = _count("Predict with this version instead of the current one.")
     unknown: Annotated[Literal["error", "blank"], Folded] = _about("For rows of a group that has no model.", "error")
     trust_code: bool = _about("Run the Python code that the version keeps.", False)
 
 
-class Export(Settings):
+class Versions(Settings):
+    """The store"""
+
+    store: Location = _about("The folder of model versions.", ...)
+
+
+class Rollback(Versions):
+    """Rollback"""
+
+    version: int | None = _count("The version to make current. Default: the one that the current replaced.")
+
+
+class Export(Versions):
     """Export"""
 
-    store: Path = _about("The folder of model versions.", ...)
-    out: Path = _about("A new or empty folder for the files.", ...)
-    version: int | None = _about("Export this version instead of the current one.", ge=1)
+    out: Location = _about("A new or empty folder for the files.", ...)
+    version: int | None = _count("Export this version instead of the current one.")
     by: Names = _about("Export only the models of these --by values.", ())
     trust_code: bool = _about("Run the Python code that the version keeps.", False)
 

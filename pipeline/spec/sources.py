@@ -1,5 +1,6 @@
 """Flags, a flow file or keywords in; one validated settings object, or one message about every mistake, out."""
 
+import os
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -35,7 +36,7 @@ def _explain(kind: type[Settings], problem: Any) -> str:
         return f"There is no setting {name!r}. {nearest(_IN_OUR_WORDS.get(name, name), kind.model_fields)}"
     if problem["type"] == "missing":
         return f"{flag(name)} is required. {kind.model_fields[name].description}"
-    return f"{flag(name)} {text} (it is {problem['input']!r})."
+    return f"{flag(name)} {text} (it is {problem['input']!r:.100})."
 
 
 def from_command_line(kind: type[S], flags: Mapping[str, Any], notify: Callable[[str], None]) -> tuple[S, Path]:
@@ -56,7 +57,7 @@ def from_command_line(kind: type[S], flags: Mapping[str, Any], notify: Callable[
             merged[key] = [*_listed(merged[key]), *value]
         elif key != "data":
             merged[key] = value
-    return validate(kind, merged), Path() if "model" in flags else source.parent
+    return validate(kind, merged), Path("" if "model" in flags else os.path.expanduser(source.parent))
 
 
 def _listed(value: Any) -> list[Any]:
@@ -65,7 +66,8 @@ def _listed(value: Any) -> list[Any]:
 
 def read_flow_file(path: Path) -> dict[str, Any]:
     """Its keys as the settings spell them, and its paths relative to the file."""
-    if not path.is_file():
+    path = Path(os.path.expanduser(path))
+    if not os.path.isfile(path):
         raise no_such_file(path)
     try:
         written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -83,5 +85,5 @@ def read_flow_file(path: Path) -> dict[str, Any]:
         if name in values:
             raise InputError(f"{path} sets {name!r} twice. Remove one.")
         is_path = name in _PATH_KEYS and isinstance(value, str)
-        values[name] = path.parent / Path(value).expanduser() if is_path else value
+        values[name] = path.parent / os.path.expanduser(value) if is_path else value
     return values

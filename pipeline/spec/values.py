@@ -1,8 +1,11 @@
 """How the spellings that people type become settings' values."""
 
+import errno
+import os
 import re
 import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, TypeAdapter, ValidationError
@@ -18,6 +21,25 @@ def as_text(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return ",".join(map(str, value))
     return value if value is None else str(value)
+
+
+def usable_path(value: Any) -> Any:
+    """`~` is the home folder, whether or not a shell has seen it."""
+    if not isinstance(value, str | os.PathLike):
+        return value
+    path = os.path.expanduser(value)
+    if "\0" in path:
+        raise ValueError("has a NUL character, which no path may have")
+    try:
+        os.stat(path)
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG or any(len(part) > 255 for part in Path(path).parts):
+            raise ValueError("is longer than the file system allows. Use a shorter name") from None
+    return path
+
+
+def _several(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str | int | float) else value
 
 
 def byte_size(value: Any) -> int | None:
@@ -73,6 +95,7 @@ def _lists_only(grid: dict[str, Any]) -> dict[str, Any]:
     return grid
 
 
-Listed = BeforeValidator(lambda value: (value,) if isinstance(value, str | int) else value)
+Listed = BeforeValidator(_several)
+Location = Annotated[Path, BeforeValidator(usable_path)]
 Overrides = Annotated[dict[str, Any], BeforeValidator(_parameters)]
 Grid = Annotated[Overrides, AfterValidator(_lists_only)]

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from pipeline.stages.isolation import isolated
 from pipeline.stages.restoring import Restorer, arrays_under
 from pipeline.store.model_store import FORMAT
 from pipeline.store.model_version import Version
@@ -17,18 +18,19 @@ class Exporter:
         files: dict[str, bytes] = {}
         stages = []
         for index, (stage, about) in enumerate(zip(recipe.stages, kept.stages, strict=True)):
-            entry: dict[str, Any] = {"name": stage.name}
+            entry: dict[str, Any] = {"name": stage.name, "sklearn": about.get("sklearn", {})}
             if about["kind"] == "estimator":
                 entry["file"], data = f"{index}.skops", kept.estimators[f"{index}.skops"]
                 if (codes := kept.arrays.get(f"{index}/classes")) is not None:
                     entry["classes"] = codes.tolist()
             else:
-                model, _, weights = self._restorer.network(recipe, kept, index)
-                from pipeline.training.saving import standalone
-
-                model.set_weights(weights)
                 entry |= {"file": f"{index}.keras", "output": about["form"]}
-                data = standalone(model, about["form"])
+                with isolated(self._restorer.runnable(stage, about)):
+                    from pipeline.training.saving import standalone
+
+                    model, _, weights = self._restorer.network(recipe, kept, index)
+                    model.set_weights(weights)
+                    data = standalone(model, about["form"])
             files[entry["file"]] = data
             if about["needs_code"] and stage.code:
                 files |= {f"code{index}/{name}": source.encode() for name, source in stage.code.files.items()}

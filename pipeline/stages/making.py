@@ -3,13 +3,9 @@
 import inspect
 import pickle
 import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
-
-import numpy as np
 
 from pipeline.errors import InputError, nearest
 from pipeline.models import usercode
@@ -17,23 +13,14 @@ from pipeline.models.chain import NETWORKS, Stage
 from pipeline.models.estimators import make_estimator
 from pipeline.runtime import undisturbed
 from pipeline.spec.settings import Task
+from pipeline.stages.isolation import precision_of, set_precision
 
 _unpickled = lru_cache(maxsize=16)(pickle.loads)
-_FULL_PRECISION = ("float32", "float32")  # Keras's floatx and dtype policy
-_precisions: dict[str, tuple[str, str]] = {}  # what each user's file chose as it was imported
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, which estimators without a `random_state` draw from, and put them back after."""
-    before = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
+def given_object(stage: Stage) -> Any:
+    """The function or the estimator that the caller passed."""
+    return _unpickled(stage.payload)
 
 
 def made_under(seed: int, make: Callable[[], Any]) -> Any:
@@ -46,43 +33,29 @@ def made_under(seed: int, make: Callable[[], Any]) -> Any:
 def maker(
     stage: Stage, input_shape: tuple[int, ...], task: Task, n_outputs: int, *, seed: int = 0, gpu: bool = False
 ) -> Callable[[], Any]:
-    """A function that makes the stage afresh, unfitted."""
+    """A function that makes the stage afresh, unfitted. Get it and call it inside `isolated`."""
     if stage.source == "object":
         from sklearn.base import clone
 
-        return lambda: clone(_unpickled(stage.payload)).set_params(**stage.params)
+        return lambda: clone(given_object(stage)).set_params(**stage.params)
     if stage.source == "builtin" and stage.name not in NETWORKS:
         return lambda: make_estimator(stage.name, stage.params, task, n_outputs, seed=seed, gpu=gpu)
     offered = {"n_features": input_shape[-1] if input_shape else 1, "input_shape": input_shape, "n_outputs": n_outputs}
-    _set_precision(precision := _FULL_PRECISION)
     if stage.source == "function":
-        function = _unpickled(stage.payload)
+        function = given_object(stage)
     elif stage.code:
         function = usercode.find_function(stage.code, stage.name)
-        precision = _precisions.setdefault(stage.code.digest, _current_precision())
     else:
         from pipeline.training import builtin
 
         function, offered = getattr(builtin, stage.name), {**offered, "task": task}
-    arguments = _arguments(function, stage, offered)
+    arguments, precision = _arguments(function, stage, offered), precision_of(stage)
 
     def make() -> Any:
-        _set_precision(precision)
+        set_precision(precision)  # the last call may have changed it, and each build has a new thread
         return function(**arguments)
 
     return make
-
-
-def _set_precision(precision: tuple[str, str]) -> None:
-    """Keras keeps it for the whole process, so one model's mixed precision would pass to the worker's next."""
-    if keras := sys.modules.get("keras"):
-        keras.config.set_floatx(precision[0])
-        keras.config.set_dtype_policy(precision[1])
-
-
-def _current_precision() -> tuple[str, str]:
-    keras = sys.modules.get("keras")
-    return (keras.config.floatx(), keras.config.dtype_policy().name) if keras else _FULL_PRECISION
 
 
 def _arguments(function: Callable[..., Any], stage: Stage, offered: dict[str, Any]) -> dict[str, Any]:

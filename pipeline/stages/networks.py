@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.splits import hold_out
+from pipeline.errors import InputError
 from pipeline.seeds import derive_seed
 from pipeline.stages.keeping import keep_network
 from pipeline.stages.making import maker
@@ -20,9 +21,12 @@ _VALIDATION_SHARE = 0.1
 
 
 def network_input(x: Any) -> np.ndarray:
-    """Integers stay as they are, for an Embedding."""
+    """An array of numbers, of any type: each model converts it to its own."""
     array = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
-    return array if array.dtype.kind in "iu" else array.astype(np.float32, copy=False)
+    try:
+        return array if array.dtype.kind in "iuf" else array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A network takes numbers ({error}). Give X as a data frame, whose text is encoded.") from None
 
 
 def request(study: Study, plan: Plan, index: int, input_shape: tuple[int, ...]) -> Network:
@@ -36,6 +40,7 @@ def request(study: Study, plan: Plan, index: int, input_shape: tuple[int, ...]) 
         study.n_outputs,
         encodes=index < len(stages) - 1,
         schedule=Schedule(settings.epochs, settings.batch_size, settings.patience),
+        owner="" if stages[index].source == "builtin" else f"{plan.token}/{index}",
     )
 
 

@@ -1,5 +1,6 @@
 """What the driver and the workers say to each other. Nothing here needs a machine-learning library to unpickle."""
 
+import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -61,6 +62,7 @@ class StagePlan:
     facts: NetworkFacts | None = None
     wants_gpu: bool = False
     gpu_obstacle: str = ""
+    shares_state: bool = False  # the function returns some of the same objects each time, so a fit takes a copy
     device: Device = "CPU"
     choice: Choice | None = None
 
@@ -73,7 +75,9 @@ class Plan:
     stages: tuple[StagePlan, ...] = ()
     libraries: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    unscaled: tuple[int, ...] = ()  # encoded columns that the first stage preprocesses by itself
     error: str = ""
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # no other plan has it, in any run
 
     @property
     def choices(self) -> list[Choice]:

@@ -1,7 +1,7 @@
 """A stored fit, brought back to life."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from pipeline.models import usercode
 from pipeline.models.chain import Stage
 from pipeline.results import Kept, Prediction
 from pipeline.stages import estimating
+from pipeline.stages.isolation import isolated
 from pipeline.stages.keeping import foreign_types
 from pipeline.stages.making import maker
 from pipeline.stages.targets import TargetScale, network_prediction
@@ -23,12 +24,13 @@ from pipeline.training.loading import load_keras
 @dataclass(frozen=True, eq=False)
 class FittedChain:
     statistics: Statistics | None
-    steps: list[Callable[[Any], Any]]
+    steps: list[tuple[Stage, Callable[[Any], Any]]]
 
     def predict(self, x: Any) -> Prediction:
         """`x` is already preprocessed with `statistics`."""
-        for step in self.steps:
-            x = step(x)
+        for stage, step in self.steps:
+            with isolated(stage):
+                x = step(x)
         return x
 
 
@@ -41,7 +43,7 @@ class Restorer:
 
     def __init__(self, backend: str | None, trust_code: bool) -> None:
         self._backend, self._trust_code = backend, trust_code
-        self._networks: dict[tuple[str, str], Any] = {}
+        self._networks: dict[tuple[Any, ...], Any] = {}
 
     def chain(self, recipe: Recipe, kept: Kept) -> FittedChain:
         target, statistics = arrays_under(kept, "target/"), arrays_under(kept, "statistics/")
@@ -50,7 +52,9 @@ class Restorer:
         for index, stage in enumerate(recipe.stages):
             restore = self._estimator_step if kept.stages[index]["kind"] == "estimator" else self._network_step
             try:
-                steps.append(restore(recipe, kept, index, scale))
+                stage = self.runnable(stage, kept.stages[index])
+                with isolated(stage, self._backend):
+                    steps.append((stage, restore(recipe, kept, index, scale)))
             except InputError:
                 raise
             except Exception as error:
@@ -59,6 +63,13 @@ class Restorer:
                     "that `manyfit models list --json` shows, or train it again."
                 ) from None
         return FittedChain(Statistics.from_arrays(statistics) if statistics else None, steps)
+
+    def runnable(self, stage: Stage, about: dict[str, Any]) -> Stage:
+        """The stage for `isolated`, which imports its code: so only with code that it needs and that is trusted."""
+        if self._backend and about["kind"] != "estimator":
+            load_keras(self._backend)
+        code = stage.code if about["needs_code"] and self._trust_code else None
+        return replace(stage, code=code, sklearn=about.get("sklearn", {}))
 
     def estimator(self, stage: Stage, kept: Kept, index: int) -> Any:
         import skops.io
@@ -70,14 +81,12 @@ class Restorer:
         return skops.io.loads(data, trusted=types)
 
     def network(self, recipe: Recipe, kept: Kept, index: int) -> tuple[Any, Any, list[np.ndarray]]:
-        """The shared Keras model, its compiled forward pass, and this fit's weights."""
-        if self._backend:
-            load_keras(self._backend)
+        """The shared Keras model, its compiled forward pass, and this fit's weights. Use inside `isolated`."""
         from pipeline.training import saving
         from pipeline.training.applying import Applier
 
         stage, about = recipe.stages[index], kept.stages[index]
-        if (key := (about["network"], about["form"])) not in self._networks:
+        if (key := (about["network"], about["form"], stage.code and stage.code.digest)) not in self._networks:
             names = self._users_names(stage) if about["needs_code"] else {}
             if file := kept.networks.get(about["network"]):
                 model = saving.from_bytes(file, names)
@@ -102,7 +111,7 @@ class Restorer:
                 f"The stored {stage.name} needs code that is not Keras's or scikit-learn's. "
                 "If you trust whoever wrote this store, add --trust-code."
             )
-        return vars(usercode.load(stage.code)) if stage.code else {}
+        return vars(usercode.load(stage.code)) if stage.code and stage.code.files else {}
 
     def _estimator_step(self, recipe: Recipe, kept: Kept, index: int, scale: TargetScale | None) -> Any:
         estimator = self.estimator(recipe.stages[index], kept, index)

@@ -1,5 +1,6 @@
 """Predicting a table with one version of a store, on a worker or in the caller's own process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pipeline.data.cells import Table
 from pipeline.data.encoding import by_values, encode
+from pipeline.data.frames import as_trained, untyped_categories, without_missing_codes
 from pipeline.data.preprocessing import preprocess
 from pipeline.errors import InputError
 from pipeline.stages.restoring import FittedChain, Restorer
@@ -22,6 +23,7 @@ class Answer:
 
     values: np.ndarray  # (rows, targets) floats, or (rows,) class numbers
     probabilities: np.ndarray  # (rows, classes); NaN where a model gives none
+    confidence: np.ndarray  # (rows, classes): what ranks the rows; NaN where a model gives nothing
     known: np.ndarray  # (rows,) whether the row's group has a model
     warnings: list[str] = field(default_factory=list)
 
@@ -37,9 +39,11 @@ class Server:
         trust_code: bool,
         decimal: str | None = None,
         date_format: str | None = None,
+        missing: Sequence[str] = (),
     ) -> None:
         self.version = version
         self._spelling: dict[str, Any] = {"decimal": decimal, "date_format": date_format}
+        self._missing = missing
         self._restorer = Restorer(backend, trust_code)
         self._chains: dict[str | None, FittedChain] = {}
         recipes = version.recipes.values()
@@ -50,7 +54,8 @@ class Server:
         """`rows` is a data frame, an Arrow table, or an array if training was given one."""
         count, classes = rows.shape[0], list(self.classes)
         values = np.zeros(count, int) if classes else np.full((count, len(self.schema.targets)), np.nan)
-        answer = Answer(values, np.full((count, len(classes)), np.nan), np.zeros(count, bool))
+        probabilities, confidence = np.full((2, count, len(classes)), np.nan)
+        answer = Answer(values, probabilities, confidence, np.zeros(count, bool))
         inputs: dict[str, Any] = {}
         for by, members in self._groups(rows, first_row, blank_unknown).items():
             key = self.version.groups[by].recipe
@@ -70,6 +75,9 @@ class Server:
             if prediction.probabilities is not None:
                 answer.probabilities[members] = 0
                 answer.probabilities[np.ix_(members, own)] = prediction.probabilities
+            if prediction.confidence is not None:
+                answer.confidence[members] = -np.inf
+                answer.confidence[np.ix_(members, own)] = prediction.confidence
         return answer
 
     def columns(self, answer: Answer) -> dict[str, pa.Array]:
@@ -87,7 +95,7 @@ class Server:
         return added | {"version": pa.array(np.full(len(blank), self.version.number))}
 
     def _groups(self, rows: Any, first_row: int, blank_unknown: bool) -> dict[str | None, np.ndarray]:
-        if self.schema.by is None:
+        if not self.schema.by:
             return {None: np.arange(rows.shape[0])} if rows.shape[0] else {}
         codes, names = pd.factorize(by_values(rows, self.schema))
         order = np.argsort(codes, kind="stable")
@@ -96,42 +104,31 @@ class Server:
         unknown = [by for by in groups if by not in self.version.groups]
         if unknown and not blank_unknown:
             raise InputError(
-                f"Data row {first_row + groups[unknown[0]][0] + 1} has {self.schema.by} = {unknown[0] or ''!r}, for "
-                f"which version {self.version.number} has no model. Retrain, or add --unknown blank."
+                f"Data row {first_row + groups[unknown[0]][0] + 1} has {'/'.join(self.schema.by)} = "
+                f"{unknown[0] or ''!r}, for which version {self.version.number} has no model. "
+                "Retrain, or add --unknown blank."
             )
         return {by: members for by, members in groups.items() if by in self.version.groups}
 
     def _read(self, rows: Any, recipe: Recipe, first_row: int, warnings: list[str]) -> Any:
-        is_table = isinstance(rows, pd.DataFrame | pa.Table)
+        is_table, missing = isinstance(rows, pd.DataFrame | pa.Table), [*recipe.schema.missing, *self._missing]
         if recipe.raw and "shape" in recipe.raw:
             if isinstance(rows, pa.Table) or list(rows.shape[1:]) != recipe.raw["shape"]:
                 raise InputError(
                     f"This model was trained on an array with rows of shape {tuple(recipe.raw['shape'])}. "
                     "Give such an array to pipeline.load(store).predict."
                 )
-            return rows.to_numpy() if is_table else rows
+            return without_missing_codes(rows.to_numpy() if is_table else rows, missing)
         if not is_table:
-            rows = pd.DataFrame(rows.reshape(len(rows), -1)).add_prefix("x")
-        if recipe.raw:
-            return _as_trained(rows, recipe.raw["columns"])
-        return encode(rows, recipe.schema, first_row=first_row, warn=warnings.append, **self._spelling)
-
-
-def _as_trained(rows: pd.DataFrame | pa.Table, columns: list[list[Any]]) -> pd.DataFrame:
-    """The columns, in the order and of the types that a chain which takes X as it is was trained on."""
-    names = Table(rows).names
-    places = [names.places[names.find(str(name), "a feature of the model")] for name, _ in columns]
-    if isinstance(rows, pd.DataFrame):
-        return rows.iloc[:, places].set_axis([name for name, _ in columns], axis=1)
-    typed = {}
-    for (name, dtype), place in zip(columns, places, strict=True):
-        column = rows.column(place).to_pandas().replace("", None)
-        try:
-            if dtype.lower().startswith("bool") and column.dtype != bool:
-                column = column.str.lower().map({"true": True, "false": False}.__getitem__)
-            typed[name] = (
-                pd.to_numeric(column) if pd.api.types.is_any_real_numeric_dtype(dtype) else column.astype(dtype)
+            dense = rows.toarray() if hasattr(rows, "toarray") else without_missing_codes(rows, ())
+            rows = pd.DataFrame(dense.reshape(len(dense), -1)).add_prefix("x")
+        if not recipe.raw:
+            return encode(
+                rows, recipe.schema, first_row=first_row, warn=warnings.append, missing=missing, **self._spelling
             )
-        except (ValueError, TypeError, KeyError) as error:
-            raise InputError(f"Column {name!r} was {dtype} in training, and cannot be read so: {error}.") from None
-    return pd.DataFrame(typed)
+        for name in untyped_categories(rows, recipe.raw):
+            warnings.append(
+                f"Column {name!r} is passed as text, and version {self.version.number} does not record whether its "
+                "categories were numbers. If they were, these predictions are wrong: use Parquet, or train again."
+            )
+        return as_trained(rows, recipe.raw, first_row=first_row, missing=missing, **self._spelling)

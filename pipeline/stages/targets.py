@@ -47,11 +47,14 @@ def network_prediction(output: np.ndarray, form: str, scale: TargetScale | None)
         return regression_prediction(output, scale)
     _require_finite(output)
     if form == "scores":
-        return Prediction(output.argmax(axis=1))
+        return Prediction(output.argmax(axis=1), decisions=output)
     probabilities = output.astype(np.float64)
     return Prediction(output.argmax(axis=1), probabilities / probabilities.sum(axis=1, keepdims=True))
 
 
 def _require_finite(values: np.ndarray) -> None:
     if not np.isfinite(values).all():
-        raise FloatingPointError("the model predicted NaN or infinity; look for extreme feature values")
+        raise FloatingPointError(
+            "the model predicted NaN or infinity; look for extreme feature values, or a column that "
+            "it needs unscaled (--raw)"
+        )

@@ -13,6 +13,7 @@ from pipeline.models import rapids
 from pipeline.results import Kept
 from pipeline.runtime import Tag
 from pipeline.stages.estimating import fit_estimator
+from pipeline.stages.isolation import isolated
 from pipeline.stages.records import Fit, Observation, Outcome, Plan, Report, Study
 from pipeline.stages.work import Work
 from pipeline.training import loading
@@ -29,12 +30,14 @@ class Batch:
         self.report.seconds[seen] = self.report.seconds.get(seen, 0.0) + time.perf_counter() - started
 
 
-def begin(study: Study, chain: int, fit: Fit) -> Work:
+def begin(study: Study, plan: Plan, fit: Fit) -> Work:
     """A fit with its preprocessing learned."""
     work = Work(fit, outcome=Outcome(kept=Kept() if fit.keep else None))
-    if not study.chains[chain].raw:
+    if not study.chains[plan.chain].raw:
         dataset = study.dataset
-        work.statistics = learn_statistics(dataset.features, dataset.schema, fit.train, scale=study.settings.scale)
+        work.statistics = learn_statistics(
+            dataset.features, dataset.schema, fit.train, scale=study.settings.scale, unscaled=plan.unscaled
+        )
         if work.outcome.kept:
             work.outcome.kept.arrays |= {f"statistics/{key}": each for key, each in work.statistics.to_arrays().items()}
     return work
@@ -42,7 +45,7 @@ def begin(study: Study, chain: int, fit: Fit) -> Work:
 
 def prepare(study: Study, plan: Plan, fits: Sequence[Fit]) -> Batch:
     started = time.perf_counter()
-    batch = Batch([begin(study, plan.chain, fit) for fit in fits], Report([]))
+    batch = Batch([begin(study, plan, fit) for fit in fits], Report([]))
     batch.observe("preprocess", "PREP", "numpy", False, started)
     return batch
 
@@ -72,11 +75,12 @@ def run_stage(before: Batch, study: Study, plan: Plan, index: int, retry: bool) 
 def _run_networks(batch: Batch, works: list[Work], study: Study, plan: Plan, index: int) -> None:
     from pipeline.stages import networks
 
-    name, stage, started = study.chains[plan.chain].stages[index].name, plan.stages[index], time.perf_counter()
+    given, stage, started = study.chains[plan.chain].stages[index], plan.stages[index], time.perf_counter()
+    name = given.name
     width = stage.choice.width if stage.choice else 1
     for first in range(0, len(works), width):
         together = works[first : first + width]
-        with _guarded(batch, together, name, study, stage.device == "GPU"):
+        with _guarded(batch, together, name, study, stage.device == "GPU"), isolated(given):
             if stage.kind == "frozen":
                 networks.apply_frozen(together[0], study, plan, index)
             else:

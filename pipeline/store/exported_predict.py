@@ -1,13 +1,17 @@
-"""Predict with the files beside this script: `python predict.py INPUT.csv OUTPUT.csv`, or import `predict`.
+"""Predict with the files beside this script: `python predict.py INPUT OUTPUT.csv`, or import `predict`.
 
-It needs NumPy and pandas, and Keras or skops and scikit-learn for the stages that use them. It reads plain
-comma-separated text with decimal points. It loads the exported models and any code beside them: trust their source.
+INPUT is CSV, Parquet or Excel. The script needs NumPy and pandas, and Keras or skops and scikit-learn for the stages
+that use them. It loads the exported models and any code beside them: trust their source.
 """
 
 import importlib.util
 import json
 import re
 import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -15,52 +19,166 @@ import numpy as np
 import pandas as pd
 
 HERE = Path(__file__).parent
+INDEX = json.loads((HERE / "index.json").read_text())
 DAYS_IN = {"year": 365.2425, "week": 7.0, "day": 1.0}
-MISSING = {"", "?", "-", "na", "n/a", "nan", "null", "none", "#n/a"}
+TRUTHS = {"false": 0.0, "true": 1.0}
+DECIMAL = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?"
+Spec = dict[str, Any]
 
 
-def labels(column: pd.Series) -> pd.Series:
-    """Values as training named them: 1.0 is "1", and TRUE is "True"."""
-    text = column.astype(object).where(column.notna(), "").map(lambda value: str(value).strip())
-    text = text.map(lambda value: re.sub(r"^(-?\d+)\.0+$", r"\1", value))
-    return text.map(lambda value: value.capitalize() if value.lower() in ("true", "false") else value)
+def label(value: Any) -> str:
+    """A cell as training named it: 1.0 is "1", and TRUE is "True"."""
+    text = "" if pd.isna(value) else unicodedata.normalize("NFC", str(value).strip())
+    text = re.sub(r"^(-?\d+)\.0+$", r"\1", text if isinstance(value, str) else text.removesuffix(" 00:00:00"))
+    return text.capitalize() if text.lower() in TRUTHS else text
 
 
-def numbers(column: pd.Series, feature: dict[str, Any]) -> np.ndarray:
-    """A number, or the numbers that a date expands to: (rows, parts), with NaN for a gap."""
-    text = labels(column)
-    text = text.where(~text.str.lower().isin(MISSING))
-    if feature["kind"] == "number":
-        values = pd.to_numeric(text.replace({"True": "1", "False": "0"})).to_numpy(float)
-        return np.where(np.isfinite(values), values, np.nan)[:, None]
-    dates = pd.to_datetime(text, format=feature["date_format"] or "ISO8601", utc=True)
-    days = ((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
+def loosely(name: str) -> str | float:
+    """What two spellings of one label have in common, such as 02134 and 2134."""
+    if len(name) < 16 and re.fullmatch(DECIMAL, name):
+        return float(name)
+    name = re.sub(r"(?<=:\d\d)\.0+$", "", name)
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
+
+
+def cells(frame: pd.DataFrame, name: Any, missing: Sequence[str]) -> pd.Series:
+    """A column as Python objects, with None for each --missing code. Its name may differ in case and spacing."""
+    similar = [each for each in frame if loosely(str(each).replace("_", " ")) == loosely(str(name).replace("_", " "))]
+    column = frame[similar[0] if name not in frame and len(similar) == 1 else name]
+    if column.dtype.kind == "m":
+        column = column.dt.total_seconds()
+    single = str(column.dtype).lower() == "float32"  # its 0.1 is not Python's
+    values = pd.Series([float(str(each)) if single and pd.notna(each) else each for each in column.array], dtype=object)
+    codes = {code.strip().lower() for code in missing} | set(code_numbers(missing))
+
+    def is_code(value: Any) -> bool:
+        grouped = isinstance(value, str) and re.fullmatch(r"\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*", value)
+        text = str(value).strip() if grouped else label(value)
+        return text.lower() in codes or (not grouped and loosely(text.replace(",", ".")) in codes)
+
+    return values.mask([is_code(value) for value in values], None) if missing else values
+
+
+def code_numbers(missing: Sequence[str]) -> list[float]:
+    texts = [code if re.search(r",\d{3}$", code) else code.replace(",", ".") for code in missing]
+    return [float(text) for text in texts if re.fullmatch(DECIMAL, text.strip())]
+
+
+def labels(column: pd.Series, known: Sequence[str]) -> list[str]:
+    """Each cell as the `known` label that it stands for, if any; as "" if it is missing."""
+    counts, exact = Counter(map(loosely, known)), set(known)
+    loose = {loosely(name): name for name in known if counts[loosely(name)] == 1}
+    for truth, digit in TRUTHS.items():
+        if (name := loose.get(truth, loose.get(digit))) is not None:
+            loose.setdefault(truth, name)
+            loose.setdefault(digit, name)
+    gaps = set(INDEX["missing_labels"])
+    names = map(label, column)
+    return [name if name in exact else "" if name.lower() in gaps else loose.get(loosely(name), name) for name in names]
+
+
+def number(value: Any, feature: Spec) -> float:
+    if not isinstance(value, str):
+        return np.nan if pd.isna(value) else float(value)
+    text, mark = value.strip(), feature.get("decimal", ".")
+    if text.lower() in INDEX["missing_values"] or text.lower() in TRUTHS:
+        return TRUTHS.get(text.lower(), np.nan)
+    signs = set(text) & set("$€£¥₹%") - {feature.get("unit")}
+    for pattern, replacement in INDEX["respellings"]:
+        text = re.sub(pattern, replacement, text)
+    gap = "[, '_]" if mark == "." else "[. '_]"
+    if feature.get("thousands") and re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({gap}\d\d\d?)*{gap}\d{{3}}(\{mark}\d*)?", text):
+        text = re.sub(gap, "", text)
+    if signs or re.search(gap, text):
+        raise ValueError(f"{feature['name']!r} has {value!r}, which is not a number as training's table wrote them")
+    return float(text.replace(",", "."))
+
+
+def numbers(column: pd.Series, feature: Spec, missing: Sequence[str]) -> np.ndarray:
+    values = np.array([number(value, feature) for value in column], float)
+    return np.where(np.isfinite(values) & ~np.isin(values, code_numbers(missing)), values, np.nan)
+
+
+def dates(column: pd.Series, form: str | None) -> pd.Series:
+    """In UTC. ISO 8601 is understood beside the form that training saw."""
+    text = pd.Series([label(value) for value in column], dtype=object)
+    text = text.mask(text.str.lower().isin(INDEX["missing_values"]))
+    found = pd.to_datetime(text, format=form or "ISO8601", utc=True, errors="coerce").dt.as_unit("us")
+    return found.fillna(pd.to_datetime(text.where(found.isna()), format="ISO8601", utc=True).dt.as_unit("us"))
+
+
+def date_parts(column: pd.Series, feature: Spec) -> np.ndarray:
+    """(rows, parts): the days since 1970, and the place in the year, the week and the day."""
+    instants = dates(column, feature["date_format"]).dt.tz_localize(None).to_numpy()
+    days = (instants - np.datetime64(0, "us")) / np.timedelta64(1, "D")
     parts = []
     for cycle, _, wave in (part.partition("_") for part in feature["parts"]):
         parts.append(getattr(np, wave)(2 * np.pi * (days % DAYS_IN[cycle]) / DAYS_IN[cycle]).round(9) if wave else days)
     return np.column_stack(parts)
 
 
-def preprocess(frame: pd.DataFrame, model: dict[str, Any]) -> Any:
+def as_trained(column: pd.Series, name: Any, dtype: str, about: Spec) -> pd.Series:
+    """A column in the type that it had, for a model that took its data frame as it was."""
+    holds, known = (
+        about.get("holds", "text" if dtype in ("object", "str", "category") else "number"),
+        about.get("labels"),
+    )
+    if holds in ("date", "day"):
+        own = about.get("dtype", dtype)
+        values = dates(column, None)
+        values = values.dt.date if holds == "day" else values if "," in own else values.dt.tz_localize(None)
+    elif holds in ("number", "boolean"):
+        values = pd.Series(numbers(column, {"name": name}, ()))
+        values = values.map({0.0: False, 1.0: True}) if holds == "boolean" else values
+    elif holds == "text":
+        matched = (
+            labels(column, known) if known else [value if isinstance(value, str) else label(value) for value in column]
+        )
+        exact = set(known or ())
+        texts = [value if value in exact else match or np.nan for value, match in zip(column, matched, strict=True)]
+        values = pd.Series(texts, dtype=object)
+    else:
+        values = column
+    if dtype == "category" and known and holds != "other":
+        order = as_trained(pd.Series(known, dtype=object), name, about["dtype"], {"holds": holds})
+        order = pd.Index(pd.concat([order, values.dropna().astype(order.dtype)]).unique(), order.dtype)
+        return values.astype(pd.CategoricalDtype(order, about["ordered"]))
+    if dtype == "object":
+        return values.astype(object).where(values.notna(), None if about.get("none") else np.nan)
+    whole = dtype.startswith(("int", "uint", "bool")) and dtype != "boolean"
+    return values.astype(float) if whole and (values.astype(float) % 1 != 0).any() else values.astype(dtype)
+
+
+def preprocess(frame: pd.DataFrame, model: Spec) -> Any:
     """Imputed and standardised numbers, then indicators of their gaps, then one-hot categories."""
-    if model["raw"]:
-        return frame[[name for name, _ in model["raw"]["columns"]]] if "columns" in model["raw"] else np.asarray(frame)
+    raw, missing = model["raw"], model["missing"]
+    if raw and "shape" in raw:
+        return np.column_stack([numbers(cells(frame, name, missing), {"name": name}, missing) for name in frame])
+    if raw:
+        described = zip(raw["columns"], raw.get("values") or [{}] * len(raw["columns"]), strict=True)
+        return pd.DataFrame(
+            {n: as_trained(cells(frame, n, missing), n, dtype, about) for (n, dtype), about in described}
+        )
     values, gaps, one_hot = [np.empty((len(frame), 0))], [], []
     for feature in model["features"]:
+        column = cells(frame, feature["name"], missing)
         if feature["kind"] == "category":
-            text = labels(frame[feature["name"]])
-            text = text.where(text.isin(feature["categories"]) | ~text.str.lower().isin(MISSING), "")
-            one_hot += [text == category for category in feature["categories"]]
+            names = np.array(labels(column, feature["categories"]), object)
+            one_hot += [names == category for category in feature["categories"]]
         else:
-            values.append(numbers(frame[feature["name"]], feature))
+            is_date = feature["kind"] == "date"
+            values.append(date_parts(column, feature) if is_date else numbers(column, feature, missing)[:, None])
             gaps += [np.isnan(values[-1][:, 0])] * feature["gaps"]
     learned, x = model["statistics"], np.hstack(values)
     x = (np.column_stack([np.where(np.isnan(x), learned["median"], x), *gaps]) - learned["mean"]) / learned["scale"]
-    return np.column_stack([x, *one_hot]) * learned["seen"]
+    return np.where(learned["seen"], np.column_stack([x, *one_hot]), 0.0)
 
 
-def load(folder: Path, stage: dict[str, Any]) -> Any:
+def load(folder: Path, stage: Spec) -> Any:
     names = {}
+    for name, module in list(sys.modules.items()):  # another stage's code may have modules of the same names
+        if Path(getattr(module, "__dict__", {}).get("__file__") or "").is_relative_to(HERE) and name != __name__:
+            del sys.modules[name]
     if code := stage.get("code"):
         sys.path.insert(0, str((folder / code["file"]).parent))
         spec: Any = importlib.util.spec_from_file_location(code["module"], folder / code["file"])
@@ -74,6 +192,12 @@ def load(folder: Path, stage: dict[str, Any]) -> Any:
     return skops.load(path, trusted=skops.get_untrusted_types(file=path))
 
 
+def call(estimator: Any, method: str, x: Any, stage: Spec) -> np.ndarray:
+    with importlib.import_module("sklearn").config_context(**stage["sklearn"]):
+        output = getattr(estimator, method)(x)
+    return output.toarray() if hasattr(output, "toarray") else np.asarray(output)
+
+
 def network_output(network: Any, x: Any) -> np.ndarray:
     output = network.predict(np.asarray(x), verbose=0)
     heads = [output[key] for key in sorted(output)] if isinstance(output, dict) else output
@@ -84,39 +208,75 @@ def predict_group(folder: Path, frame: pd.DataFrame) -> pd.DataFrame:
     model = json.loads((folder / "model.json").read_text())
     x, classes, last = preprocess(frame, model), np.array(model["classes"]), model["stages"][-1]
     for stage in model["stages"][:-1]:
-        x = (
-            network_output(load(folder, stage), x).astype(float)
-            if "output" in stage
-            else load(folder, stage).transform(x)
-        )
+        loaded = load(folder, stage)
+        x = network_output(loaded, x).astype(float) if "output" in stage else call(loaded, "transform", x, stage)
     final = load(folder, last)
-    output = network_output(final, x) if "output" in last else final.predict(x)
+    output = network_output(final, x) if "output" in last else call(final, "predict", x, last)
     if target := model["target"]:
-        values = output.reshape(len(frame), -1) * target["scale"] + target["mean"]
+        values = output.reshape(len(frame), -1).astype(float) * target["scale"] + target["mean"]
         names = [f"predicted_{name}" for name in model["targets"]] if values.shape[1] > 1 else ["predicted"]
         return pd.DataFrame(np.expm1(values) if target["log"] else values, frame.index, names)
     if "output" not in last:
-        known, chances = classes[last["classes"]], final.predict_proba(x) if hasattr(final, "predict_proba") else None
-        predicted = known[[list(final.classes_).index(label) for label in output]]
+        known = classes[last["classes"]]
+        chances = call(final, "predict_proba", x, last) if hasattr(final, "predict_proba") else None
+        predicted = known[[list(final.classes_).index(each) for each in output.ravel()]]
     else:
+        output = output.clip(0, 1) if last["output"] == "probabilities" else output
         if output.shape[1] == 1:
             output = np.hstack([1 - output if last["output"] == "probabilities" else 0 * output, output])
         weights = np.exp(output - output.max(axis=1, keepdims=True)) if last["output"] == "logits" else output
         known, predicted = classes, classes[output.argmax(axis=1)]
         chances = None if last["output"] == "scores" else weights / weights.sum(axis=1, keepdims=True)
     answer = pd.DataFrame(chances, frame.index, known, float)
-    answer = answer.reindex(columns=classes, fill_value=0.0).add_prefix("proba_")
+    answer = answer.reindex(columns=classes, fill_value=np.nan if chances is None else 0.0).add_prefix("proba_")
     return pd.concat([pd.Series(predicted, frame.index, name="predicted"), answer], axis=1)
+
+
+def group_names(frame: pd.DataFrame) -> list[str]:
+    """Each row's --by value. That of several columns is theirs joined by `/`."""
+    if not isinstance(INDEX["by"], list):
+        return list(map(label, cells(frame, INDEX["by"], ()))) if INDEX["by"] else [""] * len(frame)
+    rows = zip(*(map(label, cells(frame, name, ())) for name in INDEX["by"]), strict=True)
+    return ["/".join(re.sub(r"([\\/])", r"\\\1", value) for value in row) for row in rows]
 
 
 def predict(frame: pd.DataFrame) -> pd.DataFrame:
     """`predicted` and `proba_<class>` for each row, in order."""
-    index, rows = json.loads((HERE / "index.json").read_text()), frame.reset_index(drop=True)
-    groups = rows.groupby(labels(rows[index["by"]])) if index["by"] else [("", rows)]
-    answers = [predict_group(HERE / index["folders"][name], members) for name, members in groups]
+    rows = frame.reset_index(drop=True)
+    groups = rows.groupby(np.array(group_names(rows), object))
+    answers = [predict_group(HERE / INDEX["folders"][name], members) for name, members in groups]
     return pd.concat(answers).sort_index().set_axis(frame.index)
 
 
+def read(path: Path) -> pd.DataFrame:
+    """Text stays text, so that it is read as training read it."""
+    if path.is_dir() or path.suffix.lower() == ".parquet":
+        return pd.read_parquet(path)
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        sheet = importlib.import_module("openpyxl").load_workbook(path, data_only=True).worksheets[0]
+        rows = [row for row in sheet.iter_rows() if any(cell.value is not None for cell in row)]
+        names = [cell.value if INDEX["header"] else f"column{place + 1}" for place, cell in enumerate(rows[0])]
+        body = [list(map(shown, row, names)) for row in rows[INDEX["header"] :]]
+        return pd.DataFrame(body, columns=names, dtype=object)
+    text = {"dtype": str, "keep_default_na": False, "encoding": INDEX["encoding"]}
+    separator = INDEX["separator"] or max(",;\t|", key=lambda mark: pd.read_csv(path, sep=mark, nrows=0, **text).shape)
+    table = pd.read_csv(path, sep=separator, header=0 if INDEX["header"] else None, index_col=False, **text)
+    return table if INDEX["header"] else table.rename(columns=lambda place: f"column{place + 1}")
+
+
+def shown(cell: Any, name: str) -> Any:
+    """A sheet's 27% is 27 in the columns where training read it so."""
+    is_percentage = type(cell.value) in (int, float) and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format)
+    return float(Decimal(str(cell.value)).scaleb(2)) if is_percentage and name in INDEX["percentages"] else cell.value
+
+
+def inert(value: Any) -> Any:
+    """With the apostrophe that keeps a spreadsheet from running text as a formula."""
+    runs = isinstance(value, str) and re.match(INDEX["formula"], value)
+    return f"'{value}" if runs and not re.fullmatch(INDEX["signed_number"], value) else value
+
+
 if __name__ == "__main__":
-    table = pd.read_csv(sys.argv[1], dtype=str, keep_default_na=False)
-    pd.concat([table, predict(table)], axis=1).to_csv(sys.argv[2], index=False)
+    table = read(source := Path(sys.argv[1]))
+    kept = table.map(inert) if source.suffix.lower() in (".parquet", ".xlsx", ".xlsm", "") else table
+    pd.concat([kept, predict(table).map(inert)], axis=1).rename(columns=inert).to_csv(sys.argv[2], index=False)

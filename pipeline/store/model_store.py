@@ -14,9 +14,17 @@ from filelock import FileLock, Timeout
 from pipeline.errors import InputError, RunError
 from pipeline.files import atomically, sync_folder, write_json
 
-FORMAT = 1
+FORMAT = 2
+_DECISION_FORMAT = 1
 MARKER = "manyfit-store.json"
 MANIFEST = "manifest.json"
+_MANIFEST_KEYS = {
+    **dict.fromkeys(("version", "groups"), int),
+    **dict.fromkeys(("created", "model", "backend", "metric"), str),
+    **dict.fromkeys(("data", "settings", "scores", "libraries", "files"), dict),
+    "fingerprint": object,
+    "needs_code": bool,
+}
 _LOCK = f".{MARKER}.lock"
 _ROLL_BACK = "switch to a sound version with `manyfit models rollback --version N`"
 
@@ -32,7 +40,7 @@ class Store:
         self.path = path
         if not (path / MARKER).is_file():
             raise InputError(f"{path} is not a model store. Check --store, or make one with `manyfit train`.")
-        self._read_json(path / MARKER, f'write {{"format": {FORMAT}}} into that file')
+        self._format = self._read_json(path / MARKER, f'write {{"format": {FORMAT}}} into that file')["format"]
 
     @classmethod
     @contextmanager
@@ -84,7 +92,12 @@ class Store:
         return chosen
 
     def manifest(self, version: int) -> dict[str, Any]:
-        return self._read_json(self.folder(version) / MANIFEST)
+        manifest = self._read_json(self.folder(version) / MANIFEST)
+        lacking = [key for key, kind in _MANIFEST_KEYS.items() if not isinstance(manifest.get(key, ...), kind)]
+        lacking += [key for key in _MANIFEST_KEYS if key not in manifest]
+        if lacking or "rows" not in manifest["data"] or not isinstance(manifest["scores"].get(manifest["model"]), dict):
+            raise self.damaged(f"the manifest of version {version} lacks {next(iter(lacking), 'some figures')!r}")
+        return manifest
 
     @contextmanager
     def drafting(self) -> Iterator[Path]:
@@ -103,6 +116,8 @@ class Store:
     def publish(self, draft: Path, version: int) -> None:
         for folder in (draft, *filter(Path.is_dir, draft.rglob("*"))):
             sync_folder(folder)
+        if self._format < FORMAT:  # so that an older release says to upgrade
+            write_json(self.path / MARKER, {"format": FORMAT})
         draft.rename(self.folder(version))
         sync_folder(draft.parent)
 
@@ -118,7 +133,7 @@ class Store:
         number = max(self._decision_numbers(), default=0) + 1
         with self._changing():
             folder.mkdir(exist_ok=True)
-            write_json(folder / f"{number:06d}.json", {"format": FORMAT, "time": now(), **decision})
+            write_json(folder / f"{number:06d}.json", {"format": _DECISION_FORMAT, "time": now(), **decision})
 
     def decisions(self) -> Iterator[dict[str, Any]]:
         """The log, newest first."""

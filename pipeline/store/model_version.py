@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from pipeline.data.precedent import Precedent
 from pipeline.data.schema import Schema
 from pipeline.errors import InputError
 from pipeline.files import atomically, write_json
@@ -42,6 +43,7 @@ class Recipe:
     identifying: list[str]  # the columns whose values tell one row from another
     raw: dict[str, Any] | None = None  # for a chain that takes X as it is: its columns' types, or its shape
     libraries: dict[str, str] = field(default_factory=dict)  # the versions that fitted it
+    builds: list[str] = field(default_factory=list)  # a digest of what each stage of the user's own was built as
 
     def to_json(self) -> dict[str, Any]:
         stages = [
@@ -105,6 +107,15 @@ class Version:
                 raise OSError(f"{name} has changed since it was written")
         return cls(manifest, files)
 
+    @property
+    def precedent(self) -> Precedent:
+        """How to read a table for this version."""
+        recipes = self.recipes.values()
+        plain = [str(name) for recipe in recipes for name, _ in (recipe.raw or {}).get("columns", ())]
+        return Precedent.of(
+            [recipe.schema for recipe in recipes], plain, "ns" if self.manifest["format"] == 1 else "us"
+        )
+
     def require_trust(self, trusted: bool) -> None:
         if self.manifest["needs_code"] and not trusted:
             raise InputError(
@@ -144,7 +155,7 @@ class Draft:
         self.folder, self.number = folder, number
         self.groups: dict[str | None, Group] = {}
         self._recipes: dict[Recipe, tuple[str, dict[str, Any]]] = {}
-        self._fits = zipfile.ZipFile(folder / _FITS, "w")
+        self._fits = zipfile.ZipFile(folder / _FITS, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
 
     def add(self, by: str | None, recipe: Recipe, kept: Kept, seen: np.ndarray, trained: int | None = None) -> None:
         place, arrays = len(self.groups), kept.arrays
@@ -152,7 +163,9 @@ class Draft:
         record = np.array(tuple(arrays.values()), [(name, each.dtype, each.shape) for name, each in arrays.items()])
         parts = {"stages.json": json.dumps(kept.stages), "arrays.npy": _npy(record), "seen.npy": _npy(np.sort(seen))}
         for name, data in (parts | kept.estimators).items():
-            self._fits.writestr(f"{place}/{name}", data)  # type: ignore[arg-type]
+            # Weights and digests are as good as random, and would only cost time.
+            method = zipfile.ZIP_STORED if name.endswith(".npy") else None
+            self._fits.writestr(f"{place}/{name}", data, method)  # type: ignore[arg-type]
         for key, data in kept.networks.items():
             self._put(f"networks/{key}.keras", data)
         needs_code = any(stage["needs_code"] for stage in kept.stages)

@@ -94,11 +94,15 @@ def _encode(result: FitResult) -> bytes:
     assert result.prediction is not None
     arrays = [result.test, result.prediction.values, result.prediction.probabilities]
     arrays += [losses for curve in result.curves.values() for losses in (curve.loss, curve.validation_loss)]
+    decisions = result.prediction.decisions
     header = {
         "fit": [result.model, int(result.split), result.by, int(result.n_train), result.engine],
         "stages": list(result.curves),
         "arrays": [None if array is None else [array.dtype.str, array.shape] for array in arrays],
     }
+    if decisions is not None:  # last, and under a key of its own, so that the format stays as it was
+        header["decisions"] = [decisions.dtype.str, decisions.shape]
+        arrays.append(decisions)
     return b"".join([json.dumps(header).encode(), b"\n", *(array.tobytes() for array in arrays if array is not None)])
 
 
@@ -113,7 +117,8 @@ def _decode(key: str, fit: bytes) -> FitResult:
     test, values, probabilities, *losses = arrays
     model, split, by, n_train, engine = header["fit"]
     curves = dict(zip(header["stages"], map(Curve, losses[::2], losses[1::2]), strict=True))
-    prediction = Prediction(values, probabilities)
+    decisions = _read_array(fit, offset, *header["decisions"]) if "decisions" in header else None
+    prediction = Prediction(values, probabilities, decisions)
     return FitResult(model, split, by, key, n_train, test, prediction, engine, curves=curves, reused=True)
 
 

@@ -59,13 +59,14 @@ class RunFolder:
             self.save([result])  # the outputs are streamed from the saved fits
             self._recorded.setdefault(result.model, []).append((result.by, result.split, result.key))
 
+    def recorded(self, model: str) -> Iterator[FitResult]:
+        """This run's successful fits of a model, by group and split."""
+        for by, split, key in sorted(self._recorded.get(model, ())):
+            yield replace(self._checkpoints.load(key), model=model, by=by, split=split)
+
     def finish(self, summary: dict[str, Any], scores: pd.DataFrame) -> None:
         """Write the outputs, each whole or not at all, and the summary last."""
-        fits = (
-            replace(self._checkpoints.load(key), model=model, by=by, split=split)
-            for model in summary["models"]
-            for by, split, key in sorted(self._recorded.get(model, ()))
-        )
+        fits = (fit for model in summary["models"] for fit in self.recorded(model))
         with _writing(self.path, RunError):
             write_scores(self.path / SCORES, scores)
             write_fits(self.path / PREDICTIONS, self.path / CURVES, self._dataset, fits)

@@ -1,6 +1,5 @@
 """The tables that a run writes: scores, predictions and loss curves."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,11 +12,10 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.schema import Schema
 from pipeline.files import atomically
 from pipeline.results import FitResult
+from pipeline.spreadsheets import inert
 
 _PIECE_CELLS = 500_000  # written at a time
 _PIECE_FITS = 2_000
-_FORMULA = re.compile(r"\s*[-+=@]|\t")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _LOSSES = pa.list_(pa.float32())
 _CURVES = pa.schema(
     {
@@ -32,15 +30,9 @@ _CURVES = pa.schema(
 
 
 def write_scores(path: Path, scores: pd.DataFrame) -> None:
-    text = {name: scores[name].map(_inert) for name in ("model", "by", "error") if name in scores}
+    text = {name: scores[name].map(inert) for name in ("model", "by", "error") if name in scores}
     with atomically(path) as draft:
-        scores.assign(**text).rename(columns=_inert).to_csv(draft, index=False, lineterminator="\n")
-
-
-def _inert(text: str) -> str:
-    """`text`, with the apostrophe that keeps a spreadsheet from running it as a formula."""
-    text = text.replace("\r", "\n")  # the CSV writer would leave a lone return unquoted, and so start a new row
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+        scores.assign(**text).rename(columns=inert).to_csv(draft, index=False, lineterminator="\n")
 
 
 def predictions_frame(dataset: Dataset, results: Iterable[FitResult], models: Sequence[str] = ()) -> pd.DataFrame:
@@ -83,7 +75,7 @@ def _columns(schema: Schema) -> pa.Schema:
     value = pa.float64() if schema.task == "regression" else pa.string()
     return pa.schema(
         {"model": pa.string(), "split": pa.int64()}
-        | ({} if schema.by is None else {"by": pa.string()})
+        | ({"by": pa.string()} if schema.by else {})
         | {"row": pa.int64(), "target": pa.string(), "actual": value, "predicted": value}
         | {f"proba_{label}": pa.float64() for label in schema.classes}
     )

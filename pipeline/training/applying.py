@@ -10,9 +10,7 @@ import numpy as np
 from pipeline.runtime import is_out_of_memory
 from pipeline.training.backend import native
 from pipeline.training.layers import calling
-from pipeline.training.outputs import as_input, encoding_layer, output_form
-
-__all__ = ["Applier", "output_form"]
+from pipeline.training.outputs import as_input, encoding_layer
 
 _MOST_ROWS = 4096
 _MOST_NUMBERS = 1 << 20  # in one chunk of input
@@ -36,13 +34,20 @@ class Applier:
 
     def apply(self, weights: Sequence[np.ndarray], x: np.ndarray) -> np.ndarray:
         """The answer for rows `x` from `weights`, which are ordered as by `model.get_weights()`."""
-        x = as_input(x)
+        x = as_input(self._model, x)
         if not len(x):
             return self.apply(weights, np.zeros((1, *x.shape[1:]), x.dtype))[:0]
         rows = max(1, min(_MOST_ROWS, _MOST_NUMBERS // math.prod(x.shape[1:])))
         placed = native.place(list(weights)) if len(x) > rows else list(weights)
         chunks = [self._run(placed, x[start : start + rows]) for start in range(0, len(x), rows)]
         return _read(np.concatenate(chunks), self._form)
+
+    def apply_eagerly(self, weights: Sequence[np.ndarray], x: np.ndarray) -> np.ndarray:
+        """The same answer from the model's own code as it is now, with nothing compiled."""
+        return _read(self._eager(list(weights), as_input(self._model, x)), self._form)
+
+    def _eager(self, weights: list[Any], x: np.ndarray) -> np.ndarray:
+        return keras.ops.convert_to_numpy(self._forward(weights, keras.ops.convert_to_tensor(x)))
 
     def _run(self, weights: list[Any], x: np.ndarray) -> np.ndarray:
         try:
@@ -51,10 +56,8 @@ class Applier:
             if is_out_of_memory(error):
                 raise
         # A model written for `run_eagerly` cannot be traced, and a saved one does not say so.
-        answer = keras.ops.convert_to_numpy(self._forward(weights, keras.ops.convert_to_tensor(x)))
-        self._compiled = lambda weights, x: keras.ops.convert_to_numpy(
-            self._forward(weights, keras.ops.convert_to_tensor(x))
-        )
+        answer = self._eager(weights, x)
+        self._compiled = self._eager
         return answer
 
     def _forward(self, weights: list[Any], x: Any) -> Any:

@@ -1,19 +1,34 @@
 """Calling a user's builder under a seed, and refusing what no engine could fit."""
 
+import math
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import keras
 import numpy as np
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, gist
 from pipeline.runtime import undisturbed
 from pipeline.training.backend import native
 from pipeline.training.contract import Goal, Network, NetworkFacts
 from pipeline.training.layers import layers_of
-from pipeline.training.outputs import encoding_layer, fits_target, loss_name, output_form, outputs_of, row_shapes
+from pipeline.training.naming import as_first_build
+from pipeline.training.outputs import (
+    declared_input,
+    encoding_layer,
+    fits_target,
+    loss_name,
+    output_form,
+    outputs_of,
+    row_shapes,
+    taken_shape,
+)
+
+_TEXT_LAYERS = (keras.layers.StringLookup, keras.layers.TextVectorization)
+_SEQUENCE_LAYERS = (keras.layers.RNN, keras.layers.Conv1D)
 
 
 @dataclass(frozen=True)
@@ -27,21 +42,32 @@ def seed_everything(seed: int) -> None:
     keras.utils.set_random_seed(seed)
 
 
-def build_model(network: Network, seed: int, *, quick: bool = False) -> Built:
+class ShapeError(InputError):
+    """The network does not take rows of this shape."""
+
+
+def build_model(network: Network, seed: int, *, quick: bool = False, device: str | None = None) -> Built:
     """A new model with all its weights.
 
     Keras's initialisers and random layers take their seeds from `random`. So for most builders `quick`, which seeds
     only that and NumPy, gives the same model in a fraction of the time.
     """
-    with undisturbed(), native.creating_variables():
-        if quick:
-            random.seed(seed)
-            np.random.seed(seed)
-        else:
-            seed_everything(seed)
-        built = _unpack(network.build())
-        _create_weights(built.model, network.input_shape)
-    return built
+
+    def build() -> Built:
+        with native.creating_variables(), keras.device(device) if device else nullcontext():
+            if quick:
+                random.seed(seed)
+                np.random.seed(seed)
+            else:
+                seed_everything(seed)
+            built = _unpack(network.build())
+            _create_weights(built.model, network.input_shape)
+        return built
+
+    if not quick:
+        seed_everything(seed)  # Keras has a generator for each thread, and this is the one that will train
+    with undisturbed():
+        return as_first_build(build, network.build)
 
 
 def is_network(candidate: Any) -> bool:
@@ -58,10 +84,13 @@ def examine(
     encodes: bool,
 ) -> NetworkFacts:
     """Build the network twice, and raise an InputError if it cannot be fitted to such data."""
-    built, again = _unpack(build()), _unpack(build())
+
+    def tried() -> tuple[Built, list[tuple[int, ...]]]:
+        built = _unpack(build())
+        return built, _output_shapes(built.model, input_shape)
+
+    (built, shapes), (again, _) = (as_first_build(tried, build) for _ in range(2))
     model = built.model
-    shapes = _output_shapes(model, input_shape)
-    _create_weights(again.model, input_shape)
     trainable = bool(model.trainable_weights)
     if trainable:
         if not model.compiled or model.optimizer is None:
@@ -71,14 +100,7 @@ def examine(
     if output_form(model, goal, encodes) == "encoding":
         encoding_layer(model)
     watches = any(str(getattr(callback, "monitor", "")).startswith("val_") for callback in built.callbacks)
-    return NetworkFacts(goal, trainable, watches, model.count_params())
-
-
-def first_line(error: BaseException) -> str:
-    """An error's gist. Keras wraps the cause in lines about the layer that it was calling."""
-    lines = [line.strip() for line in str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()]
-    gist = next((line for line in lines if line and not line.startswith("Exception encountered")), "")
-    return gist[:300] or type(error).__name__
+    return NetworkFacts(goal, trainable, watches)
 
 
 def _unpack(returned: Any) -> Built:
@@ -99,26 +121,41 @@ def _create_weights(model: keras.Model, input_shape: tuple[int, ...]) -> None:
         outputs_of(model, input_shape)
 
 
-def _output_shapes(model: keras.Model, input_shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+def check_input(model: keras.Model, input_shape: tuple[int, ...], remedy: str) -> None:
+    """Refuse a network that cannot be given one array of numbers with rows of this shape."""
     inputs = getattr(model, "inputs", None) or []
     if len(inputs) > 1:
         raise InputError(
             f"The network has {len(inputs)} inputs, but gets one array. "
             "Give it one `keras.Input(input_shape)`, and slice that inside the model."
         )
-    remedy = "Start it with `keras.Input(input_shape)`, taking `input_shape` or `n_features` as a parameter."
+    text = [type(layer).__name__ for layer in layers_of(model) if isinstance(layer, _TEXT_LAYERS)]
+    if text or (inputs and inputs[0].dtype == "string"):
+        raise InputError(
+            f"The network takes text, but text columns reach a network one-hot encoded. Remove its "
+            f"{text[0] if text else 'string Input'}, and start it with `keras.Input((n_features,))`."
+        )
     if inputs:
-        batch, *expected = inputs[0].shape
-        if batch is not None:
-            raise InputError(f"The network fixes its batch size at {batch}, but batches vary. {remedy}")
-        sizes = zip(expected, input_shape, strict=False)
-        if len(expected) != len(input_shape) or any(size not in (None, given) for size, given in sizes):
-            raise InputError(f"The network takes rows of shape {tuple(expected)}, but they are {input_shape}. {remedy}")
+        expected, given = tuple(inputs[0].shape[1:]), taken_shape(model, input_shape)
+        sizes = zip(expected, given, strict=False)
+        if len(expected) != len(given) or any(size not in (None, found) for size, found in sizes):
+            if len(expected) > 1 and None not in expected and math.prod(expected) == math.prod(input_shape):
+                remedy = f"Start it with `keras.Input({input_shape})` and `Reshape({expected})`."
+            raise ShapeError(f"The network takes rows of shape {expected}, but they are {input_shape}. {remedy}")
+
+
+def _output_shapes(model: keras.Model, input_shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    remedy = "Start it with `keras.Input(input_shape)`, taking `input_shape` or `n_features` as a parameter."
+    check_input(model, input_shape, remedy)
+    if (first := declared_input(model)) is not None and first.shape[0] is not None:
+        raise InputError(f"The network fixes its batch size at {first.shape[0]}, but batches vary. {remedy}")
     try:
         _create_weights(model, input_shape)
         return row_shapes(outputs_of(model, input_shape))
     except Exception as error:
-        raise InputError(f"The network fails on rows of shape {input_shape}: {first_line(error)} {remedy}") from error
+        if len(input_shape) == 1 and any(isinstance(layer, _SEQUENCE_LAYERS) for layer in layers_of(model)):
+            remedy = "A table's row is flat: to make a sequence of it, start the network with `Reshape((-1, 1))`."
+        raise ShapeError(f"The network fails on rows of shape {input_shape}: {gist(error)} {remedy}") from error
 
 
 def _refuse_shared_state(model: keras.Model, again: keras.Model) -> None:
@@ -150,13 +187,18 @@ def _goal(
     fits = fits_target(shapes, task, n_outputs)
     # With as many classes as features, only the loss tells an autoencoder from a classifier.
     classifies = any(word in loss_name(model) for word in ("crossentropy", "hinge"))
-    if encodes and shapes == [tuple(input_shape)] and (not fits or (task == "classification" and not classifies)):
+    if (
+        encodes
+        and shapes in ([tuple(input_shape)], [taken_shape(model, input_shape)])
+        and (not fits or (task == "classification" and not classifies))
+    ):
         return "reconstruction"
     if not fits:
         wanted = f"{n_outputs} classes" if task == "classification" else f"{n_outputs} target column(s)"
+        limit = " Several outputs for one target, such as quantiles or a mean and a variance, cannot be scored."
         raise InputError(
             f"The network's output has shape {' and '.join(map(str, shapes))} for each row, but there are {wanted}. "
-            "End it with `Dense(n_outputs)`, taking `n_outputs` as a parameter."
+            f"End it with `Dense(n_outputs)`, taking `n_outputs` as a parameter.{limit * (task == 'regression')}"
         )
     if task == "classification" and shapes != [(n_outputs,)] and "categorical" in loss_name(model):
         raise InputError(

@@ -1,7 +1,7 @@
 """What the engines are asked to do. Imports no Keras, so the driver may hold these records."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -28,6 +28,8 @@ class Network:
     n_outputs: int  # targets, or classes
     encodes: bool  # hands its encoding to a later stage, instead of predicting
     schedule: Schedule
+    # One model in one run. What another owner compiled is checked before it is used. Empty for a built-in.
+    owner: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,6 @@ class NetworkFacts:
     goal: Goal
     trainable: bool
     wants_validation: bool  # one of its callbacks monitors a validation metric
-    parameters: int
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,16 @@ class Choice:
     mode: Mode = Mode()
     quick_seeds: bool = False  # seeding `random` and NumPy is enough to fix what the builder returns
     trains: bool = True  # false for a frozen network
+
+
+def safest(choices: Sequence[Choice]) -> Choice:
+    """One choice for all workers. Each has checked its own, so one that had to step down is never overruled."""
+
+    def boldness(choice: Choice) -> tuple[int, ...]:
+        return ("keras", "compiled", "stacked").index(choice.engine), *astuple(choice.mode), choice.width
+
+    choice = replace(min(choices, key=boldness), quick_seeds=all(each.quick_seeds for each in choices))
+    if fewer := sum((each.engine, each.mode) != (choice.engine, choice.mode) for each in choices):
+        stepped = f"{len(choices) - fewer} of {len(choices)} workers failed the check of a faster way"
+        return replace(choice, reason="; ".join(filter(None, (stepped, choice.reason))))
+    return choice

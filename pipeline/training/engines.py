@@ -8,16 +8,16 @@ from typing import Literal
 import keras
 import numpy as np
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, gist
 from pipeline.runtime import current_role, is_out_of_memory
 from pipeline.training.backend import native
-from pipeline.training.building import Built, build_model, first_line
+from pipeline.training.building import Built, build_model
 from pipeline.training.checking import find_difference
 from pipeline.training.contract import Choice, Engine, Mode, Network, Replica
 from pipeline.training.fitting import NARROWEST_STACK, fit_compiled, fit_stacked, stack_width
 from pipeline.training.layers import layers_of
 from pipeline.training.outputs import columns_for, outputs_of
-from pipeline.training.programs import head, program_for
+from pipeline.training.programs import forget_program, head, program_for
 from pipeline.training.reference import fit_plainly
 from pipeline.training.signature import signature
 from pipeline.training.state import read_state, variables_of
@@ -108,7 +108,7 @@ class _Trial:
             if is_out_of_memory(error):
                 raise
             raise InputError(
-                f"{network.name} cannot take a training step: {first_line(error)} "
+                f"{network.name} cannot take a training step: {gist(error)} "
                 "Check that its loss and metrics suit its output and the target."
             ) from error
 
@@ -125,7 +125,11 @@ class _Trial:
             if is_out_of_memory(error) and choice.width > 1:
                 narrower = replace(choice, width=stack_width(1, choice.width) // 2)
                 return self._check(narrower, self._build(self._sample.seed ^ 1))
-            return f"it does not run as one {choice.engine} program ({first_line(error)})"
+            return f"it does not run as one {choice.engine} program ({gist(error)})"
+        if difference and self._network.owner not in program.proven:  # another model's code, under the same signature
+            forget_program(program)
+            return self._check(choice, self._build(self._sample.seed ^ 1))
+        program.proven.add(self._network.owner)
         return f"after a few {choice.engine} steps, {difference} differs from Keras's" if difference else choice
 
     def _build(self, seed: int) -> Built:

@@ -7,13 +7,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from pipeline.results import Curve
 from pipeline.runtime import is_out_of_memory
 from pipeline.training.backend import NAME, native
 from pipeline.training.building import build_model
+from pipeline.training.checking import find_difference
 from pipeline.training.contract import Choice, Network, Replica
 from pipeline.training.order import row_orders
 from pipeline.training.outputs import columns_for, outputs_of
-from pipeline.training.programs import Job, Outcome, head, program_for
+from pipeline.training.programs import Job, Outcome, Program, forget_program, head, program_for
 from pipeline.training.reference import callbacks_for, curve_of
 from pipeline.training.signature import signature
 from pipeline.training.state import build_optimizer, read_state, variables_of, write_state
@@ -82,6 +84,9 @@ class _Fit:
             if self._begin_callbacks(replica):
                 traced = signature(self.model)
         self.program = program_for(network, choice, replica, built, traced)
+        if not _serves(self.program, network, choice, replica):
+            forget_program(self.program)
+            self.program = program_for(network, choice, replica, built, traced)
         tables = self.program.tables(replica)
         self.job = Job(self.program.starting_state(self.model), tables, row_orders(replica.seed, len(tables[0].x)))
         self.layout = self.program.layout(tables)
@@ -120,9 +125,10 @@ class _Fit:
             write_state(variables_of(self.model), outcome.state)
             optimizer.finalize_variable_values(self.model.trainable_weights)
             weights = self.model.get_weights()
-        return Trained(
-            [np.array(weight) for weight in weights], outcome.curve, self.signature, self.program.form, self.model
-        )
+        return self._trained([np.array(weight) for weight in weights], outcome.curve)
+
+    def _trained(self, weights: list[np.ndarray], curve: Curve) -> Trained:
+        return Trained(weights, curve, self.signature, self.program.form, self.model, self.network.owner)
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> Trained | None:
         """Show the callbacks this epoch, and take what they change. Gives the result once the fit is over."""
@@ -133,12 +139,22 @@ class _Fit:
         if model.stop_training or epoch + 1 == self.network.schedule.epochs or not np.isfinite(logs["loss"]):
             model.optimizer.finalize_variable_values(model.trainable_weights)
             self.callbacks.on_train_end(logs)
-            return Trained(
-                model.get_weights(), curve_of(model.history.history), self.signature, self.program.form, model
-            )
+            return self._trained(model.get_weights(), curve_of(model.history.history))
         self.callbacks.on_epoch_begin(epoch + 1)
         self.job.state = read_state(variables)
         return None
+
+
+def _serves(program: Program, network: Network, choice: Choice, replica: Replica) -> bool:
+    """Whether the program computes this network's own steps. One that was traced from another model is checked."""
+    if network.owner and network.owner not in program.proven:
+        spare = build_model(network, replica.seed, quick=choice.quick_seeds)
+        if find_difference(
+            program, spare, replica, stack_width(1, choice.width) if choice.engine == "stacked" else None
+        ):
+            return False
+        program.proven.add(network.owner)
+    return True
 
 
 def _train(fits: Sequence[_Fit], width: int | None) -> list[Trained]:

@@ -12,7 +12,8 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from pipeline.errors import InputError, RunError
-from pipeline.runtime import Device, current_role, importing, installed_version
+from pipeline.installed import installed_version
+from pipeline.runtime import Device, current_role, importing
 
 CACHE_VARIABLE = "MANYFIT_CACHE"
 _REMEDIES = {"tensorflow": "pip install tensorflow", "jax": "pip install jax"}

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from pipeline.errors import RunError
 from pipeline.runtime import Device
+from pipeline.training.layers import layers_of
 from pipeline.training.loop import Carry, Logs, Tensor, reported
 from pipeline.training.outputs import Columns
 from pipeline.training.state import variables_of
@@ -154,6 +155,9 @@ class TensorFlowSteps:
     def _refuse_other_variables(self, graph: Any) -> None:
         """State that is not copied in for each fit would pass from one fit to the next."""
         own = {id(variable.value.handle) for variable in (*self._variables, *self._model.metrics_variables)}
+        held = (value for layer in layers_of(self._model) for value in vars(layer).values())
+        # A static table never changes, and its contents are part of the signature.
+        own |= {id(value.resource_handle) for value in held if isinstance(value, tf.lookup.StaticHashTable)}
         if any(tensor.dtype == tf.resource and id(tensor) not in own for tensor in graph.external_captures):
             raise RunError("it uses a variable or a table that is not among the model's variables")
 

@@ -55,6 +55,7 @@ class Program:
     def __init__(self, network: Network, template: Built, replica: Replica, choice: Choice) -> None:
         model = self._model = template.model
         self._network = network
+        self.proven = {network.owner}  # the owners whose steps it is known to compute
         self._outputs = outputs_of(model, network.input_shape)
         allowed = best_mode(template, self._outputs, choice.engine == "stacked")
         self.mode = Mode(
@@ -150,6 +151,11 @@ def program_for(network: Network, choice: Choice, replica: Replica, built: Built
             return Program(network, built, replica, choice)
         _programs[key] = Program(network, twin, replica, choice)
     return _programs[key]
+
+
+def forget_program(program: Program) -> None:
+    for key in [key for key, each in _programs.items() if each is program]:
+        del _programs[key]
 
 
 def forget_programs() -> None:

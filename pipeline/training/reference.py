@@ -22,7 +22,7 @@ def fit_plainly(network: Network, choice: Choice, replica: Replica) -> Trained:
     model, schedule = built.model, network.schedule
     digest, form = signature(model), output_form(model, network.goal, network.encodes)
     if not model.trainable_weights:
-        return Trained(model.get_weights(), Curve(np.empty(0, np.float32)), digest, form, model)
+        return Trained(model.get_weights(), Curve(np.empty(0, np.float32)), digest, form, model, network.owner)
     outputs = outputs_of(model, network.input_shape)
     train = columns_for(network, model, outputs, replica.train)
     batches, reorder = native.ordered_batches(train.batch(), schedule.batch_size)
@@ -40,7 +40,7 @@ def fit_plainly(network: Network, choice: Choice, replica: Replica) -> Trained:
         verbose=0,
     )
     model.train_function = model.test_function = model.history = None  # the traces, which dwarf the model
-    return Trained(model.get_weights(), curve_of(history.history), digest, form, model)
+    return Trained(model.get_weights(), curve_of(history.history), digest, form, model, network.owner)
 
 
 def callbacks_for(network: Network, built: Built, replica: Replica) -> list[keras.callbacks.Callback]:

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -15,12 +16,12 @@ import keras
 import numpy as np
 from cachetools import LRUCache
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, gist
 from pipeline.seeds import digest
 from pipeline.training.applying import Applier
-from pipeline.training.building import build_model, first_line
+from pipeline.training.building import build_model
 from pipeline.training.contract import Goal, Network, Schedule
-from pipeline.training.outputs import encoding_layer, output_form
+from pipeline.training.outputs import as_input, encoding_layer, output_form
 from pipeline.training.signature import signature
 from pipeline.training.trained import Trained
 
@@ -43,7 +44,7 @@ class Fixed:
         return self._applier.apply(self._weights, x)
 
 
-_architectures: LRUCache[str, Architecture] = LRUCache(16)
+_architectures: LRUCache[tuple[str, str], Architecture] = LRUCache(16)
 
 
 def probe_rows(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -59,23 +60,24 @@ def agree(found: np.ndarray, expected: np.ndarray) -> bool:
 
 def architecture(trained: Trained, probe: np.ndarray, names: Mapping[str, Any]) -> Architecture:
     """How networks like this one are stored. Found once, by saving it and loading it back with the user's `names`."""
-    if trained.signature not in _architectures:
-        model = trained.to_model()
-        repeatable = np.array_equal(_call(model, probe), _call(model, probe), equal_nan=True)
+    if (key := (trained.signature, trained.owner)) not in _architectures:
+        model, repeatable = trained.to_model(), False
+        with suppress(Exception):  # a strict lookup rejects the made-up rows
+            repeatable = np.array_equal(_call(model, probe), _call(model, probe), equal_nan=True)
         try:
             file = to_bytes(model)
             custom = _is_custom(json.loads(zipfile.ZipFile(io.BytesIO(file)).read("config.json")))
             copy = from_bytes(file, names if custom else {})
             if repeatable and not agree(_call(copy, probe), _call(model, probe)):
                 raise ValueError("the copy differs")
-            _architectures[trained.signature] = Architecture(file, custom, repeatable)
+            _architectures[key] = Architecture(file, custom, repeatable)
         except Exception:  # a Lambda, or a layer without get_config: Keras raises all sorts
-            _architectures[trained.signature] = Architecture(b"", True, repeatable)
-    return _architectures[trained.signature]
+            _architectures[key] = Architecture(b"", True, repeatable)
+    return _architectures[key]
 
 
 def _call(model: keras.Model, x: np.ndarray) -> np.ndarray:
-    return keras.ops.convert_to_numpy(keras.tree.flatten(model(x, training=False))[0])
+    return keras.ops.convert_to_numpy(keras.tree.flatten(model(as_input(model, x), training=False))[0])
 
 
 def _is_custom(config: Any) -> bool:
@@ -104,7 +106,9 @@ def from_bytes(file: bytes, names: Mapping[str, Any] = {}, *, with_loss: bool = 
 
 def rebuild(build: Callable[[], Any], input_shape: tuple[int, ...], seed: int) -> keras.Model:
     """The model that a fit with this seed started from."""
-    return build_model(Network("", build, input_shape, "regression", 1, False, Schedule(1, 1)), seed).model
+    return build_model(
+        Network("", build, input_shape, "regression", 1, False, Schedule(1, 1)), seed, device="cpu:0"
+    ).model
 
 
 def first_build(build: Callable[[], Any], input_shape: tuple[int, ...], goal: Goal, encodes: bool) -> tuple[str, Fixed]:
@@ -122,7 +126,7 @@ def frozen(file: bytes, task: Goal, encodes: bool) -> Fixed:
             model = from_bytes(file, with_loss=True)
     except Exception as error:
         raise InputError(
-            f"Keras cannot load this file by itself ({first_line(error)[:160]}). If it has custom parts, "
+            f"Keras cannot load this file by itself ({gist(error)[:160]}). If it has custom parts, "
             "load it in a function that sets `model.trainable = False`, and give the model as file.py:function."
         ) from None
     return Fixed(model, output_form(model, task, encodes))

@@ -107,6 +107,7 @@ def test_a_deadline_never_ends_a_process_that_has_no_nanny():
         open_workers(Placement(), client=client, notify=print) as workers,
     ):
         assert run_all(workers, cpu(os.getpid)) == [os.getpid()]
+        assert workers.dashboard_link is None  # although Dask offers one
         with pytest.raises(InputError, match="no nanny"):
             run_all(workers, cpu(limited))
 

@@ -224,7 +224,7 @@ def test_groups_keep_their_text_and_rows_their_place():
     dataset, said = build(frame, by="shop")
     members = {by: dataset.rows[rows].tolist() for by, rows in dataset.members.items()}
     assert members == {"../x": [], "=1+1": [6], "A": [1, 7], "NA": [3], "a": [4]}
-    assert (dataset.schema.by, dataset.schema.encoded_names) == ("Shop", ["x"])
+    assert (dataset.schema.by, dataset.schema.encoded_names) == (("Shop",), ["x"])
     assert "Dropped 2 rows of 8" in said
     assert "Dropped 1 row with an empty --by" in said
 

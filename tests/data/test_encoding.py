@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
-from pipeline.data.encoding import by_values, encode, encode_targets, row_digests
+from pipeline.data.encoding import by_values, encode, row_digests
 from pipeline.errors import InputError
 from pipeline.spec.settings import Reading
 from tests.data.tables import build, cycled, measurements
@@ -40,7 +40,6 @@ def test_prediction_reads_what_training_read_row_by_row(trained, frame):
         features = encode(frame[start:stop], trained.schema)
         assert_array_equal(features.numbers, trained.features.numbers[start:stop])
         assert_array_equal(features.codes, trained.features.codes[start:stop])
-    assert_array_equal(encode_targets(frame, trained.schema), trained.y)
     assert by_values(frame, trained.schema).tolist() == cycled(list(trained.members))
 
 
@@ -62,12 +61,11 @@ def test_another_spelling_is_refused_until_it_is_named():
         encode(measurements(1, n=["1.040"], m=["2"]), schema)
 
 
-def test_new_categories_and_classes():
+def test_new_categories():
     schema = build(measurements(y=cycled(["true", "false"]), town=cycled(["Bár", "Ely", "Ely"])))[0].schema
     later, said = measurements(3, y=[True, None, False], town=["Ba\u0301r", "ELY", "Rye"]), []
     assert encode(later, schema, warn=said.append).codes.ravel().tolist() == [0, 1, -1]
     assert "'town'" in said[0]
-    assert encode_targets(later, schema).tolist() == [1, -1, 0]
 
 
 def test_digests_ignore_spelling_and_order_but_not_values():

@@ -112,7 +112,7 @@ def test_compressed_files_and_truncated_ones(tmp_path, suffix, compress):
 def test_paths_are_literal_and_a_typo_gets_the_nearest(tmp_path):
     saved(tmp_path, "other\n1\n", "sales1.csv")
     assert list(read(saved(tmp_path, CLEAN, "sales[1].csv"))[0]) == list(EXPECTED)
-    with pytest.raises(InputError, match=r"Did you mean 'sales1\.csv'"):
+    with pytest.raises(InputError, match=r"Did you mean '.*sales1\.csv'"):
         read(tmp_path / "sale1.csv")
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import pipeline
 from tests.flows.support import predictions_of
 
 MODELS = """
@@ -22,6 +23,36 @@ def backs_up(n_features):
 
 def logs(n_features, path):
     return looks_up(n_features, ahead=[layers.ReLU()]), [keras.callbacks.CSVLogger(path)]
+
+def takes_text():
+    return keras.Sequential([keras.Input((1,), dtype="string"), layers.StringLookup(vocabulary=["up"])])
+
+def quantiles():
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(3)])
+    model.compile("sgd", "mae")
+    return model
+
+def normalising():
+    scaler = layers.Normalization(mean=[4.5], variance=[8.25])
+    head = layers.Dense(1, kernel_initializer="ones")
+    model = keras.Sequential([keras.Input((1,)), keras.Sequential([scaler]), head])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    return model
+
+def one_hot():
+    lookup = layers.IntegerLookup(output_mode="one_hot")
+    lookup.adapt(list(range(10)))
+    model = keras.Sequential([keras.Input((1,)), lookup, layers.Flatten(), layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+    return model
+
+def watching(name=None):
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    model.compile("sgd", "mse", metrics=[keras.metrics.MeanMetricWrapper(keras.losses.huber, name=name)])
+    return model, [keras.callbacks.EarlyStopping("val_mean_metric_wrapper", mode="min", min_delta=9, patience=2)]
+
+def named():
+    return watching("other")
 
 def heads(n_features, keyed):
     rows = keras.Input((n_features,))
@@ -51,7 +82,9 @@ def files(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--model nets.py:looks_up", "--no-scale"),
+        ("--model nets.py:takes_text", "Remove its StringLookup"),
+        ("--model nets.py:quantiles", "such as quantiles"),
+        ("--model nets.py:quantiles --categorical code", "'code' became 10"),
         ("--model nets.py:looks_up --no-scale --set looks_up.codes=9", "codes 0 to 8"),
         ("--model nets.py:backs_up --no-scale", "another's weights"),
         ("--model nets.py:heads --set heads.keyed=true --target w", "--target w --target y"),
@@ -62,15 +95,37 @@ def test_it_is_refused_with_the_remedy(cli, flags, words):
     assert words in cli(*CV, *flags.split(), code=2).err
 
 
-def test_unscaled_codes_reach_an_embedding(cli):
-    done = cli(*CV, "--model", "looks_up=nets.py:looks_up", "--no-scale")
+@pytest.mark.parametrize("flags", [(), ("--no-scale",), ("--raw", "code")])
+def test_codes_reach_an_embedding_unscaled(cli, flags):
+    done = cli(*CV, "--model", "looks_up=nets.py:looks_up", *flags)
     assert done.summary["models"]["looks_up"]["metrics"]["r2"]["mean"] > 0.95
-    assert "Embedding" not in done.err
+    assert ("'code' unscaled, because Embedding expects raw values" in done.err) == (not flags)
 
 
-def test_scaled_codes_and_a_shared_file_are_pointed_out(cli):
+def test_a_networks_own_normalization_gets_raw_values_in_a_store_too(cli):
+    cli("train", *CV[1:6], "--model", "nets.py:normalising", "--epochs", 1, "--store", "store")
+    found = pipeline.load("store").predict(pd.DataFrame({"code": [0, 9]})).predicted
+    np.testing.assert_allclose(found, np.array([-4.5, 4.5]) / 8.25**0.5, rtol=1e-6)
+
+
+def test_a_lookup_trains_on_a_fast_engine_and_is_stored(cli):
+    summary = cli("train", *CV[1:6], "--model", "m=nets.py:one_hot", "--epochs", 30, "--store", "store").summary
+    assert summary["models"]["m"]["engine"] == "compiled"
+    found = pipeline.load("store").predict(pd.DataFrame({"code": range(10)})).predicted
+    np.testing.assert_allclose(found, np.cos(2.0 * np.arange(10)), atol=0.01)
+
+
+def test_a_callback_finds_an_unnamed_metric_whatever_ran_before(cli):
+    cli(*CV, "--model", "named=nets.py:named", "--model", "unnamed=nets.py:watching", "--out", "run")
+    curves = pd.read_parquet("run/curves.parquet")
+    assert curves.groupby("model").loss.agg(lambda losses: set(map(len, losses))).to_dict() == {
+        "named": {10},
+        "unnamed": {3},
+    }
+
+
+def test_a_shared_file_is_pointed_out(cli):
     err = cli(*CV, "--model", "nets.py:logs", "--set", f"logs.path='{Path('log.csv').resolve()}'").err
-    assert "no feature holds integer codes" in " ".join(err.split())
     assert "has a CSVLogger" in " ".join(err.split())
 
 

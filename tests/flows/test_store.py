@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import pipeline
 from pipeline.flows.predict import flow as predict_flow
+from pipeline.installed import installed_version
 from pipeline.stages.keeping import foreign_types
 from pipeline.store.model_store import Store
 from tests.flows.support import ESTIMATORS, NETWORKS, classification_table, command, grouped_table, regression_table
@@ -176,7 +177,7 @@ def test_a_promotion_during_a_prediction_changes_none_of_its_rows(cli, table, mo
         cli(*TRAIN, "--model", "ridge", "--set", f"ridge.alpha={alpha}")
     read = predict_flow.read_pieces
 
-    def promoting_midway(settings, warn, rows):
+    def promoting_midway(settings, warn, rows, precedent):
         for piece in read(settings, warn, 10):
             yield piece
             Store(Path("store")).promote(1)
@@ -223,7 +224,7 @@ def test_a_full_disk_or_an_interruption_at_any_write_leaves_a_whole_version_serv
         ("versions/000001/manifest.json", "{", "damaged"),
         ("versions/000001/recipes.json", "{}", "recipes.json has changed"),
         ("current", "7", "is missing"),
-        ("manyfit-store.json", '{"format": 2}', "Upgrade manyfit"),
+        ("manyfit-store.json", '{"format": 3}', "Upgrade manyfit"),
     ],
 )
 def test_a_damaged_or_newer_store_says_so(cli, table, file, content, words):
@@ -253,4 +254,13 @@ def test_a_store_of_format_1_still_recognises_its_rows(cli):
     )
     flags = ("--by", "shop", "--set", "mlp.hidden=[4]", "--set", "mlp.learning_rate=0.02")
     groups = cli("retrain", *TRAIN[1:], *flags).summary["groups"]
-    assert {by: each["status"] for by, each in groups.items()} == {"new": "added", "p": "unchanged", "q": "unchanged"}
+    recorded = json.loads(Path("store/versions/000001/manifest.json").read_text())["libraries"]
+    upgraded = any(installed_version(name) != version for name, version in recorded.items() if name != "manyfit")
+    old = "promoted" if upgraded else "unchanged"
+    assert {by: each["status"] for by, each in groups.items()} == {"new": "added", "p": old, "q": old}
+    assert [json.loads(path.read_text())["format"] for path in sorted(Path("store").glob("**/man*.json"))] == [2, 1, 2]
+    expected = pd.read_csv(FIXTURES / "groups.csv")
+    assert cli("models", "rollback", "--store", "store").summary["version"] == 1
+    for version in [None] if upgraded else [None, 2]:
+        found = pipeline.load("store", version=version).predict(expected.iloc[:, :-2])
+        np.testing.assert_allclose(found.predicted, expected.predicted, atol=1e-4)

@@ -17,7 +17,7 @@ CLASSIFIERS = {"logistic": LogisticRegression(), "baseline": DummyClassifier()}
 
 def dataset_of(x, y, *, classes=(), positive=None, targets=("y",), by=None, labels=None):
     task = "classification" if classes else "regression"
-    schema = Schema((), tuple(targets), task, tuple(classes), positive, None if by is None else "shop")
+    schema = Schema((), tuple(targets), task, tuple(classes), positive, () if by is None else ("shop",))
     members = {None: np.arange(len(y))} if by is None else {str(g): np.flatnonzero(by == g) for g in np.unique(by)}
     features = Features(x, np.zeros((len(y), 0), np.int32))
     y = y if classes else y.reshape(len(y), -1)
@@ -65,6 +65,8 @@ def fits(dataset, models, splits=10):
 def board_of(dataset, results, models=None, **options):
     options = {"split_kind": "random", "metric": headline_metric(dataset, None)} | options
     models = models or dict.fromkeys(result.model for result in results)
+    if isinstance(results, list):
+        options["reread"] = lambda model: [result for result in results if result.model == model and result.prediction]
     board = Scoreboard(dataset, list(models), groups=len(dataset.members), **options)
     for result in results:
         board.add(result)

@@ -103,7 +103,7 @@ def test_rare_positives_bring_recall_and_the_baseline_into_the_verdict():
     board = board_of(dataset, fits(dataset, CLASSIFIERS))
     means, verdict = board.scores().groupby("model").mean(numeric_only=True), board.summarise()["verdict"]
     assert f"recall of logistic on them is {means.recall['logistic']:.4g}" in verdict
-    assert f"recall 0 and yet accuracy {means.accuracy['baseline']:.4g}" in verdict
+    assert f"recall 0.000 and yet accuracy {means.accuracy['baseline']:.4g}" in verdict
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_predictions_are_let_go_once_their_split_is_complete():
     dataset = shops()
     results = fits(dataset, REGRESSORS, 2)[:-1]
     held = [weakref.ref(fit.prediction) for fit in results]
-    board = board_of(dataset, results)
+    board = board_of(dataset, iter(results), REGRESSORS)
     del results
     assert sum(reference() is not None for reference in held) == 2
     assert len(board.scores()) == 11

@@ -77,7 +77,7 @@ def test_a_grid_past_the_limit_is_refused_before_it_is_made():
 def test_grids_and_columns_may_be_written_as_python_users_write_them():
     found = validate(Cv, {"grid": ["m.a=[.5,2.]", {"m.b": np.arange(2), "m.c": range(2)}], "drop": 0, "by": 2024})
     assert {key: list(values) for key, values in found.grid.items()} == {"m.a": [0.5, 2], "m.b": [0, 1], "m.c": [0, 1]}
-    assert (found.drop, found.by) == (("0",), "2024")
+    assert (found.drop, found.by) == (("0",), ("2024",))
 
 
 def test_a_flow_file_without_a_table_is_not_the_demonstration(tmp_path):

@@ -1,5 +1,6 @@
 """Small data, and the oracle: one plain `model.fit` on a generator of batches."""
 
+import uuid
 from itertools import islice
 
 import keras
@@ -26,7 +27,7 @@ def dense(**options):
 
 
 def network(build, *, shape=(4,), goal="regression", outputs=1, encodes=False, epochs=3, batch=8, patience=None):
-    return Network("net", build, shape, goal, outputs, encodes, Schedule(epochs, batch, patience))
+    return Network("net", build, shape, goal, outputs, encodes, Schedule(epochs, batch, patience), uuid.uuid4().hex)
 
 
 def rows(count, seed=0, shape=(4,), outputs=1):
@@ -49,6 +50,7 @@ def fit(net, engine, *replicas):
 
 def plain_fit(net, one, labels=lambda y: y, callbacks=(), hashed_noise=False):
     """The model and its history. `labels` puts the target in the form that the loss expects."""
+    keras.utils.clear_session(free_memory=False)  # the names of a new process
     keras.utils.set_random_seed(one.seed)
     model = net.build()
     model, own = model if isinstance(model, tuple) else (model, [])

@@ -63,14 +63,14 @@ def test_an_encoder_needs_a_hidden_layer():
 
 def test_a_shared_frozen_layer_is_allowed():
     build = reusing(lambda: Dense(2, trainable=False), lambda frozen: stack(frozen, Dense(1)))
-    assert examine(build, (4,), "regression", 1, encodes=False).parameters == 10 + 3
+    assert examine(build, (4,), "regression", 1, encodes=False).trainable
 
 
 def test_facts_of_an_autoencoder_with_as_many_classes_as_features():
     def build():
         return stack(Dense(2), Dense(4)), [keras.callbacks.EarlyStopping()]
 
-    assert examine(build, (4,), "classification", 4, True) == NetworkFacts("reconstruction", True, True, 10 + 12)
+    assert examine(build, (4,), "classification", 4, True) == NetworkFacts("reconstruction", True, True)
 
 
 def test_is_network():

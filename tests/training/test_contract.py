@@ -1,5 +1,7 @@
 """Every model in the zoo, on every engine: it gives what plain `model.fit` gives, or is refused for a reason."""
 
+import os
+import random
 from functools import lru_cache
 
 import keras
@@ -21,10 +23,14 @@ QUICK = {
     "ema": ("compiled",),
     "weight_penalty": ("compiled",),
     "two_heads": ("keras",),
+    "unnamed_metric": ("compiled",),
+    "adapted_lookup": ("compiled",),
 }
+# They share this process as a worker's fits do, so nothing may depend on which came first. ZOO_SEED picks the order.
+ORDER = random.Random(int(os.environ.get("ZOO_SEED", 0))).sample(list(ZOO), len(ZOO))
 PAIRS = [
     pytest.param(name, engine, marks=() if engine in QUICK.get(name, ()) else pytest.mark.slow)
-    for name in ZOO
+    for name in ORDER
     for engine in ("keras", "compiled", "stacked")
 ]
 

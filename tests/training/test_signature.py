@@ -1,16 +1,50 @@
 import os
+import random
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers
 
+from pipeline.training.naming import as_first_build
 from pipeline.training.signature import signature
 from tests.training.helpers import BACKEND, dense, stack
 from tests.training.zoo import ZOO
+
+
+def signature_of(build, *arguments):
+    return signature(keras.tree.flatten(as_first_build(lambda: build(*arguments), build))[0])
+
+
+def in_attribute(name, wrap=lambda value: value):
+    class Holder(layers.Layer):
+        def call(self, x):
+            return x
+
+    def build(value):
+        setattr(holder := Holder(), name, wrap(value))
+        return stack(holder, layers.Dense(1))
+
+    return build
+
+
+def in_module(value):
+    module = types.ModuleType("settings")
+    module.__file__, module.FACTOR = "/nowhere/settings.py", value
+    scope = {"settings": module}
+    exec("def scale(x): return x * settings.FACTOR", scope)
+    return stack(layers.Lambda(scope["scale"]), layers.Dense(1))
+
+
+def in_vocabulary(value):
+    lookup = layers.IntegerLookup(output_mode="multi_hot")
+    lookup.adapt([1, 1, int(100 * value)])
+    return keras.Sequential([keras.Input((1,)), lookup])
 
 
 def in_lambda(value):
@@ -57,6 +91,15 @@ def in_trainability(value):
         in_wiring,
         in_graph_constant,
         in_trainability,
+        in_module,
+        pytest.param(in_vocabulary, marks=pytest.mark.skipif(BACKEND == "jax", reason="lookups are TensorFlow's")),
+        *map(
+            in_attribute, ["history", "lock", "tracker", "parent_path", "called", "seed", "_self_attention", "_nodes"]
+        ),
+        in_attribute("start", keras.initializers.Constant),
+        in_attribute("generator", lambda value: random.Random(value)),
+        in_attribute("table", lambda value: pd.Series([value] * 99)),
+        lambda value: dense(metrics=[keras.metrics.MeanAbsoluteError(name=f"mae{value}")]),
         lambda value: stack(layers.Dropout(value), layers.Dense(1)),
         lambda value: stack(layers.Dense(1, kernel_regularizer=keras.regularizers.L2(value))),
         lambda value: dense(loss=keras.losses.Huber(value)),
@@ -67,13 +110,18 @@ def in_trainability(value):
     ],
 )
 def test_a_frozen_constant_changes_the_signature(build):
-    assert signature(build(0.1)) == signature(build(0.1)) != signature(build(0.2))
+    assert signature_of(build, 0.1) == signature_of(build, 0.1) != signature_of(build, 0.2)
+
+
+def test_state_that_cannot_be_read_equals_nothing():
+    build = in_attribute("numbers", lambda value: (value for _ in range(3)))
+    first, second = (as_first_build(lambda: build(1), build) for _ in range(2))
+    assert signature(first) != signature(second)
 
 
 @pytest.mark.parametrize("name", ZOO)
 def test_builds_of_one_model_agree(name):
-    first, second = (keras.tree.flatten(ZOO[name].build())[0] for _ in range(2))
-    assert signature(first) == signature(second)
+    assert signature_of(ZOO[name].build) == signature_of(ZOO[name].build)
 
 
 @pytest.mark.slow
@@ -81,8 +129,8 @@ def test_another_process_agrees():
     script = (
         f"from pipeline.training.loading import load_keras; load_keras({BACKEND!r})\n"
         "from tests.training.test_signature import *\n"
-        "print(signature(in_class(0.1)), signature(ZOO['attention'].build()))"
+        "print(signature_of(in_class, 0.1), *(signature_of(case.build) for case in ZOO.values()))"
     )
     options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"PYTHONHASHSEED": "7"}, "text": True}
     printed = subprocess.check_output([sys.executable, "-c", script], **options)
-    assert printed.split() == [signature(in_class(0.1)), signature(ZOO["attention"].build())]
+    assert printed.split() == [signature_of(in_class, 0.1), *(signature_of(case.build) for case in ZOO.values())]

@@ -26,6 +26,7 @@ class Case:
     tolerance: float = 2e-5
     declined: str = ""  # by both fast engines, for a reason with these words
     unstackable: str = ""  # on TensorFlow
+    needs_tensorflow: bool = False
 
 
 class Residual(keras.Model):
@@ -112,7 +113,78 @@ def tanh():
     return Dense(6, "tanh")
 
 
+def sliced_codes(x):
+    embedded = layers.Flatten()(layers.Embedding(10, 3)(ops.cast(x[:, :1], "int32")))
+    return Dense(1)(layers.Concatenate()([embedded, x[:, 1:] / 10]))
+
+
+def nested(x):
+    scaler = layers.Normalization(mean=[0.5] * 4, variance=[2.0] * 4)
+    tower = keras.Sequential([keras.Sequential([scaler, tanh()]), layers.BatchNormalization(), tanh()])
+    return Dense(1)(layers.Concatenate()([tower(x), x]))
+
+
+def adapted_lookup():
+    lookup = layers.IntegerLookup()
+    lookup.adapt([1, 1, 1, 4, 4, 7])
+    return stack(lookup, layers.Embedding(4, 2), layers.Flatten(), Dense(1))
+
+
+def by_automatic_name():
+    model = stack(tanh(), tanh(), Dense(1))
+    model.get_layer("dense_1").trainable = False
+    return compiled(model)
+
+
+def watching(monitor, *metrics):
+    """Stops after two epochs if it finds the metric, since no gain is large enough."""
+
+    def build():
+        made = [metric() for metric in metrics]
+        model = stack(tanh(), Dense(1, "sigmoid"), loss="binary_crossentropy", metrics=made)
+        return model, [keras.callbacks.EarlyStopping(monitor, mode="max", min_delta=9, patience=1)]
+
+    return Case(build, goal="classification", outputs=2, labels=column, unstackable="callbacks")
+
+
+class Remembering(layers.Layer):
+    def __init__(self, history):
+        super().__init__()
+        self.history = history
+
+    def call(self, x):
+        return x * self.history
+
+
+LOOKUP = {"tokens": True, "needs_tensorflow": True}
+
 ZOO = {
+    "rescaling": hidden(lambda: layers.Rescaling(0.5, 0.1), tanh),
+    "discretization": hidden(
+        lambda: layers.Discretization([-1.0, 0.0, 1.0], output_mode="count"), tanh, unstackable="program"
+    ),
+    "category_encoding": hidden(lambda: layers.CategoryEncoding(10, "multi_hot"), tanh, tokens=True),
+    "integer_lookup": hidden(
+        lambda: layers.IntegerLookup(vocabulary=[1, 2, 3], output_mode="count"), tanh, unstackable="program", **LOOKUP
+    ),
+    "adapted_lookup": Case(adapted_lookup, unstackable="Embedding", **LOOKUP),
+    "hashing": hidden(
+        lambda: layers.Hashing(5), lambda: layers.Embedding(5, 2), layers.Flatten, unstackable="Embedding", **LOOKUP
+    ),
+    "sliced_codes": Case(lambda: graph(sliced_codes), tokens=True, unstackable="Embedding"),
+    "nested": Case(lambda: graph(nested), tolerance=1e-4),
+    "trailing_axis": Case(lambda: stack(layers.LSTM(3), Dense(1), shape=(4, 1)), unstackable="LSTM"),
+    "automatic_name": Case(by_automatic_name),
+    "unnamed_metric": watching("val_auc", keras.metrics.AUC),
+    "named_metric": watching("val_area", lambda: keras.metrics.AUC(name="area")),
+    "second_metric": watching("val_precision_1", keras.metrics.Precision, lambda: keras.metrics.Precision(0.3)),
+    "metric_as_text": watching("val_accuracy", lambda: "accuracy"),
+    "attribute_named_history": hidden(lambda: Remembering(0.5), tanh),
+    "the_same_with_another_value": hidden(lambda: Remembering(2.0), tanh),
+    "rate_scheduler": Case(
+        lambda: (dense(), [keras.callbacks.LearningRateScheduler(lambda epoch: 0.05 / (1 + epoch))]),
+        unstackable="callbacks",
+    ),
     "dense": Case(dense),
     "batchnorm": hidden(lambda: Dense(6, use_bias=False), layers.BatchNormalization),
     "bias_before_batchnorm": hidden(lambda: Dense(6), layers.BatchNormalization, tolerance=2e-2),
@@ -199,6 +271,9 @@ ZOO = {
         declined="within an epoch",
     ),
 }
+
+
+ZOO = {name: case for name, case in ZOO.items() if BACKEND == "tensorflow" or not case.needs_tensorflow}
 
 
 def expected_refusal(case, engine):

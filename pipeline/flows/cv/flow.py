@@ -50,7 +50,7 @@ def cross_validate(
         )
     if splits.skipped:
         session.warn(skipped_groups(splits.skipped))
-    board = _scoreboard(study, splits, metrics)
+    board = _scoreboard(study, splits, metrics, ledger)
     session.observer.columns(len(dataset), dataset.schema.task, dataset.roles)
     largest = max(splits.groups, key=lambda by: len(dataset.members[by]))
     fitter = Fitter(session, study, _fit(study, splits, largest, splits.indices[0]))
@@ -74,7 +74,7 @@ def cross_validate(
     return summary, scores
 
 
-def _scoreboard(study: Study, splits: Splits, metrics: Mapping[str, Metric]) -> Scoreboard:
+def _scoreboard(study: Study, splits: Splits, metrics: Mapping[str, Metric], ledger: Ledger) -> Scoreboard:
     families = {chain.family for chain in study.chains if chain.family}
     return Scoreboard(
         study.dataset,
@@ -84,6 +84,7 @@ def _scoreboard(study: Study, splits: Splits, metrics: Mapping[str, Metric]) -> 
         grids={family: [chain.name for chain in study.chains if chain.family == family] for family in families},
         custom=metrics,
         groups=len(splits.groups),
+        reread=ledger.successes,
     )
 
 

@@ -18,6 +18,12 @@ class Ledger:
     def __init__(self, folder: RunFolder | None, results: list[FitResult] | None = None) -> None:
         self.folder, self._results = folder, results
 
+    def successes(self, model: str) -> Iterator[FitResult]:
+        """The successful fits of a model that have been entered."""
+        if self.folder:
+            return self.folder.recorded(model)
+        return (result for result in self._results or () if result.model == model and result.prediction)
+
     def run(self, fitter: Fitter, fits: Callable[[], Iterator[Fit]], each: int, board: Scoreboard) -> None:
         """Put `each` fits of every chain on the board."""
         study, observer, folder = fitter.study, fitter.session.observer, self.folder

@@ -10,11 +10,10 @@ from pipeline.cluster.work import Job, Lost, Step
 from pipeline.data.reading import read_pieces
 from pipeline.errors import RunError
 from pipeline.flows.predict.output import check_output, open_output
-from pipeline.flows.session import Session
+from pipeline.flows.session import SUMMARY_FORMAT, Session
 from pipeline.runtime import Tag
 from pipeline.spec.settings import Predict
 from pipeline.stages.serving import Answer, Server
-from pipeline.store.model_store import FORMAT
 from pipeline.store.model_version import Version
 
 _PIECE_ROWS = 50_000
@@ -26,9 +25,10 @@ def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]
     check_output(settings)
     version.require_trust(settings.trust_code)
     spelling: dict[str, Any] = {"decimal": settings.decimal, "date_format": settings.date_format}
-    server = Server(version, settings.backend, trust_code=settings.trust_code, **spelling)
+    server = Server(version, settings.backend, trust_code=settings.trust_code, missing=settings.missing, **spelling)
     width = max(recipe.schema.width for recipe in version.recipes.values()) + len(server.classes)
-    pieces = read_pieces(settings, session.warn, max(1, min(_PIECE_ROWS, _PIECE_CELLS // max(width, 1))))
+    piece_rows = max(1, min(_PIECE_ROWS, _PIECE_CELLS // max(width, 1)))
+    pieces = read_pieces(settings, session.warn, piece_rows, version.precedent)
     rows = blank = 0
     with open_output(settings.out, session.warn) as write:
         for piece, answer in predict_in_order(session.start(), server, pieces, settings.unknown == "blank"):
@@ -39,7 +39,7 @@ def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]
             session.observer.progress("rows", rows, None)
     if blank:
         session.warn(f"{blank:,} of {rows:,} rows are left blank, because their group has no model.")
-    done = {"format": FORMAT, "out": str(settings.out), "version": version.number, "rows": rows, "blank": blank}
+    done = {"format": SUMMARY_FORMAT, "out": str(settings.out), "version": version.number, "rows": rows, "blank": blank}
     return done | session.closing_words()
 
 

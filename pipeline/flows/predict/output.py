@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
 from pipeline.errors import InputError, RunError
 from pipeline.files import atomically
 from pipeline.spec.settings import Predict
+from pipeline.spreadsheets import FORMULA, NUMBER, inert
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
@@ -47,7 +49,9 @@ def open_output(path: Path, warn: Callable[[str], None]) -> Iterator[Callable[[p
         nonlocal parquet
         table = pa.table([*piece.columns, *added.values()], [*kept_names(piece.column_names, added, warn), *added])
         if separator:
-            _append_text(file, table, separator)
+            # A text file's cells are copied as they are: a spreadsheet would have read them no differently there.
+            verbatim = piece.num_columns if b"separator" in (piece.schema.metadata or {}) else 0
+            _append_text(file, _as_text_only(table, verbatim), separator)
         else:
             parquet = parquet or stack.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema))
             parquet.write_table(table)
@@ -58,6 +62,19 @@ def open_output(path: Path, warn: Callable[[str], None]) -> Iterator[Callable[[p
             yield write
     except OSError as error:
         raise RunError(f"Cannot write {path} ({error}). Check its folder's permissions and free space.") from None
+
+
+def _as_text_only(table: pa.Table, start: int) -> pa.Table:
+    """The table with nothing that a spreadsheet would run, from column `start` on."""
+    for place in range(start, table.num_columns):
+        column = table.column(place)
+        if pa.types.is_string_view(column.type):
+            column = column.cast(pa.large_string())
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            formula, number = (pc.match_substring_regex(column, f"^(?:{each})") for each in (FORMULA, f"{NUMBER}$"))
+            column = pc.if_else(pc.and_not(formula, number), pc.utf8_replace_slice(column, 0, 0, "'"), column)
+        table = table.set_column(place, inert(table.column_names[place]), column)
+    return table
 
 
 def _append_text(file: IO[bytes], table: pa.Table, separator: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.flows.identity import build_digest
 from pipeline.flows.predict.flow import predict_in_order
 from pipeline.flows.train.candidate import HELD_SHARE, Candidate
 from pipeline.results import Prediction
@@ -81,7 +82,8 @@ class Contest:
         except InputError as error:
             self._cannot_read(error)
             return candidate.hold_out(by)
-        if recipe.digest == candidate.recipe.digest and np.array_equal(np.sort(digests), seen):
+        same_rows = recipe.digest == candidate.recipe.digest and np.array_equal(np.sort(digests), seen)
+        if same_rows and build_digest(recipe.builds, recipe.libraries) == candidate.build:
             self._unchanged.add(by)
             return None
         is_new = unseen(digests, seen)
@@ -101,6 +103,7 @@ class Contest:
         candidate, settings = self._candidate, self._candidate.study.settings
         held = [candidate.trials[by].fit.test for by in self._direct]
         spelling: dict[str, Any] = {"decimal": settings.decimal, "date_format": settings.date_format}
+        spelling["missing"] = settings.missing
         server = Server(self._current, settings.backend, trust_code=self._trusted, **spelling)
         pieces = iter([candidate.input_rows(np.concatenate(held))])
         try:
@@ -124,11 +127,14 @@ class Contest:
         today = np.array([classes.index(name) if name in classes else -1 for name in server.classes])
         codes = today[answer.values[places]]
         codes = np.where(codes < 0, (actual + 1) % len(classes), codes)  # a class that is gone is simply wrong
-        if np.isnan(given := answer.probabilities[places]).any():
-            return Prediction(codes)
-        probabilities = np.zeros((len(rows), len(classes)))
-        probabilities[:, today[today >= 0]] = given[:, today >= 0]
-        return Prediction(codes, probabilities)
+
+        def in_todays_order(given: np.ndarray, absent: float) -> np.ndarray | None:
+            ordered = np.full((len(rows), len(classes)), absent)
+            ordered[:, today[today >= 0]] = given[:, today >= 0]
+            return None if np.isnan(given).any() else ordered
+
+        probabilities = in_todays_order(answer.probabilities[places], 0.0)
+        return Prediction(codes, probabilities, in_todays_order(answer.confidence[places], -np.inf))
 
     def _decision(self, by: str | None, incumbent: Prediction | None) -> dict[str, Any]:
         candidate, trial = self._candidate, self._candidate.trials.get(by)

@@ -1,9 +1,12 @@
 """Retraining: stop if nothing changed; else try the candidate against the current model, and promote what passes."""
 
+import itertools
 from collections import Counter
 from typing import Any
 
+from pipeline.data.wording import listed
 from pipeline.errors import InputError
+from pipeline.flows.identity import build_digest
 from pipeline.flows.retrain.contest import WINNING, Contest
 from pipeline.flows.session import Session
 from pipeline.flows.train.candidate import Candidate
@@ -15,10 +18,10 @@ from pipeline.store.model_version import Version
 
 
 def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> dict[str, Any]:
-    candidate = read_candidate(settings, chain, session)
     if store.current() is None:
-        return train(candidate, store, "the store had no current model")
+        return train(read_candidate(settings, chain, session), store, "the store had no current model")
     current = Version.read(store)  # first, so that a damaged version is never reported as `unchanged`
+    candidate = read_candidate(_with_stored_codes(settings, current, session), chain, session, current.precedent)
     if _already_decided(candidate, current, store):
         return conclude(candidate, store, {"status": "unchanged", "reason": "same data, settings and code"})
     _require_same_question(candidate, current)
@@ -40,17 +43,29 @@ def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> dict
     return conclude(candidate, store, _overall(decisions))
 
 
+def _with_stored_codes(settings: Retrain, current: Version, session: Session) -> Retrain:
+    """A store remembers --missing. Without it, -200 would be trained on as a number again."""
+    stored = tuple(current.manifest["settings"].get("missing", ()))
+    if settings.missing or not stored:
+        return settings
+    session.notify(f"As for version {current.number}, these are missing values: {listed(stored)}.")
+    return settings.model_copy(update={"missing": stored})
+
+
 def _already_decided(candidate: Candidate, current: Version, store: Store) -> bool:
     """Also true of what was rolled back, which would otherwise be promoted again by the next run."""
-    return current.manifest["fingerprint"] == candidate.fingerprint or any(
-        decision.get("fingerprint") == candidate.fingerprint and decision["version"] >= current.number
-        for decision in store.decisions()
+    # Format 1 did not record what was built, which is enough to know a built-in again.
+    unrecorded = build_digest([], current.manifest["libraries"])
+    later = (each for each in store.decisions() if each.get("version", 0) >= current.number)
+    return any(
+        each.get("fingerprint") == candidate.fingerprint and each.get("build", unrecorded) == candidate.build
+        for each in itertools.chain([current.manifest], later)
     )
 
 
 def _require_same_question(candidate: Candidate, current: Version) -> None:
     new, old = candidate.dataset.schema, next(iter(current.recipes.values())).schema
-    for what, flag in (("targets", "--target"), ("task", "--task"), ("by", "--by")):
+    for what, flag in (("targets", "--target"), ("task", "--task"), ("by_setting", "--by")):
         if getattr(new, what) != getattr(old, what):
             raise InputError(
                 f"{flag} is {getattr(new, what)!r}, and version {current.number} has {getattr(old, what)!r}, so they "

@@ -12,10 +12,11 @@ import pandas as pd
 import pyarrow as pa
 
 from pipeline.data.encoding import row_digests
+from pipeline.data.frames import describe_frame
 from pipeline.data.splits import MIN_TRAINING_ROWS, hold_out, skipped_groups, trainable_groups
 from pipeline.errors import InputError
 from pipeline.flows.fitting import Fitter, Order
-from pipeline.flows.identity import recipe_digest
+from pipeline.flows.identity import build_digest, own_builds, recipe_digest
 from pipeline.flows.session import Session
 from pipeline.results import FitResult, Prediction
 from pipeline.scoring.intervals import number
@@ -24,6 +25,7 @@ from pipeline.scoring.promotion import Lead
 from pipeline.scoring.summary import Scoreboard
 from pipeline.seeds import derive_seed, digest
 from pipeline.spec.settings import Placement
+from pipeline.stages.inspection import builtin_libraries, library_versions
 from pipeline.stages.records import Fit, Outcome, Study
 from pipeline.stages.work import take
 from pipeline.store.model_version import Draft, Recipe, jsonable
@@ -63,6 +65,20 @@ class Candidate:
             return digest(self.recipe.digest, self.metric, self.study.fingerprint())
         members = self.dataset.members
         return digest(self.recipe.digest, self.metric, [(by, np.sort(self.digests(by))) for by in members])
+
+    @cached_property
+    def build(self) -> str:
+        """What the code builds, and with which libraries. For a built-in on our own workers, none needs to start."""
+        settings, stages = self.study.settings, self.chain.stages
+        if all(stage.source == "builtin" for stage in stages) and self.session.has_own_workers:
+            names = {name for stage in stages for name in builtin_libraries(stage, settings.backend)}
+            return build_digest([], library_versions(names))
+        plan = self.fitter.plans[0]
+        return build_digest(own_builds(self.chain, plan), plan.libraries)
+
+    @property
+    def trial_failures(self) -> dict[str | None, str]:
+        return {by: trial.model.error for by, trial in self.trials.items() if trial.model.error}
 
     def digests(self, by: str | None, columns: Sequence[str] = ()) -> np.ndarray:
         """A number for each of the group's rows, from its values in `columns`; by default, in the recipe's."""
@@ -104,7 +120,7 @@ class Candidate:
             baseline is not model
         )
         tried: dict[tuple[int, str | None], Outcome] = {}
-        recipe = replace(self.recipe, libraries=model.libraries)
+        recipe = replace(self.recipe, libraries=model.libraries, builds=own_builds(self.chain, model))
         done, what = 0, self.chain.name if finals else f"{self.chain.name}, on trial"
         for plan, finished in self.fitter.run(orders):
             for fit, outcome in finished:
@@ -157,9 +173,12 @@ class Candidate:
                 found = outcome.prediction, None, outcome.error
                 board.add(FitResult(name, 0, by, "", len(trial.fit.train), trial.fit.test, *found))
         models = board.summarise()["models"] if trials else {self.chain.name: {"metrics": {}}}
-        errors = [{"message": text, "count": count} for text, count in Counter(self.failures.values()).most_common()]
+        failures = {
+            by: f"the held-out fit failed: {error}" for by, error in self.trial_failures.items()
+        } | self.failures
+        errors = [{"message": text, "count": count} for text, count in Counter(failures.values()).most_common()]
         engine = self.fitter.plans[0].engine if self._attempted else None
-        counts = {"fits": len(self._attempted), "reused": 0, "failed": len(self.failures), "errors": errors}
+        counts = {"fits": len(self._attempted), "reused": 0, "failed": len(failures), "errors": errors}
         return models | {self.chain.name: {"engine": engine, **counts, "metrics": models[self.chain.name]["metrics"]}}
 
     def about(self, groups: Collection[str | None]) -> dict[str, Any]:
@@ -168,9 +187,10 @@ class Candidate:
         return {
             "model": self.chain.name,
             "fingerprint": None if self.failures else self.fingerprint,
+            "build": self.build,
             "data": {"name": settings.data and settings.data.name, "rows": len(self.dataset)}
             | {"fingerprint": self.dataset.fingerprint()},
-            "settings": jsonable(settings.model_dump(exclude=_NOT_THE_MODELS)),
+            "settings": jsonable(settings.model_dump(exclude=_NOT_THE_MODELS) | {"by": self.dataset.schema.by_setting}),
             "backend": settings.backend,
             "metric": self.metric,
             "scores": {name: _means(model["metrics"]) for name, model in models.items()},
@@ -192,13 +212,14 @@ def _recipe(study: Study) -> Recipe:
     chain, dataset, schema, settings = study.chains[0], study.dataset, study.dataset.schema, study.settings
     raw, columns = None, [column.name for column in schema.features]
     if chain.raw and isinstance(study.raw, pd.DataFrame):
-        raw = {"columns": jsonable([[name, str(dtype)] for name, dtype in study.raw.dtypes.items()])}
+        raw = jsonable(describe_frame(study.raw))
         columns = list(map(str, study.raw))
     elif chain.raw:
         raw = {"shape": list(study.raw.shape[1:])}
     identifying = [*columns, *schema.targets, *filter(None, [settings.time])]
     kinds = sorted((column.name, column.kind) for column in schema.features)
-    roles = schema.targets, schema.task, schema.by, settings.group, settings.time, settings.positive
-    whole = digest(recipe_digest(chain, settings), kinds, raw, roles)
+    roles = schema.targets, schema.task, schema.by_setting, settings.group, settings.time, settings.positive
+    layout = raw and {key: value for key, value in raw.items() if key != "values"}  # those belong to the data
+    whole = digest(recipe_digest(chain, settings), kinds, layout, roles)
     labels = [] if dataset.labels is None else jsonable(dataset.labels.tolist())
     return Recipe(schema, chain.stages, whole, labels, identifying, raw)

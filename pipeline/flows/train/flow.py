@@ -5,17 +5,18 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from pipeline.data.columns import build_dataset
+from pipeline.data.precedent import NO_PRECEDENT, Precedent
 from pipeline.data.reading import read_table
 from pipeline.data.wording import listed
 from pipeline.errors import RunError
 from pipeline.flows.predict.flow import predict_in_order
-from pipeline.flows.session import Session
+from pipeline.flows.session import SUMMARY_FORMAT, Session
 from pipeline.flows.train.candidate import Candidate
 from pipeline.models.chain import Chain, with_baseline
 from pipeline.spec.settings import Train
 from pipeline.stages.records import Study
 from pipeline.stages.serving import Server
-from pipeline.store.model_store import FORMAT, Store
+from pipeline.store.model_store import Store
 from pipeline.store.model_version import Draft
 
 
@@ -23,8 +24,8 @@ def run(settings: Train, chain: Chain, store: Store, session: Session) -> dict[s
     return train(read_candidate(settings, chain, session), store)
 
 
-def read_candidate(settings: Train, chain: Chain, session: Session) -> Candidate:
-    frame = read_table(settings, session.warn)
+def read_candidate(settings: Train, chain: Chain, session: Session, precedent: Precedent = NO_PRECEDENT) -> Candidate:
+    frame = read_table(settings, session.warn, precedent)
     dataset = build_dataset(frame, settings, session.warn, shuffled=not settings.time)
     return Candidate(session, Study(dataset, with_baseline([chain]), settings), frame)
 
@@ -38,7 +39,11 @@ def train(candidate: Candidate, store: Store, reason: str = "trained on request"
             raise RunError(f"No model could be fitted, so the store is as it was. {error.rstrip('.')}.")
         held_out = {by: candidate.held_out(by) for by in draft.groups}
         publish(candidate, store, draft, held_out)
-    if behind := [by for by, record in held_out.items() if record and not record["ahead"]]:
+    if unscored := [by for by in candidate.trial_failures if by in held_out]:
+        where = "" if unscored == [None] else f" for {listed(map(str, unscored))}"
+        error = candidate.trial_failures[unscored[0]].rstrip(".")
+        candidate.session.warn(f"The model is stored without a score{where}, because its held-out fit failed. {error}.")
+    if behind := [by for by, record in held_out.items() if record and not record["ahead"] and by not in unscored]:
         where = "" if behind == [None] else f" in {len(behind):,} of {len(held_out):,} groups"
         candidate.session.warn(f"On held-out rows the model is not clearly better than a constant{where}.")
     return conclude(candidate, store, {"status": "promoted", "reason": reason})
@@ -65,12 +70,13 @@ def conclude(candidate: Candidate, store: Store, decision: dict[str, Any]) -> di
     """Log the decision, and return the summary."""
     session, dataset, models = candidate.session, candidate.dataset, candidate.models(candidate.trials)
     if candidate.failures and dataset.schema.by:
-        session.warn(f"The fit failed for {dataset.schema.by} {listed(map(str, candidate.failures))}.")
+        session.warn(f"The fit failed for {'/'.join(dataset.schema.by)} {listed(map(str, candidate.failures))}.")
     decision = {"version": store.current(), "metric": candidate.metric, "models": models, **decision}
     # Without the fingerprint, the next run tries again instead of finding nothing changed.
-    store.record(decision | {"fingerprint": None if candidate.failures else candidate.fingerprint})
+    fingerprint = None if candidate.failures else candidate.fingerprint
+    store.record(decision | {"fingerprint": fingerprint, "build": candidate.build})
     return {
-        "format": FORMAT,
+        "format": SUMMARY_FORMAT,
         "store": str(store.path),
         "task": dataset.schema.task,
         "rows": len(dataset),

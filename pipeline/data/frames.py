@@ -1,0 +1,193 @@
+"""Data frames for models that take X as it is: what training saw of each column, and new rows in those types."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from pipeline.data.cells import Cells, Table
+from pipeline.data.dates import parse_dates
+from pipeline.data.labels import match_labels, read_labels
+from pipeline.data.missing import is_code, without_codes
+from pipeline.data.numbers import Spelling, parse_numbers
+from pipeline.data.schema import GAP
+from pipeline.errors import InputError
+
+_MOST_LABELS = 1_000  # of a text column, to be remembered
+_HOLDS = {"string": "text", "boolean": "boolean", "date": "day", "datetime": "date", "datetime64": "date"}
+_HOLDS |= dict.fromkeys(("integer", "floating", "mixed-integer-float"), "number")
+
+
+def as_pandas(x: Any) -> Any:
+    """Another library's data frame or series as pandas's, with its names and types. Anything else as it is."""
+    library = type(x).__module__.partition(".")[0]
+    if library != "pandas" and hasattr(x, "dask") and hasattr(x, "iloc" if hasattr(x, "columns") else "loc"):
+        return x.compute()
+    if hasattr(x, "to_pandas") and not hasattr(x, "dims"):  # polars, Arrow and cuDF; xarray's are arrays
+        return x.to_pandas()
+    return x
+
+
+def without_missing_codes(x: Any, codes: Sequence[str]) -> Any:
+    """A data frame or an array with NaN for each --missing code, and for whatever a masked array hides."""
+    if np.ma.is_masked(x):
+        x = x.astype(float).filled(np.nan)
+    if not codes:
+        return x
+    if not isinstance(x, pd.DataFrame):
+        if hasattr(x, "tocsr") or (x := np.asarray(x)).dtype.kind not in "iuf":
+            raise InputError("--missing needs a data frame, or a dense array of numbers. Put NaN into X yourself.")
+        return np.where(found, np.nan, x) if (found := is_code(x, codes)).any() else x
+    table, cleaned = Table(x), x.copy(deep=False)
+    for name, place in table.names.places.items():
+        cells, column = table.cells(name), table.original(name)
+        kept = without_codes(cells, codes).array
+        if kept.null_count > cells.array.null_count:
+            column = column.mask(kept.is_null().to_numpy(zero_copy_only=False))
+            if pd.api.types.is_object_dtype(column) or pd.api.types.is_string_dtype(column.dtype):
+                with suppress(ValueError, TypeError):  # numbers that were text only because of the code
+                    column = pd.to_numeric(column)
+            cleaned.isetitem(place, column)
+    return cleaned
+
+
+def describe_frame(frame: pd.DataFrame) -> dict[str, Any]:
+    """The `raw` of a store's recipe: each column's name and dtype, and what the dtype does not say of its values."""
+    columns = [[name, str(dtype)] for name, dtype in frame.dtypes.items()]
+    return {"columns": columns, "values": [_describe(frame.iloc[:, place]) for place in range(frame.shape[1])]}
+
+
+def _describe(column: pd.Series) -> dict[str, Any]:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        categories = column.dtype.categories
+        described = {"holds": _holds(categories), "dtype": str(categories.dtype), "ordered": bool(column.dtype.ordered)}
+        return described | {"labels": categories.tolist()}
+    described = {"holds": _holds(column)}
+    if column.dtype == object and any(value is None for value in column[column.isna()]):
+        described["none"] = True  # scikit-learn's encoders tell None from NaN
+    if described["holds"] == "text" and len(labels := column.dropna().unique()) <= min(_MOST_LABELS, len(column) / 2):
+        described["labels"] = sorted(labels)
+    return described
+
+
+def _holds(values: pd.Series | pd.Index) -> str:
+    return _HOLDS.get(pd.api.types.infer_dtype(values, skipna=True), "other")
+
+
+def as_trained(
+    rows: pd.DataFrame | pa.Table,
+    raw: dict[str, Any],
+    *,
+    missing: Sequence[str] = (),
+    decimal: str | None = None,
+    date_format: str | None = None,
+    first_row: int = 0,
+) -> pd.DataFrame:
+    """The columns that `raw` describes, in their order and their types, whichever container `rows` came from."""
+    table, typed = Table(rows, first_row=first_row), []
+    for place, (name, dtype) in enumerate(raw["columns"]):
+        found = table.names.find(str(name), "a feature of the model")
+        about = raw["values"][place] if "values" in raw else {"holds": _format_1_holds(dtype)}
+        given = table.original(found).reset_index(drop=True) if isinstance(rows, pd.DataFrame) else None
+        if given is not None and ("values" not in raw or _is_ready(given, dtype, about)):
+            typed.append(without_missing_codes(given.to_frame(), missing).iloc[:, 0])
+            continue
+        cells = without_codes(table.cells(found), missing)
+        try:
+            if about["holds"] == "other":
+                column = rows.column(table.names.places[found]).to_pandas() if given is None else given
+                typed.append(column.replace("", None).astype(dtype))
+            else:
+                typed.append(_in_dtype(_values(cells, about, decimal, date_format), dtype, about))
+        except InputError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise InputError(f"Column {name!r} was {dtype} in training, and cannot be read so: {error}.") from None
+    return pd.concat(typed, axis=1).set_axis([name for name, _ in raw["columns"]], axis=1)
+
+
+def untyped_categories(rows: pd.DataFrame | pa.Table, raw: dict[str, Any]) -> list[str]:
+    """Columns of text that were categories in training, where format 1 did not record whether of text or numbers."""
+    if "values" in raw or not isinstance(rows, pa.Table):
+        return []
+    table = Table(rows)
+    columns = [table.cells(str(name)) for name, dtype in raw["columns"] if dtype == "category"]
+    return [cells.name for cells in columns if not cells.is_numeric and _may_be_typed(cells)]
+
+
+def _may_be_typed(cells: Cells) -> bool:
+    try:
+        parse_numbers(cells, Spelling(truths=True), "")
+    except InputError:
+        return False
+    return True
+
+
+def _format_1_holds(dtype: str) -> str:
+    if dtype.lower().startswith("bool"):
+        return "boolean"
+    return "number" if pd.api.types.is_any_real_numeric_dtype(dtype) else "other"
+
+
+def _is_ready(given: pd.Series, dtype: str, about: dict[str, Any]) -> bool:
+    """Whether the column is one that scikit-learn's user would pass as it is."""
+    if about["holds"] == "other":
+        return True
+    if dtype == "category" or isinstance(given.dtype, pd.CategoricalDtype):
+        return False
+    return _holds(given) == about["holds"] and (about["holds"] != "date" or str(given.dtype) == dtype)
+
+
+def _values(cells: Cells, about: dict[str, Any], decimal: str | None, date_format: str | None) -> pd.Series:
+    holds = about["holds"]
+    if holds == "text":
+        return _texts(cells, about.get("labels", ()))
+    if holds in ("date", "day"):
+        dates = pd.Series(pd.to_datetime(parse_dates(cells, date_format), unit="us", utc=True))
+        return dates.dt.date if holds == "day" else dates
+    spelling = Spelling(decimal or ".", bool(decimal), truths=True)
+    numbers = pd.Series(parse_numbers(cells, spelling, "Training saw numbers there: mend or empty the cell."))
+    if holds == "boolean":
+        if not numbers.dropna().isin((0, 1)).all():
+            raise ValueError("it holds more than True and False")
+        return numbers.map({0.0: False, 1.0: True})
+    return pd.to_numeric(cells.array.to_pandas()) if numbers.abs().max() > 2**53 else numbers  # a float drops digits
+
+
+def _texts(cells: Cells, known: Sequence[str]) -> pd.Series:
+    """Text as it is written, unless it is another spelling of a `known` label or of a missing value."""
+    texts, codes = cells.distinct
+    written = cells.array.to_pandas() if pa.types.is_large_string(cells.array.type) else texts.to_pandas().take(codes)
+    written = pd.Series(written.to_numpy(object), dtype=object)
+    if not known:
+        return written.mask(written.isna() | (written == ""))
+    labels = match_labels(read_labels(cells), known)
+    matched = pd.Series(np.array(labels.names, object)[labels.codes], dtype=object)
+    chosen = written.where(written.isin(known) | ~matched.isin(known), matched)
+    return chosen.mask((matched == GAP) & ~chosen.isin(known))
+
+
+def _in_dtype(values: pd.Series, dtype: str, about: dict[str, Any]) -> pd.Series:
+    if dtype == "category":
+        labels = pd.Series(about["labels"], dtype=object)
+        if about["holds"] in ("date", "day"):
+            labels = pd.to_datetime(labels, utc=True, format="ISO8601")
+            labels = labels.dt.date if about["holds"] == "day" else labels
+        known = pd.Index(_in_dtype(labels, about["dtype"], {}))
+        values = _in_dtype(values.dropna(), about["dtype"], {}).reindex(values.index)
+        # Training's order is kept, because some libraries go by a category's position.
+        new = pd.Index(values.dropna().unique()).difference(known)
+        return values.astype(pd.CategoricalDtype(known.append(new) if len(new) else known, about["ordered"]))
+    if dtype == "object":
+        return values.astype(object).where(values.notna(), None if about.get("none") else np.nan)
+    if isinstance(values.dtype, pd.DatetimeTZDtype):
+        return (values if "," in dtype else values.dt.tz_localize(None)).astype(dtype)
+    if dtype.lower().startswith(("int", "uint")) and (values.dropna() % 1).any():
+        return values
+    if dtype.startswith(("int", "uint", "bool")) and dtype != "boolean" and values.isna().any():
+        return values.astype(float)  # NumPy's own types have no missing value
+    narrowed = values.astype(dtype)
+    return values if dtype.lower().startswith(("int", "uint")) and (narrowed != values).any() else narrowed

@@ -1,0 +1,126 @@
+"""Giving each stage its own modules and library settings, so that nothing passes from one model to the next."""
+
+import os
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from pipeline.models import usercode
+from pipeline.models.chain import Stage
+from pipeline.runtime import in_new_thread, undisturbed
+
+Precision = tuple[str, str]  # Keras's floatx and dtype policy
+_FULL_PRECISION = ("float32", "float32")
+
+
+@dataclass(frozen=True)
+class _Choices:
+    """What a user's file set as it was imported."""
+
+    precision: Precision = _FULL_PRECISION
+    sklearn: Mapping[str, Any] = field(default_factory=dict)
+
+
+_choices: WeakKeyDictionary[ModuleType, _Choices] = WeakKeyDictionary()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, which estimators without a `random_state` draw from, and put them back after."""
+    before = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+
+
+@contextmanager
+def isolated(stage: Stage, backend: str | None = None) -> Iterator[None]:
+    """Run the block as if the stage's code were the only code in the process. This imports that code."""
+    with ExitStack() as stack:
+        if backend and stage.source != "builtin" and "keras" not in sys.modules:
+            stack.enter_context(_keras_backend(backend))
+        stack.callback(set_precision, _precision())
+        stack.callback(_configure_sklearn, sklearn_settings())
+        if stage.code and stage.source == "file":
+            stack.enter_context(usercode.running(stage.code))
+        choices = _choices_of(stage)
+        set_precision(choices.precision)
+        _configure_sklearn({**choices.sklearn, **stage.sklearn})
+        yield
+
+
+def precision_of(stage: Stage) -> Precision:
+    """Use inside `isolated`."""
+    return _choices_of(stage).precision
+
+
+def set_precision(precision: Precision) -> None:
+    if keras := sys.modules.get("keras"):
+        keras.config.set_floatx(precision[0])
+        keras.config.set_dtype_policy(precision[1])
+
+
+def sklearn_settings() -> dict[str, Any]:
+    """What `sklearn.set_config` has changed in this thread."""
+    if not (sklearn := sys.modules.get("sklearn")):
+        return {}
+    return {key: value for key, value in sklearn.get_config().items() if value != _sklearn_defaults()[key]}
+
+
+@cache
+def _sklearn_defaults() -> dict[str, Any]:
+    return in_new_thread(import_module("sklearn").get_config)
+
+
+def _configure_sklearn(settings: Mapping[str, Any]) -> None:
+    if settings != sklearn_settings():
+        defaults = _sklearn_defaults()
+        import_module("sklearn").set_config(**{key: settings.get(key, value) for key, value in defaults.items()})
+
+
+def _precision() -> Precision:
+    keras = sys.modules.get("keras")
+    return (keras.config.floatx(), keras.config.dtype_policy().name) if keras else _FULL_PRECISION
+
+
+def _choices_of(stage: Stage) -> _Choices:
+    """Import the stage's file, if it has one, as every other worker will: under one seed, with Keras's first names."""
+    if not (code := stage.code) or stage.source != "file":
+        return _Choices()
+
+    def load() -> None:
+        set_precision(_FULL_PRECISION)
+        module = usercode.load(code)
+        _choices[module] = _Choices(_precision(), sklearn_settings())
+
+    if code.module not in sys.modules:
+        with undisturbed(), seeded(0):
+            in_new_thread(load)
+    return _choices[usercode.load(code)]
+
+
+@contextmanager
+def _keras_backend(backend: str) -> Iterator[None]:
+    """A package that the user's code imports may import Keras, which then keeps its backend for good."""
+    before = os.environ.get("KERAS_BACKEND")
+    os.environ["KERAS_BACKEND"] = backend
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["KERAS_BACKEND"]
+        else:
+            os.environ["KERAS_BACKEND"] = before

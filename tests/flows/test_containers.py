@@ -1,0 +1,200 @@
+"""One table as CSV, Excel, Parquet and a frame: the same scores and predictions, from an export too."""
+
+import runpy
+import sys
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import polars
+import pyarrow as pa
+import pytest
+from lightgbm import LGBMRegressor
+from sklearn import compose, impute, linear_model, preprocessing
+from sklearn.pipeline import make_pipeline
+from xgboost import XGBRegressor
+
+import pipeline
+
+ROWS = 90
+COLUMNS = {
+    "number": lambda random: random.normal(50, 400, ROWS).round(3),
+    "whole": lambda random: random.integers(-5, 2000, ROWS),
+    "large": lambda random: random.integers(1, 50, ROWS) * 10**11,
+    "gaps": lambda random: np.where(random.random(ROWS) < 0.2, np.nan, random.normal(size=ROWS).round(4)),
+    "coded": lambda random: np.where(random.random(ROWS) < 0.2, -200, random.normal(size=ROWS).round(2)),
+    "share": lambda random: [f"{each}%" for each in random.integers(1, 999, ROWS) / 10],
+    "flag": lambda random: random.random(ROWS) < 0.4,
+    "town": lambda random: random.choice(["Bár", "None", "a,b", 'x "y"', None], ROWS),
+    "country": lambda random: random.choice(["NA", "EU", "AS"], ROWS),
+    "postcode": lambda random: random.choice(["02134", "10001", "00501"], ROWS),
+    "size": lambda random: pd.Categorical(random.choice([30, 10, 20], ROWS)),
+    "day": lambda random: pd.Timestamp("2023-01-01") + pd.to_timedelta(random.integers(0, 700, ROWS), "D"),
+    "moment": lambda random: pd.Timestamp("2023-01-01") + pd.to_timedelta(random.integers(0, 10**7, ROWS), "s"),
+}
+
+
+def table_of(seed):
+    """Every kind of column, in an order and with values that depend on the seed."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame({name: COLUMNS[name](random) for name in random.permutation(list(COLUMNS))})
+    signal = frame.number / 400 + frame.flag + (frame["size"] == 20) + frame.share.str[:-1].astype(float) / 30
+    return frame.assign(y=(signal + random.normal(0, 0.3, ROWS)).round(5))
+
+
+def save(frame, folder):
+    """The table in each kind of file, as its own program would save it."""
+    frame.to_csv(folder / "table.csv", index=False)
+    frame.to_parquet(folder / "table.parquet")
+    book = openpyxl.Workbook()
+    book.active.append(list(frame))
+    for row in frame.astype(object).where(frame.notna(), None).itertuples(index=False):
+        book.active.append(list(row))
+    for column in book.active.iter_cols():
+        for cell in column[1:] if column[0].value == "share" else ():
+            cell.value, cell.number_format = round(float(cell.value[:-1]) / 100, 6), "0.0%"
+    book.save(folder / "table.xlsx")
+    return [folder / f"table.{suffix}" for suffix in ("csv", "parquet", "xlsx")]
+
+
+def exported(folder, source, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["predict.py", str(source), "plain.csv"])
+    runpy.run_path(f"{folder}/predict.py", run_name="__main__")
+    return pd.read_csv("plain.csv")
+
+
+def assert_predicts_alike(cli, monkeypatch, store, frame, files, expected, *flags):
+    cli("models", "export", "--store", store, "--out", f"{store}-exported", *flags)
+    found = {"frame": pipeline.load(store, trust_code=True).predict(frame).predicted}
+    found["polars"] = pipeline.load(store, trust_code=True).predict(polars.from_pandas(frame)).predicted
+    found["export of a frame"] = runpy.run_path(f"{store}-exported/predict.py")["predict"](frame).predicted
+    for file in files:
+        cli("predict", file, "--store", store, "--out", "out.csv", *flags)
+        found[file.name] = pd.read_csv("out.csv").predicted
+        found[f"export of {file.name}"] = exported(f"{store}-exported", file, monkeypatch).predicted
+    for source, predicted in found.items():
+        np.testing.assert_allclose(predicted, expected, rtol=1e-6, atol=1e-6, err_msg=source)
+
+
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_container_gives_the_same_scores_and_predictions(cli, cluster, tmp_path, monkeypatch, seed):
+    frame = table_of(seed)
+    files = save(frame, tmp_path)
+    expected = None
+    for number, source in enumerate([frame, *files, pa.table(frame)]):
+        # Text files and sheets have no categorical type.
+        settings = {"categorical": "size"} if getattr(source, "suffix", "") in (".csv", ".xlsx") else {}
+        settings |= {"missing": -200, "client": cluster}
+        scores = pipeline.cross_validate("ridge", source, "y", folds=3, **settings).scores.rmse
+        pipeline.train("ridge", source, "y", store=f"store{number}", **settings)
+        predicted = pipeline.load(f"store{number}").predict(frame).predicted
+        expected = expected or (scores, predicted)
+        np.testing.assert_allclose(scores, expected[0], rtol=1e-9, err_msg=str(number))
+        np.testing.assert_allclose(predicted, expected[1], rtol=1e-9, err_msg=str(number))
+    assert np.corrcoef(expected[1], frame.y)[0, 1] > 0.9
+    assert_predicts_alike(cli, monkeypatch, f"store{3 - seed % 4}", frame, files, expected[1])
+
+
+def one_hot_pipeline(frame):
+    numbers = frame.select_dtypes("number").columns
+    columns = compose.make_column_transformer(
+        (make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler()), numbers),
+        (preprocessing.OneHotEncoder(handle_unknown="ignore"), frame.columns.difference(numbers)),
+    )
+    return make_pipeline(columns, linear_model.Ridge())
+
+
+@pytest.mark.parametrize(
+    ("make", "texts"),
+    [
+        (one_hot_pipeline, "object"),
+        pytest.param(lambda _: LGBMRegressor(min_child_samples=3, verbose=-1), "category", marks=pytest.mark.slow),
+        (lambda _: XGBRegressor(n_estimators=9, enable_categorical=True), "category"),
+    ],
+)
+def test_an_estimator_gets_its_own_types_from_every_container(cli, cluster, tmp_path, monkeypatch, make, texts):
+    frame = table_of(1)
+    x = frame.drop(columns=["y", "share", "day", "moment"]).astype(
+        dict.fromkeys(["town", "country", "postcode"], texts)
+    )
+    pipeline.train(make(x), x, frame.y, store="store", client=cluster)
+    later = x[x["size"] != 10].reset_index(drop=True)  # whose categories would be numbered otherwise
+    expected = make(x).fit(x, frame.y).predict(later)
+    assert_predicts_alike(cli, monkeypatch, "store", later, save(later, tmp_path), expected, "--trust-code")
+
+
+def test_a_model_and_its_export_keep_the_files_own_spellings(cli, tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    mass, y = random.uniform(1, 3000, 40).round(3), random.choice(["=1+1", "-1", "+"], 40)
+    written = [f"{each:_.3f} €".replace(".", ",").replace("_", ".") for each in mass]
+    days = pd.date_range("2024-01-01", periods=40, freq="9D")
+    frame = pd.DataFrame({"a": ["p/q", "r"] * 20, "b": 7, "mass": written, "day": days.strftime("%d.%m.%Y"), "y": y})
+    frame.loc[::7, "mass"] = ["#DIV/0!", "..", "-", "nil", "..", "n.a."]
+    frame.to_csv("table.csv", sep=";", index=False)
+    cli(
+        "train",
+        "table.csv",
+        "--target",
+        "y",
+        "--by",
+        "a",
+        "--by",
+        "b",
+        "--missing",
+        "..",
+        "--model",
+        "logistic",
+        "--store",
+        "s",
+    )
+    frame.drop(columns="y").to_csv("later.csv", sep=";", index=False)
+    frame.assign(mass=np.where(frame.index % 7, mass, np.nan), day=days).drop(columns="y").to_excel(
+        "later.xlsx", index=False
+    )
+    cli("models", "export", "--store", "s", "--out", "exported")
+    answers = []
+    for source in ("later.csv", "later.xlsx"):
+        cli("predict", source, "--store", "s", "--out", "out.csv")
+        answers += [pd.read_csv("out.csv").iloc[:, 4:8], exported("exported", source, monkeypatch).iloc[:, 4:8]]
+    for answer in answers[1:]:
+        pd.testing.assert_frame_equal(answer, answers[0])
+    assert set(answers[0].predicted) == {"'=1+1", "-1", "+"}
+    cli("predict", "later.csv", "--store", "s", "--out", "out.parquet")
+    assert set(pd.read_parquet("out.parquet").predicted) == {"=1+1", "-1", "+"}
+    assert cli("models", "export", "--store", "s", "--out", "one", "--by", r"p\/q/7").summary["groups"] == 1
+
+
+def test_a_sheets_percentages_stay_fractions_for_a_model_that_learnt_fractions(cli, cluster, tmp_path):
+    frame = table_of(0)[["share", "y"]]
+    sheet = save(frame, tmp_path)[2]
+    pipeline.train("ridge", fractions := pd.read_excel(sheet), "y", store="store", client=cluster)
+    cli("predict", sheet, "--store", "store", "--out", "out.csv")
+    np.testing.assert_allclose(pd.read_csv("out.csv").predicted, pipeline.load("store").predict(fractions).predicted)
+    pipeline.train("ridge", sheet, "y", store="store", client=cluster)
+    with pytest.warns(UserWarning, match="look like 0.27"):
+        pipeline.load("store").predict(fractions)
+
+
+def test_a_polars_frame_of_numbers_keeps_its_names_and_guards(cluster):
+    frame = table_of(0)[["number", "y"]]
+    x = polars.from_pandas(frame.assign(id=range(ROWS), leak=2 * frame.y))
+    with pytest.warns(UserWarning, match="'id'|'leak' nearly copies") as caught:
+        result = pipeline.cross_validate("ridge", x, "y", folds=2, client=cluster)
+    assert (len(caught), result.summary["columns"]["id"]) == (2, "left out: row counter")
+    with pytest.raises(pipeline.InputError, match="still holds the target"):
+        pipeline.cross_validate("ridge", x, x["y"], client=cluster)
+
+
+@pytest.mark.parametrize("form", ["frame", "array", "masked"])
+def test_missing_codes_reach_an_estimator_as_nan(cluster, form):
+    frame = table_of(2)
+    x, model = frame[["coded", "number"]], make_pipeline(impute.SimpleImputer(), linear_model.Ridge())
+    given = {"frame": x, "array": x.to_numpy(), "masked": np.ma.masked_equal(x.to_numpy(), -200)}[form]
+    splits, codes = [(np.arange(60), np.arange(60, ROWS))], () if form == "masked" else -200
+    result = pipeline.cross_validate(model, given, frame.y, cv=splits, missing=codes, client=cluster)
+    clean = x.replace(-200, np.nan)
+    np.testing.assert_allclose(result.predictions.predicted, model.fit(clean[:60], frame.y[:60]).predict(clean[60:]))
