@@ -24,11 +24,13 @@ def in_python_terms(message: str) -> str:
 
     def keyword(match: re.Match[str]) -> str:
         name = (match[1] or "").replace("-", "_")
+        if name.startswith("no_") and name.removeprefix("no_") in Cv.model_fields:
+            return f"{name.removeprefix('no_')}=False"
         if name not in Cv.model_fields and name not in Predict.model_fields:
             return match[0]
         return f"{name}={match[2]!r}" if match[2] else f"{name}="
 
-    choices = "regression|classification|balanced|blank"
+    choices = "regression|classification|balanced|blank|whitespace"
     return re.sub(rf"`[^`]*`|(?<![\w-])--([a-z][a-z-]*)(?: ({choices})\b)?", keyword, message)
 
 

@@ -52,7 +52,7 @@ class Dataset:
         more = f" and {len(changes) - 8} more" * (len(changes) > 8)
         return (
             f"Of the table's columns, {', '.join(changes[:8])}{more}: text and booleans are one-hot encoded, dates "
-            "are expanded, and gaps get an indicator. --raw COL makes a boolean one column of 0 and 1."
+            "are expanded, and gaps get an indicator. --raw makes a boolean one column of 0 and 1."
         )
 
     def fingerprint(self) -> str:

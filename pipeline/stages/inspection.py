@@ -181,7 +181,7 @@ class _Inspector:
                 names = listed(dict.fromkeys(dataset.schema.scalable[column] for column in sorted(columns)))
                 self.warnings.append(
                     f"{stage.name} is given {names} unscaled, because {layer} expects raw values. "
-                    "To ask for that yourself, use --raw COL or --no-scale."
+                    "To ask for that yourself, name them with --raw, or use --no-scale."
                 )
             self.work = begin(self.study, Plan(self.chain, unscaled=self.unscaled), self.work.fit)
             self.x = self.work.inputs(self.study)[0]

@@ -77,7 +77,7 @@ def check_codes(model: keras.Model, rows: Callable[[], np.ndarray]) -> Iterator[
                 raise InputError(
                     f"The Embedding has the codes 0 to {layer.input_dim - 1}, but is given values from "
                     f"{codes.min():g} to {codes.max():g}. Number them from 0, or raise its `input_dim`. They must "
-                    "not pass through a scaler; --raw COL keeps ours from them."
+                    "not pass through a scaler; --raw keeps ours from them."
                 )
             if (codes % 1).any():
                 yield f"has an Embedding, but {fractions}. --feature chooses the columns."

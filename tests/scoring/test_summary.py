@@ -102,8 +102,8 @@ def test_rare_positives_bring_recall_and_the_baseline_into_the_verdict():
     dataset = classification((0.95, 0.05), rows=1000)
     board = board_of(dataset, fits(dataset, CLASSIFIERS))
     means, verdict = board.scores().groupby("model").mean(numeric_only=True), board.summarise()["verdict"]
-    assert f"recall of logistic on them is {means.recall['logistic']:.4g}" in verdict
-    assert f"recall 0.000 and yet accuracy {means.accuracy['baseline']:.4g}" in verdict
+    assert f"recall of logistic on them is {means.recall['logistic']:#.4g}" in verdict
+    assert f"recall 0.000 and yet accuracy {means.accuracy['baseline']:#.4g}" in verdict
 
 
 @pytest.mark.parametrize(
