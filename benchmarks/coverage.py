@@ -12,10 +12,9 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from pipeline.data.dataset import Dataset, Features
-from pipeline.data.schema import Schema
+from pipeline.data.dataset import Dataset, Features, Schema
 from pipeline.results import FitResult, Prediction
-from pipeline.scoring.summary import Scoreboard
+from pipeline.scoring.scoreboard import Scoreboard
 
 SEEN = 5  # features that each model sees
 MODELS = {"first": slice(0, SEEN), "last": slice(SEEN, 2 * SEEN)}

@@ -6,7 +6,7 @@ import threading
 from contextlib import contextmanager
 
 from benchmarks.harness import ROOT
-from pipeline.cluster import devices
+from pipeline.cluster import gpus
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def _watching(gpu):
 
     def watch():
         while gpu and not done.wait(0.2):
-            samples.append(devices.sample(gpu.selector)[1])
+            samples.append(gpus.sample(gpu.selector)[1])
 
     threading.Thread(target=watch, daemon=True).start()
     try:
@@ -27,7 +27,7 @@ def _watching(gpu):
 
 def gpu(bench):
     """On one GPU: workload B's fits per second of training, which for a wide stack includes compiling it"""
-    card = next((each for each in devices.discover_gpus() if each.usable), None)
+    card = next((each for each in gpus.survey()[0] if each.usable), None)
     print(f"  {card.name}" if card else "  No GPU: this is a short rehearsal on the CPU, and its figures mean nothing.")
     if subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/cluster", "tests/flows"], cwd=ROOT):
         bench.missed.append("the GPU tests")

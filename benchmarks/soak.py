@@ -60,7 +60,7 @@ def _kill(victim, driver, family, chance):
             running = driver.poll() is None
             driver.send_signal(signal.SIGKILL if victim == "driver" else signal.SIGTERM)
             return running
-        mark = "spawn_main" if victim == "worker" else "pipeline.cluster.host"
+        mark = "spawn_main" if victim == "worker" else "pipeline.cluster.supervisor.process"
         chance.choice([each for each in family if mark in " ".join(each.cmdline())]).kill()
         return True
     return False

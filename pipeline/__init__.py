@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.api.clusters import map, start_cluster
-    from pipeline.api.fitting import cross_validate, train
-    from pipeline.api.loading import load
+    from pipeline.api.cluster import map, start_cluster
+    from pipeline.api.fit import cross_validate, train
+    from pipeline.api.stored_model import load
     from pipeline.errors import InputError, RunError
 
 __all__ = ["InputError", "RunError", "cross_validate", "load", "map", "start_cluster", "train"]
@@ -17,11 +17,11 @@ __all__ = ["InputError", "RunError", "cross_validate", "load", "map", "start_clu
 _HOMES = {
     "InputError": "errors",
     "RunError": "errors",
-    "cross_validate": "api.fitting",
-    "train": "api.fitting",
-    "load": "api.loading",
-    "map": "api.clusters",
-    "start_cluster": "api.clusters",
+    "cross_validate": "api.fit",
+    "train": "api.fit",
+    "load": "api.stored_model",
+    "map": "api.cluster",
+    "start_cluster": "api.cluster",
 }
 
 

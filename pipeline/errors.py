@@ -3,11 +3,10 @@
 import os
 import re
 import traceback
-from collections.abc import Iterable
-from difflib import SequenceMatcher, get_close_matches
 from pathlib import Path
 
 from pipeline.installed import is_installed
+from pipeline.messages import misspelled
 
 # What TensorFlow and Keras put around the cause of an error.
 _WRAPPING = re.compile(
@@ -24,26 +23,9 @@ class RunError(RuntimeError):
     """The input was accepted, but the work could not be finished."""
 
 
-def _misspelled(name: str, choices: Iterable[str]) -> str | None:
-    """The choice that `name` is a slip for. To share a syllable is not enough: `offset` is not `set`."""
-    for choice in get_close_matches(name, list(choices)):
-        if abs(len(choice) - len(name)) <= 1 or SequenceMatcher(a=name, b=choice).ratio() >= 0.75:
-            return choice
-    return None
-
-
-def nearest(name: str, choices: Iterable[str]) -> str:
-    """A sentence offering the choice closest to a mistyped `name`, or else listing the choices."""
-    by_folded = {choice.casefold(): choice for choice in choices}
-    if close := _misspelled(name.casefold(), by_folded):
-        return f"Did you mean {by_folded[close]!r}?"
-    listed = [repr(choice) for choice in by_folded.values()]
-    return f"Choose from {', '.join(listed[:15])}{', ...' if len(listed) > 15 else ''}." if listed else ""
-
-
 def no_such_file(path: Path) -> InputError:
     siblings = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
-    close = _misspelled(path.name, siblings)
+    close = misspelled(path.name, siblings)
     hint = f"Did you mean {str(path.with_name(close))!r}?" if close else "Check the path."
     return InputError(f"There is no file {str(path)!r}. {hint}")
 
@@ -67,3 +49,30 @@ def describe(error: BaseException) -> str:
     ]
     where = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
     return f"{type(error).__name__}: {gist(error)}".rstrip(": .") + where
+
+
+_OUT_OF_MEMORY_TYPES = {"ResourceExhaustedError", "OutOfMemoryError"}
+_OUT_OF_MEMORY_WORDS = (
+    "resource_exhausted",
+    "out of memory",
+    "out_of_memory",
+    "cudaerrormemoryallocation",
+    "_status_alloc_failed",
+    "dst tensor is not initialized",  # TensorFlow, copying to a full card
+    # cuBLAS on a full card
+    "blas gemv launch failed",
+    "blas gemm launch failed",
+    "failed to create cublas handle",
+)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether any library ran out of memory. Goes by names, because the libraries may not be importable."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError)
+        or any(kind.__name__ in _OUT_OF_MEMORY_TYPES for kind in type(error).__mro__)
+        or any(words in str(error).lower() for words in _OUT_OF_MEMORY_WORDS)
+        or is_out_of_memory(error.__cause__)
+    )

@@ -28,6 +28,27 @@ class Curve:
     validation_loss: np.ndarray | None = None
 
 
+@dataclass(frozen=True)
+class SavedStage:
+    """A fitted stage as a store keeps it: JSON, arrays and files, never a pickle."""
+
+    about: dict[str, Any] = field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)  # by suffix
+    needs_code: bool = False  # loading runs the user's code, or a library's function
+    architecture: bytes = b""  # a .keras file, kept once for all fits with the same `about["network"]`
+    kind: str = ""  # filled in by the runner
+
+
+@dataclass(frozen=True)
+class FitArtifact:
+    """A fitted chain as a store keeps it. docs/formats.md describes the parts."""
+
+    stages: tuple[SavedStage, ...] = ()
+    statistics: dict[str, np.ndarray] = field(default_factory=dict)  # of the preprocessing
+    target: dict[str, np.ndarray] = field(default_factory=dict)  # its transform
+
+
 @dataclass
 class FitResult:
     """One model on one split of one group. Either `error` is empty or there is no prediction."""
@@ -35,7 +56,7 @@ class FitResult:
     model: str
     split: int
     by: str | None
-    key: str  # digest of everything that determines this fit; equal keys may be reused
+    key: str  # in a run folder: a digest of everything that determines this fit
     n_train: int
     test: np.ndarray  # positions in the dataset
     prediction: Prediction | None = None
@@ -43,13 +64,4 @@ class FitResult:
     error: str = ""
     curves: dict[str, Curve] = field(default_factory=dict)  # by the name of the network's stage
     reused: bool = False
-
-
-@dataclass
-class Kept:
-    """A fitted chain as a store keeps it. docs/formats.md describes the parts."""
-
-    stages: list[dict[str, Any]] = field(default_factory=list)
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    estimators: dict[str, bytes] = field(default_factory=dict)  # file name -> skops
-    networks: dict[str, bytes] = field(default_factory=dict)  # signature -> .keras, shared between fits
+    artifact: FitArtifact | None = None  # for a store

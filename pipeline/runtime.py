@@ -89,30 +89,3 @@ def in_new_thread(function: Callable[[], T]) -> T:
     """Call `function` without the state that Keras and scikit-learn keep for each thread, and leave none behind."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
-
-
-_OUT_OF_MEMORY_TYPES = {"ResourceExhaustedError", "OutOfMemoryError"}
-_OUT_OF_MEMORY_WORDS = (
-    "resource_exhausted",
-    "out of memory",
-    "out_of_memory",
-    "cudaerrormemoryallocation",
-    "_status_alloc_failed",
-    "dst tensor is not initialized",  # TensorFlow, copying to a full card
-    # cuBLAS on a full card
-    "blas gemv launch failed",
-    "blas gemm launch failed",
-    "failed to create cublas handle",
-)
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether any library ran out of memory. Goes by names, because the libraries may not be importable."""
-    if error is None:
-        return False
-    return (
-        isinstance(error, MemoryError)
-        or any(kind.__name__ in _OUT_OF_MEMORY_TYPES for kind in type(error).__mro__)
-        or any(words in str(error).lower() for words in _OUT_OF_MEMORY_WORDS)
-        or is_out_of_memory(error.__cause__)
-    )

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.cluster.shipping import pack
+from pipeline.cluster.serialization import pack
 from pipeline.errors import InputError, describe
-from pipeline.models.capture import capture
 from pipeline.models.chain import Chain, Stage, parse_chain
+from pipeline.models.source_capture import capture
 from pipeline.spec.settings import Task
 from pipeline.stages.isolation import sklearn_settings
 

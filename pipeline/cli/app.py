@@ -3,30 +3,35 @@
 import json
 import logging
 import sys
+import time
 import traceback
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import typer
 from rich.console import Console
 
-from pipeline.cli import tables
+from pipeline.cli import summaries
 from pipeline.cli.flags import Invocation, with_flags
-from pipeline.cli.terminal import Terminal, console
+from pipeline.cli.progress import Terminal, console
 from pipeline.errors import InputError, RunError
-from pipeline.flows import jobs, versions
-from pipeline.flows.session import Observer
+from pipeline.execution.session import Observer, Session
+from pipeline.flows import commands, versions
+from pipeline.flows.commands import Inputs
+from pipeline.models.chain import Chain, configure, parse_chain
 from pipeline.spec import settings as spec
 from pipeline.spec.sources import from_command_line, validate
 
 S = TypeVar("S", bound=spec.Settings)
-Show = Callable[[Console, jobs.Summary], None]
+Summary = TypeVar("Summary", bound=Mapping[str, Any])
 
 _QUIET: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False}
 
 
-def _present(summary: jobs.Summary, typed: Invocation, show: Show) -> None:
+def _present(summary: Summary, typed: Invocation, show: Callable[[Console, Summary], None]) -> None:
     out = console(stderr=False)
     try:
         if typed.as_json:
@@ -43,24 +48,46 @@ def _present(summary: jobs.Summary, typed: Invocation, show: Show) -> None:
         )
 
 
-def _flow(kind: type[S], job: Callable[[S, Path, Observer], jobs.Summary], typed: Invocation) -> jobs.Summary:
+@contextmanager
+def _invoked(kind: type[S], typed: Invocation) -> Iterator[tuple[S, Path, Terminal]]:
+    """The settings, the folder from which their files are found, and the terminal that shows the run."""
     with Terminal(typed.warnings) as terminal:
-        return job(*from_command_line(kind, typed.flags, terminal.notice), terminal)
+        yield *from_command_line(kind, typed.flags, terminal.notice), terminal
+
+
+def _chains(settings: spec.Fitting, folder: Path) -> list[Chain]:
+    chains = [parse_chain(text, folder) for text in settings.model]
+    return configure(chains, settings.set, getattr(settings, "grid", {}))
 
 
 def cv(typed: Invocation) -> None:
     """Cross-validate models on identical splits. With no table, run a demonstration."""
-    _present(_flow(spec.Cv, jobs.cv, typed), typed, tables.show_cv)
+    with _invoked(spec.Cv, typed) as (settings, folder, terminal):
+        if settings.data is None:
+            if settings.target:
+                raise InputError("--target needs a table. Name one first: manyfit cv DATA --target COLUMN.")
+            terminal.notice("No table was given, so this is a demonstration on scikit-learn's diabetes data.")
+            models = settings.model if settings.given("model") else ("mlp", "ridge")
+            settings = settings.model_copy(update={"target": ("progression",), "model": models})
+        new_folder = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+        settings = settings.model_copy(update={"out": settings.out or new_folder})
+        with Session(settings, terminal) as session:
+            result = commands.cv(settings, _chains(settings, folder), session, Inputs(demonstration=not settings.data))
+    _present(result.summary, typed, summaries.show_cv)
 
 
 def train(typed: Invocation) -> None:
     """Fit a model on all rows, or one for each --by value, into a new version of a store."""
-    _present(_flow(spec.Train, jobs.train, typed), typed, tables.show_training)
+    with _invoked(spec.Train, typed) as (settings, folder, terminal), Session(settings, terminal) as session:
+        summary = commands.train(settings, _chains(settings, folder)[0], session)
+    _present(summary, typed, summaries.show_training)
 
 
 def predict(typed: Invocation) -> None:
     """Add a stored model's predictions to a table of any size."""
-    _present(_flow(spec.Predict, jobs.predict, typed), typed, tables.show_prediction)
+    with _invoked(spec.Predict, typed) as (settings, _, terminal):
+        summary = commands.predict(settings, terminal)
+    _present(summary, typed, summaries.show_prediction)
 
 
 def retrain(typed: Invocation) -> None:
@@ -68,12 +95,14 @@ def retrain(typed: Invocation) -> None:
     from pipeline.flows.retrain.schedule import rounds
 
     def one_round() -> None:  # reads the flow file and the model's code afresh
-        _present(_flow(spec.Retrain, jobs.retrain, typed), typed, tables.show_training)
+        with _invoked(spec.Retrain, typed) as (settings, folder, terminal), Session(settings, terminal) as session:
+            summary = commands.retrain(settings, _chains(settings, folder)[0], session)
+        _present(summary, typed, summaries.show_training)
 
     settings, folder = from_command_line(spec.Retrain, typed.flags, Observer().notice)
     if not settings.cron:
         return one_round()
-    jobs.chains_of(settings, folder)  # a mistyped model should stop us now, not fail every night
+    _chains(settings, folder)  # a mistyped model should stop us now, not fail every night
     for _ in rounds(settings.cron, Terminal().notice):
         try:
             one_round()
@@ -86,14 +115,14 @@ def retrain(typed: Invocation) -> None:
 
 def doctor(typed: Invocation) -> None:
     """Show the GPUs and libraries, start the workers that these flags would, and say which are usable."""
-    from pipeline.flows.doctor import examine
+    from pipeline.flows.doctor import diagnose
 
-    _present(examine(validate(spec.Doctor, typed.flags), Terminal(typed.warnings)), typed, tables.show_doctor)
+    _present(diagnose(validate(spec.Doctor, typed.flags), Terminal(typed.warnings)), typed, summaries.show_doctor)
 
 
 def cluster(typed: Invocation) -> None:
     """Keep warm workers up and print their scheduler's address, or join this host to --scheduler."""
-    from pipeline.cluster.standing import standing_cluster
+    from pipeline.cluster.workers import standing_cluster
     from pipeline.flows.doctor import gpu_tags
 
     settings, terminal = validate(spec.Cluster, typed.flags), Terminal(typed.warnings)
@@ -111,17 +140,21 @@ def cluster(typed: Invocation) -> None:
 
 def list_models(typed: Invocation) -> None:
     """List a store's versions."""
-    _present(_flow(spec.Versions, versions.list_versions, typed), typed, tables.show_versions)
+    with _invoked(spec.Versions, typed) as (settings, _, _):
+        _present(versions.list_versions(settings), typed, summaries.show_versions)
 
 
 def rollback(typed: Invocation) -> None:
     """Make another version current."""
-    _present(_flow(spec.Rollback, versions.roll_back, typed), typed, tables.show_rollback)
+    with _invoked(spec.Rollback, typed) as (settings, _, _):
+        _present(versions.roll_back(settings), typed, summaries.show_rollback)
 
 
 def export(typed: Invocation) -> None:
     """Write a version as ordinary Keras and scikit-learn files, for use without manyfit."""
-    _present(_flow(spec.Export, jobs.export, typed), typed, tables.show_export)
+    with _invoked(spec.Export, typed) as (settings, _, terminal):
+        summary = commands.export(settings, terminal)
+    _present(summary, typed, summaries.show_export)
 
 
 _VERBS: dict[str, tuple[type[spec.Settings], Callable[[Invocation], None]]] = {

@@ -9,10 +9,10 @@ from typing import Any, TypeVar, cast
 
 from distributed import Client
 
-from pipeline.cluster import worker
-from pipeline.cluster.dispatch import Dispatcher
-from pipeline.cluster.hosting import Host
+from pipeline.cluster import worker_process
+from pipeline.cluster.dispatcher import Dispatcher
 from pipeline.cluster.pool import Pool, incompatible
+from pipeline.cluster.supervisor.client import Supervisor
 from pipeline.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -41,19 +41,19 @@ def connect_locally(address: str) -> Client:
 
 
 class Connection:
-    def __init__(self, client: Client, host: Host | None) -> None:
+    def __init__(self, client: Client, supervisor: Supervisor | None) -> None:
         self.client = client
-        self._host = host
+        self._supervisor = supervisor
         self._loop: asyncio.AbstractEventLoop = cast(Any, client.loop).asyncio_loop
         self._running: set[concurrent.futures.Future[Any]] = set()
-        self.pool = Pool(client, host.request.prefix if host else "")
+        self.pool = Pool(client, supervisor.request.prefix if supervisor else "")
         self.dispatcher = Dispatcher(self.pool)
 
     async def open(self) -> None:
-        if self._host is None or self._host.request.join:
+        if self._supervisor is None or self._supervisor.request.join:
             await self._check_scheduler()
-        await self.pool.assemble(self._host.greeting["workers"] if self._host else ())
-        self.pool.spawn(self.pool.keep_watch())
+        await self.pool.assemble(self._supervisor.greeting["workers"] if self._supervisor else ())
+        self.pool.spawn(self.pool.keep_polling())
 
     def close(self) -> None:
         if not self._loop.is_closed() and self._loop.is_running():
@@ -92,8 +92,8 @@ class Connection:
             self.check()
 
     def check(self) -> None:
-        if self._host and not self._host.alive:
-            raise self._host.failure("The process that holds the workers has died.")
+        if self._supervisor and not self._supervisor.alive:
+            raise self._supervisor.failure("The process that holds the workers has died.")
         if self.client.status != "running":
             raise RunError("The connection to the Dask scheduler was lost. Check the scheduler, then run again.")
         if self.pool.failure:
@@ -101,8 +101,8 @@ class Connection:
 
     async def _check_scheduler(self) -> None:
         try:
-            version = await self.client.run_on_scheduler(worker.version)
+            version = await self.client.run_on_scheduler(worker_process.version)
         except Exception as error:
             raise incompatible("The scheduler", str(error)) from None
-        if conflict := worker.version_conflict(version):
+        if conflict := worker_process.version_conflict(version):
             raise incompatible("The scheduler", conflict)

@@ -8,15 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from pipeline.cluster import worker
-from pipeline.cluster.work import Shared, WorkerInfo
+from pipeline.cluster import worker_process
+from pipeline.cluster.jobs import Shared, WorkerInfo
 from pipeline.errors import InputError, RunError
 from pipeline.runtime import Device, Tag
 
 if TYPE_CHECKING:
     from distributed import Client, Future
 
-ROLL_CALL_SECONDS = 0.25
+POLL_SECONDS = 0.25
 GRACE_SECONDS = 10  # for a worker that nobody has promised
 RESTART_SECONDS = 90  # for one whose nanny is known to be restarting it
 SILENCE_SECONDS = 60  # for a scheduler that is connected but does not answer
@@ -25,15 +25,15 @@ Wanted = Callable[[WorkerInfo], bool]
 
 
 @dataclass(eq=False)
-class Member:
+class WorkerHandle:
     """One life of one worker."""
 
     address: str
-    about: worker.Introduction
+    about: worker_process.WorkerDetails
     death: asyncio.Future[tuple[bool, str]]  # whether it timed out, and what ended it
     busy: bool = False
     copies: dict[Shared | str, "Future"] = field(default_factory=dict)  # shared values, and anchors by step name
-    proven: set[Tag | None] = field(default_factory=set)
+    healthy: set[Tag | None] = field(default_factory=set)
 
     @property
     def info(self) -> WorkerInfo:
@@ -45,20 +45,20 @@ class _Claim:
     wanted: Wanted
     what: str
     depth: int
-    preferred: Member | None
-    granted: asyncio.Future[Member]
+    preferred: WorkerHandle | None
+    granted: asyncio.Future[WorkerHandle]
     unserved_since: float | None = None
 
 
 class Pool:
     def __init__(self, client: "Client", prefix: str = "") -> None:
         self.client = client
-        self.members: dict[str, Member] = {}
+        self.handles: dict[str, WorkerHandle] = {}
         self.failure: Exception | None = None
-        self.objections: dict[tuple[str, Tag | None], str] = {}  # by name, so that they outlast a restart
+        self.gpu_failures: dict[tuple[str, Tag | None], str] = {}  # by name, so that they outlast a restart
         self._prefix = prefix
-        self._returning: dict[Member, float] = {}  # dead workers, and until when their successors are expected
-        self._strangers: dict[str, asyncio.Task[None] | None] = {}
+        self._restarting: dict[WorkerHandle, float] = {}  # dead workers, and until when their successors are expected
+        self._unintroduced: dict[str, asyncio.Task[None] | None] = {}
         self._claims: list[_Claim] = []
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -72,26 +72,26 @@ class Pool:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        for member in self.members.values():
-            self._drop_copies(member)
+        for handle in self.handles.values():
+            self._drop_copies(handle)
 
     def serving(self, tag: Tag | None, device: Device) -> Wanted:
-        return lambda info: info.carries(tag, device) and (info.name, tag) not in self.objections
+        return lambda info: info.carries(tag, device) and (info.name, tag) not in self.gpu_failures
 
     def roster(self) -> list[WorkerInfo]:
         """The live workers and those about to return. Safe to call from any thread."""
-        members = [*self._returning.copy(), *self.members.copy().values()]
-        return list({member.info.name: member.info for member in members}.values())
+        handles = [*self._restarting.copy(), *self.handles.copy().values()]
+        return list({handle.info.name: handle.info for handle in handles}.values())
 
     async def ask(self, address: str, function: Callable[..., Any], *args: Any) -> Any:
         """Call a quick function on a worker's or a nanny's event loop, beside whatever task it runs."""
         return (await self.client.run(function, *args, workers=[address]))[address]
 
-    async def keep_watch(self) -> None:
+    async def keep_polling(self) -> None:
         try:
             while True:
-                await asyncio.sleep(ROLL_CALL_SECONDS)
-                await self._roll_call()
+                await asyncio.sleep(POLL_SECONDS)
+                await self._poll()
         except Exception as error:
             self.failure = RunError(f"The scheduler stopped answering ({error!r}). Check it, then run again.")
 
@@ -99,24 +99,26 @@ class Pool:
         """Wait for these workers, and briefly for all that the scheduler lists to introduce themselves."""
         started = time.monotonic()
         while self.failure is None:
-            await self._roll_call()
-            if introductions := [task for task in self._strangers.values() if task]:
+            await self._poll()
+            if introductions := [task for task in self._unintroduced.values() if task]:
                 await asyncio.wait(introductions, timeout=GRACE_SECONDS)
-            missing = set(names) - {member.info.name for member in self.members.values()}
-            if self.members and not missing:
+            missing = set(names) - {handle.info.name for handle in self.handles.values()}
+            if self.handles and not missing:
                 break
-            patient = missing or self._returning or any(self._strangers.values())
+            patient = missing or self._restarting or any(self._unintroduced.values())
             if time.monotonic() - started > (RESTART_SECONDS if patient else GRACE_SECONDS):
                 raise RunError(
                     f"Worker {min(missing)} did not start."
                     if missing
                     else "The scheduler has no workers. Add some: `python -m pipeline cluster --scheduler ADDRESS`."
                 )
-            await asyncio.sleep(ROLL_CALL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         if self.failure:
             raise self.failure
 
-    async def acquire(self, wanted: Wanted, what: str, depth: int = 0, preferred: Member | None = None) -> Member:
+    async def acquire(
+        self, wanted: Wanted, what: str, depth: int = 0, preferred: WorkerHandle | None = None
+    ) -> WorkerHandle:
         """A free worker. Later steps go first, so that jobs finish and their intermediate results are released."""
         claim = _Claim(wanted, what, depth, preferred, asyncio.get_running_loop().create_future())
         bisect.insort(self._claims, claim, key=lambda waiting: -waiting.depth)
@@ -128,46 +130,46 @@ class Pool:
                 self.release(claim.granted.result())
             raise
 
-    def release(self, member: Member) -> None:
-        member.busy = False
+    def release(self, handle: WorkerHandle) -> None:
+        handle.busy = False
         asyncio.get_running_loop().call_soon(self._grant)  # after the same job has claimed for its next step
 
-    def bury(self, member: Member) -> None:
-        if self.members.get(member.address) is member:
-            del self.members[member.address]
-            self._drop_copies(member)
-            self._returning[member] = time.monotonic() + RESTART_SECONDS
-            self.spawn(self._hold_inquest(member))
+    def mark_dead(self, handle: WorkerHandle) -> None:
+        if self.handles.get(handle.address) is handle:
+            del self.handles[handle.address]
+            self._drop_copies(handle)
+            self._restarting[handle] = time.monotonic() + RESTART_SECONDS
+            self.spawn(self._diagnose_exit(handle))
 
     def _grant(self) -> None:
-        free = [member for member in self.members.values() if not member.busy]
+        free = [handle for handle in self.handles.values() if not handle.busy]
         for claim in self._claims:
             if not free:
                 break
-            able = [] if claim.granted.done() else [member for member in free if claim.wanted(member.info)]
+            able = [] if claim.granted.done() else [handle for handle in free if claim.wanted(handle.info)]
             if able:
-                member = claim.preferred if claim.preferred and claim.preferred in able else able[0]
-                member.busy = True
-                free.remove(member)
-                claim.granted.set_result(member)
+                handle = claim.preferred if claim.preferred and claim.preferred in able else able[0]
+                handle.busy = True
+                free.remove(handle)
+                claim.granted.set_result(handle)
         self._claims = [claim for claim in self._claims if not claim.granted.done()]
 
-    async def _roll_call(self) -> None:
-        known = list(self.members.values())
+    async def _poll(self) -> None:
+        known = list(self.handles.values())
         listed = await asyncio.wait_for(self.client.nthreads(), SILENCE_SECONDS)
-        for member in known:
-            if member.address not in listed:
-                self.bury(member)
-        for address in self._strangers.keys() - listed.keys():
-            if introduction := self._strangers.pop(address):
+        for handle in known:
+            if handle.address not in listed:
+                self.mark_dead(handle)
+        for address in self._unintroduced.keys() - listed.keys():
+            if introduction := self._unintroduced.pop(address):
                 introduction.cancel()
-        for address in listed.keys() - self.members.keys() - self._strangers.keys():
-            self._strangers[address] = self.spawn(self._meet(address))
-        self._refuse_hopeless_claims()
+        for address in listed.keys() - self.handles.keys() - self._unintroduced.keys():
+            self._unintroduced[address] = self.spawn(self._introduce(address))
+        self._refuse_unservable_claims()
 
-    def _refuse_hopeless_claims(self) -> None:
+    def _refuse_unservable_claims(self) -> None:
         now = time.monotonic()
-        self._returning = {member: until for member, until in self._returning.items() if until > now}
+        self._restarting = {handle: until for handle, until in self._restarting.items() if until > now}
         roster = self.roster()
         for claim in self._claims:
             if any(map(claim.wanted, roster)):
@@ -178,42 +180,42 @@ class Pool:
                 remedy = "`python -m pipeline doctor` shows the workers and their tags."
                 claim.granted.set_exception(RunError(f"No live worker can run {claim.what}. {remedy}"))
 
-    async def _meet(self, address: str) -> None:
+    async def _introduce(self, address: str) -> None:
         try:
-            about = await self.ask(address, worker.introduce)
-        except OSError:  # it has just died, or is too busy to answer: the next roll call tells
-            self._strangers.pop(address, None)
+            about = await self.ask(address, worker_process.introduce)
+        except OSError:  # it has just died, or is too busy to answer: the next poll tells
+            self._unintroduced.pop(address, None)
             return
         except Exception as error:
             self.failure = incompatible(f"Worker {address}", str(error))
             return
-        if conflict := worker.version_conflict(about.version):
+        if conflict := worker_process.version_conflict(about.version):
             self.failure = incompatible(f"Worker {address}", conflict)
         elif not about.info.name.startswith(self._prefix):
-            self._strangers[address] = None
+            self._unintroduced[address] = None
         else:
-            self._strangers.pop(address, None)
-            self.members[address] = Member(address, about, asyncio.get_running_loop().create_future())
-            self._returning = {dead: t for dead, t in self._returning.items() if dead.about.nanny != about.nanny}
+            self._unintroduced.pop(address, None)
+            self.handles[address] = WorkerHandle(address, about, asyncio.get_running_loop().create_future())
+            self._restarting = {dead: t for dead, t in self._restarting.items() if dead.about.nanny != about.nanny}
             self._grant()
 
-    async def _hold_inquest(self, member: Member) -> None:
+    async def _diagnose_exit(self, handle: WorkerHandle) -> None:
         """Ask the nanny what happened. If it does not answer, nobody will restart the worker."""
         verdict = None
-        if member.about.nanny:
+        if handle.about.nanny:
             with suppress(Exception):
-                asking = self.ask(member.about.nanny, worker.read_last_words, member.about.crash_log)
+                asking = self.ask(handle.about.nanny, worker_process.read_crash_log, handle.about.crash_log)
                 verdict = await asyncio.wait_for(asking, 5)
         if verdict is None:
-            self._returning.pop(member, None)
+            self._restarting.pop(handle, None)
         timed_out, cause = verdict or (False, "")
         cause = cause or "died: it was killed, perhaps for lack of memory, or its code ended the process"
-        member.death.set_result((timed_out, f"worker {member.info.name} {cause}"))
+        handle.death.set_result((timed_out, f"worker {handle.info.name} {cause}"))
 
     @staticmethod
-    def _drop_copies(member: Member) -> None:
-        while member.copies:
-            member.copies.popitem()[1].release()
+    def _drop_copies(handle: WorkerHandle) -> None:
+        while handle.copies:
+            handle.copies.popitem()[1].release()
 
 
 def incompatible(who: str, problem: str) -> InputError:

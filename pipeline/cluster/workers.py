@@ -1,22 +1,23 @@
-"""What the flows see of a cluster."""
+"""What the flows see of a cluster, and the ways to get one."""
 
 import asyncio
 import functools
 import queue
+import secrets
+import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pipeline.cluster.hosting import Host
-from pipeline.cluster.proofs import Proof, proof_for
-from pipeline.cluster.shipping import Parcel
-from pipeline.cluster.usage import GpuUsage
-from pipeline.cluster.work import Job, Lost, Notify, Shared, Step, WorkerInfo
-from pipeline.cluster.worker import has_dashboard
+from pipeline.cluster.gpu_monitor import GpuUsage, HealthCheck, health_check_for
+from pipeline.cluster.jobs import Job, Library, Notify, Shared, Step, WorkerInfo, WorkerLost
+from pipeline.cluster.serialization import Pickled
+from pipeline.cluster.supervisor.client import Supervisor, cannot_listen, check_dashboard, request_for
+from pipeline.cluster.worker_process import has_dashboard
 from pipeline.errors import InputError, RunError
 from pipeline.runtime import Device, Tag, importing
 
@@ -28,16 +29,19 @@ if TYPE_CHECKING:
 
 JOBS_PER_WORKER = 2
 JOIN_COMMAND = "`python -m pipeline cluster --scheduler ADDRESS`"
+_LIBRARY_OF: dict[Tag, Library] = {"TRAIN": "keras", "ESTIMATE": "sklearn"}
 _WORK_OF = {"TRAIN": "networks", "ESTIMATE": "estimators", None: "the items"}
 
 
 class Workers:
     """A cluster's workers. Nothing imports Dask or waits for them until they are first needed."""
 
-    def __init__(self, placement: "Placement", notify: Notify, host: Host | None, client: "Client | None") -> None:
+    def __init__(
+        self, placement: "Placement", notify: Notify, supervisor: Supervisor | None, client: "Client | None"
+    ) -> None:
         self.placement = placement
         self._notify = functools.cache(notify)  # each thing is said once
-        self._host = host
+        self._supervisor = supervisor
         self._given_client = client
         self._usage: GpuUsage | None = None
         self._exit = ExitStack()
@@ -48,25 +52,25 @@ class Workers:
 
     @property
     def dashboard_link(self) -> str | None:
-        if self._host and not self._host.request.join:
-            return self._host.greeting["dashboard"]
+        if self._supervisor and not self._supervisor.request.join:
+            return self._supervisor.greeting["dashboard"]
         return self.client.dashboard_link if self.client.run_on_scheduler(has_dashboard) else None
 
     def place(self, tags: Collection[Tag]) -> dict[Tag, Device]:
-        """Where each of these stages runs: on the GPUs that prove that they can run it, otherwise on the CPU."""
-        proven = self.claim_gpus({tag: proof_for(tag, self.placement.backend) for tag in sorted(tags)})
-        return {tag: "GPU" if tag in proven else "CPU" for tag in tags}
+        """Where each of these stages runs: on the GPUs that pass its health check, otherwise on the CPU."""
+        healthy = self.claim_gpus({tag: health_check_for(tag, self.placement.backend) for tag in sorted(tags)})
+        return {tag: "GPU" if tag in healthy else "CPU" for tag in tags}
 
-    def claim_gpus(self, proofs: Mapping[Tag | None, Proof], *, required: bool = False) -> set[Tag | None]:
-        """The tags for which some GPU worker passes its proof. A fallback is announced or, if `required`, refused."""
+    def claim_gpus(self, checks: Mapping[Tag | None, HealthCheck], *, required: bool = False) -> set[Tag | None]:
+        """The tags for which some GPU worker passes its check. A fallback is announced or, if `required`, refused."""
         named = self.placement.named_gpus
-        if self.placement.gpus == "none" or not (proofs or named):
+        if self.placement.gpus == "none" or not (checks or named):
             return set()
-        problems = self._start_gpu_workers(proofs)
+        problems = self._start_gpu_workers(checks)
         if not (named and problems):
-            problems += self._connection.finish(self._prove(proofs))
-        proven = {tag for tag in proofs if self.count(tag, "GPU")}
-        fallen = " and ".join(_WORK_OF[tag] for tag in proofs if tag not in proven)
+            problems += self._connection.finish(self._check_gpus(checks))
+        healthy = {tag for tag in checks if self.count(tag, "GPU")}
+        fallen = " and ".join(_WORK_OF[tag] for tag in checks if tag not in healthy)
         if fallen and not problems:
             problems = [f"the cluster has no GPU worker for {fallen}. Add some with {JOIN_COMMAND}"]
         why = " Also, ".join(f"{problem.rstrip('.')}." for problem in dict.fromkeys(problems))
@@ -76,17 +80,17 @@ class Workers:
             raise InputError(f"No GPU can be used: {why}")
         if problems:
             self._notify(f"Running {fallen} on the CPU: {why}" if fallen else f"Not every GPU is used: {why}")
-        return proven
+        return healthy
 
     def describe(self) -> list[WorkerInfo]:
         pool = self._connection.pool
         self._connection.finish(pool.assemble())
         described = []
-        for info in (member.info for member in pool.members.copy().values()):
-            objections = {tag: why for (name, tag), why in pool.objections.copy().items() if name == info.name}
-            asked = [tag for tag in self._connection.dispatcher.proofs if info.carries(tag, "GPU")]
-            usable = not objections or any(tag not in objections for tag in asked)
-            described.append(replace(info, usable=usable, reason="; ".join(dict.fromkeys(objections.values()))))
+        for info in (handle.info for handle in pool.handles.copy().values()):
+            gpu_failures = {tag: why for (name, tag), why in pool.gpu_failures.copy().items() if name == info.name}
+            asked = [tag for tag in self._connection.dispatcher.checks if info.carries(tag, "GPU")]
+            usable = not gpu_failures or any(tag not in gpu_failures for tag in asked)
+            described.append(replace(info, usable=usable, reason="; ".join(dict.fromkeys(gpu_failures.values()))))
         return sorted(described, key=lambda info: (info.device, info.host, len(info.name), info.name))
 
     def count(self, tag: Tag | None, device: Device) -> int:
@@ -95,15 +99,15 @@ class Workers:
 
     def share(self, value: Any) -> Shared:
         """Wrap a value that many steps need. Its arrays are not copied, so nobody may change them afterwards."""
-        return Shared(Parcel.of(value))
+        return Shared(Pickled.of(value))
 
     def run(self, next_job: Callable[[], Job | None]) -> Iterator[tuple[Job, Any]]:
-        """Yield each job with its result, or with `Lost`, as it ends. `next_job` is asked again after every one."""
-        from pipeline.cluster.dispatch import Call
+        """Each job with its result or a `WorkerLost`, as it ends. `next_job` is asked again after every one."""
+        from pipeline.cluster.dispatcher import Call
 
         connection = self._connection
-        ended: queue.SimpleQueue[Future[Parcel | Lost]] = queue.SimpleQueue()
-        in_flight: dict[Future[Parcel | Lost], Job] = {}
+        ended: queue.SimpleQueue[Future[Pickled | WorkerLost]] = queue.SimpleQueue()
+        in_flight: dict[Future[Pickled | WorkerLost], Job] = {}
         load: Counter[Device] = Counter()
         try:
             while True:
@@ -123,8 +127,8 @@ class Workers:
                 future.cancel()
 
     def on_each(self, step: Step) -> list[Any]:
-        """Run a step once on every worker that can, in parallel. A worker that dies gives `Lost`."""
-        from pipeline.cluster.dispatch import Call
+        """Run a step once on every worker that can, in parallel. A worker that dies gives `WorkerLost`."""
+        from pipeline.cluster.dispatcher import Call
 
         dispatcher, call = self._connection.dispatcher, Call.of(step)
         names: list[str | None] = [*self._names(step.tag, step.device)] or [None]  # nobody: fails like any step
@@ -136,7 +140,7 @@ class Workers:
         return self._connection.finish(self._usage.summary()) if self._usage else {}
 
     def wait(self) -> None:
-        """Block until the host or the scheduler ends."""
+        """Block until the supervisor or the scheduler ends."""
         connection = self._connection
         with suppress(RunError):
             while True:
@@ -153,15 +157,15 @@ class Workers:
 
         client = self._given_client
         if client is None:
-            if self._host and not self.placement.scheduler:
-                client = connect_locally(self._host.greeting["address"])
+            if self._supervisor and not self.placement.scheduler:
+                client = connect_locally(self._supervisor.greeting["address"])
             else:
                 client = connect(str(self.placement.scheduler))
             self._exit.callback(_close_quietly, client)
-        connection = Connection(client, self._host)
+        connection = Connection(client, self._supervisor)
         self._exit.callback(connection.close)
-        if self._host:
-            _ = self._host.greeting  # here, since waiting for it would block the event loop
+        if self._supervisor:
+            _ = self._supervisor.greeting  # here, since waiting for it would block the event loop
         connection.finish(connection.open())
         if untagged := sum(not info.tagged for info in connection.pool.roster()):
             self._notify(
@@ -180,31 +184,31 @@ class Workers:
     def _start_gpu_workers(self, tags: Collection[Tag | None]) -> list[str]:
         """Returns why GPUs were skipped. A cluster that is not ours keeps the workers that it has."""
         connection = self._connection
-        if self._host is None:
+        if self._supervisor is None:
             present = {info.gpu for info in connection.pool.roster()}
             absent = [gpu for gpu in self.placement.named_gpus or () if gpu not in present]
             return [f"the cluster has no worker on GPU {gpu}. Add one with {JOIN_COMMAND}" for gpu in absent]
-        names, skipped = self._host.add_gpus({tag or "TRAIN" for tag in tags})
+        names, skipped = self._supervisor.add_gpus({tag or "TRAIN" for tag in tags})
         if names:
             connection.finish(connection.pool.assemble(names))
         return skipped
 
-    async def _prove(self, proofs: Mapping[Tag | None, Proof]) -> list[str]:
-        """Have every GPU worker prove itself for each of its stages, and return the objections."""
+    async def _check_gpus(self, checks: Mapping[Tag | None, HealthCheck]) -> list[str]:
+        """Check every GPU worker for each of its stages, and return the failures."""
         pool, dispatcher, named = self._connection.pool, self._connection.dispatcher, self.placement.named_gpus
-        dispatcher.proofs |= proofs
-        trials = []
+        dispatcher.checks |= checks
+        checks_to_run = []
         for info in pool.roster():
-            for tag in (tag for tag in proofs if info.carries(tag, "GPU")):
+            for tag in (tag for tag in checks if info.carries(tag, "GPU")):
                 if named and info.gpu not in named:
-                    pool.objections[info.name, tag] = "--gpus does not name its GPU"
+                    pool.gpu_failures[info.name, tag] = "--gpus does not name its GPU"
                 else:
-                    trials.append((info.name, tag))
-        await _all(dispatcher.prove(*trial) for trial in trials if trial not in pool.objections)
-        if self._usage is None and any(trial not in pool.objections for trial in trials):
+                    checks_to_run.append((info.name, tag))
+        await _all(dispatcher.check_gpu(*check) for check in checks_to_run if check not in pool.gpu_failures)
+        if self._usage is None and any(check not in pool.gpu_failures for check in checks_to_run):
             self._usage = GpuUsage(pool)
             pool.spawn(self._usage.keep_sampling())
-        return [pool.objections[trial] for trial in sorted(trials) if trial in pool.objections]
+        return [pool.gpu_failures[check] for check in sorted(checks_to_run) if check in pool.gpu_failures]
 
 
 async def _all(work: Iterable[Any]) -> list[Any]:
@@ -221,10 +225,75 @@ def _scarcest_device(job: Job) -> Device:
     return "GPU" if any(step.device == "GPU" for step in job.steps) else "CPU"
 
 
-def _opened(outcome: Parcel | Lost) -> Any:
-    return outcome if isinstance(outcome, Lost) else outcome.value
+def _opened(outcome: Pickled | WorkerLost) -> Any:
+    return outcome if isinstance(outcome, WorkerLost) else outcome.value
 
 
 def _close_quietly(client: "Client") -> None:
     with suppress(TimeoutError):
         client.close(timeout=2)
+
+
+@contextmanager
+def open_workers(
+    placement: "Placement",
+    notify: Notify,
+    client: Any = None,
+    preload: Sequence[Library] = (),
+    most_workers: int | None = None,
+) -> Iterator[Workers]:
+    """Start or find workers without waiting for them. On exit ours are stopped, and others' left as they were.
+
+    Each of our CPU workers imports the `preload` libraries as it starts. `most_workers` is how many the work can use.
+    """
+    with ExitStack() as stack:
+        supervisor = None
+        if client is None and placement.scheduler is None:
+            check_dashboard(placement, notify)
+            request = request_for(placement, preload, most_workers=most_workers)
+            supervisor = stack.enter_context(closing(Supervisor(request)))
+        else:
+            _check_existing(placement, client, notify)
+        yield stack.enter_context(closing(Workers(placement, notify, supervisor, client)))
+
+
+def _check_existing(placement: "Placement", client: Any, notify: Notify) -> None:
+    if client is not None:
+        from distributed import Client
+
+        if placement.scheduler:
+            raise InputError("Both a client and a scheduler address were given. Remove one.")
+        if not isinstance(client, Client) or client.asynchronous or client.status != "running":
+            raise InputError(f"client= must be an open, synchronous distributed.Client, not {client!r}.")
+    sizes = {"--cpu-workers": placement.cpu_workers, "--gpu-memory": placement.gpu_memory}
+    sizes["--workers-per-gpu"] = placement.workers_per_gpu - 1
+    if ignored := [flag for flag, value in sizes.items() if value]:
+        notify(f"Ignoring {' and '.join(ignored)}: an existing cluster keeps the workers that it was started with.")
+
+
+@contextmanager
+def standing_cluster(
+    placement: "Placement", tags: Collection[Tag], *, notify: Notify, port: int = 0
+) -> Iterator[Workers]:
+    """A CPU pool and GPU workers for `tags`, on a scheduler of their own or joined to `placement.scheduler`."""
+    preload = [library for tag, library in _LIBRARY_OF.items() if tag in tags]
+    with ExitStack() as stack:
+        client = None
+        if placement.scheduler:
+            from pipeline.cluster.connection import connect
+
+            if port:
+                raise InputError("--port is for a scheduler of our own, and --scheduler joins another. Remove one.")
+            client = stack.enter_context(closing(connect(placement.scheduler)))
+            prefix = f"{socket.gethostname().partition('.')[0]}-{secrets.token_hex(2)}-"
+            request = request_for(placement, preload, join=client.scheduler.address, prefix=prefix)
+        else:
+            if problem := cannot_listen("127.0.0.1", port):
+                raise InputError(f"The scheduler cannot listen on port {port}: {problem}. Choose another --port.")
+            check_dashboard(placement, notify)
+            request = request_for(placement, preload, port=port)
+        supervisor = stack.enter_context(closing(Supervisor(request)))
+        workers = stack.enter_context(closing(Workers(placement, notify, supervisor, client)))
+        workers.place([tag for tag in _LIBRARY_OF if tag in tags])
+        workers.describe()  # returns once every worker is up
+        yield workers

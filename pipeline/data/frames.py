@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pipeline.data.cells import Cells, Table
-from pipeline.data.dates import parse_dates
-from pipeline.data.labels import match_labels, read_labels
-from pipeline.data.missing import is_code, without_codes
-from pipeline.data.numbers import Spelling, parse_numbers
-from pipeline.data.schema import GAP
+from pipeline.data.dataset import MISSING
+from pipeline.data.parse.cells import Cells, Table
+from pipeline.data.parse.dates import parse_dates
+from pipeline.data.parse.labels import match_labels, read_labels
+from pipeline.data.parse.missing import is_code, without_codes
+from pipeline.data.parse.numbers import Spelling, parse_numbers
 from pipeline.errors import InputError
 
 _MOST_LABELS = 1_000  # of a text column, to be remembered
@@ -167,7 +167,7 @@ def _texts(cells: Cells, known: Sequence[str]) -> pd.Series:
     labels = match_labels(read_labels(cells), known)
     matched = pd.Series(np.array(labels.names, object)[labels.codes], dtype=object)
     chosen = written.where(written.isin(known) | ~matched.isin(known), matched)
-    return chosen.mask((matched == GAP) & ~chosen.isin(known))
+    return chosen.mask((matched == MISSING) & ~chosen.isin(known))
 
 
 def _in_dtype(values: pd.Series, dtype: str, about: dict[str, Any]) -> pd.Series:

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.data.cells import Cells
-from pipeline.data.kinds import Interpreter
-from pipeline.data.labels import Labels, in_order, read_labels
-from pipeline.data.schema import GAP
-from pipeline.data.wording import Warn, counted
+from pipeline.data.dataset import MISSING
+from pipeline.data.parse.cells import Cells
+from pipeline.data.parse.column import Interpreter
+from pipeline.data.parse.labels import Labels, in_order, read_labels
 from pipeline.errors import InputError
+from pipeline.messages import Warn, counted
 
 
 def read_by(columns: Sequence[Cells]) -> Labels:
-    """Each row's --by value. That of several columns is theirs joined by `/`, and is GAP if any of them is."""
+    """Each row's --by value. That of several columns is theirs joined by `/`, and is MISSING if any of them is."""
     parts = [read_labels(cells) for cells in columns]
     if len(parts) == 1:
         return parts[0]
     combinations, codes = np.unique([part.codes for part in parts], axis=1, return_inverse=True)
     values = ([part.names[code] for part, code in zip(parts, each, strict=True)] for each in combinations.T)
-    names = [GAP if GAP in each else "/".join(map(_escaped, each)) for each in values]
+    names = [MISSING if MISSING in each else "/".join(map(_escaped, each)) for each in values]
     return Labels(names, codes.ravel()).renamed(names)
 
 
@@ -30,7 +30,7 @@ def _escaped(value: str) -> str:
 
 def members_of(labels: Labels, rows: np.ndarray) -> dict[str | None, np.ndarray]:
     """For each value, its positions among the kept `rows`."""
-    values = in_order(name for name in labels.names if name != GAP)
+    values = in_order(name for name in labels.names if name != MISSING)
     codes = labels.coded(values)[rows]
     ends = np.cumsum(np.bincount(codes, minlength=len(values)))
     return dict(zip(values, np.split(np.argsort(codes, kind="stable"), ends[:-1]), strict=True))
@@ -38,7 +38,7 @@ def members_of(labels: Labels, rows: np.ndarray) -> dict[str | None, np.ndarray]
 
 def group_codes(cells: Cells, warn: Warn) -> np.ndarray:
     labels = read_labels(cells)
-    if gaps := labels.counts.get(GAP):
+    if gaps := labels.counts.get(MISSING):
         warn(f"The --group column {cells.name!r} is empty in {counted(gaps, 'row')}, which are kept as one group.")
     return labels.coded(in_order(labels.names))
 

@@ -1,14 +1,11 @@
 """Imputing, standardising and one-hot encoding, with statistics from a fit's training rows alone."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Self
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from pipeline.data.dataset import Features
-from pipeline.data.schema import Schema
+from pipeline.data.dataset import Features, Schema
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,13 +16,6 @@ class Statistics:
     mean: np.ndarray  # (numbers + indicators,)
     scale: np.ndarray  # (numbers + indicators,)
     seen: np.ndarray  # (schema.width,) bool: a column that the training rows never filled stays zero
-
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        return cls(**{field.name: np.asarray(arrays[field.name]) for field in fields(cls)})
 
 
 def learn_statistics(
@@ -53,15 +43,11 @@ def learn_statistics(
 
 
 def preprocess(
-    features: Features,
-    schema: Schema,
-    statistics: Statistics,
-    rows: np.ndarray | None = None,
-    dtype: DTypeLike = np.float64,
+    features: Features, schema: Schema, statistics: Statistics, rows: np.ndarray | None = None
 ) -> np.ndarray:
     """The model's input, of shape (rows, schema.width)."""
     chosen = features if rows is None else features.take(rows)
-    encoded = np.zeros((len(chosen), schema.width), dtype)
+    encoded = np.zeros((len(chosen), schema.width))
     start = len(statistics.mean)
     encoded[:, :start] = (_filled(chosen.numbers, statistics.median, schema) - statistics.mean) / statistics.scale
     for codes, size in zip(chosen.codes.T, schema.category_sizes, strict=True):

@@ -1,26 +1,23 @@
 """Plans of training and test rows. A split is made when it is asked for, so a plan's size is not its count."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from pipeline import limits
-from pipeline.data import splitters
 from pipeline.data.dataset import Dataset
-from pipeline.data.wording import Warn, counted, listed
 from pipeline.errors import InputError
-from pipeline.seeds import derive_seed
+from pipeline.hashing import derive_seed
+from pipeline.messages import Warn, counted, listed
+from pipeline.spec.settings import TIME_FOLDS, Cv
 
-if TYPE_CHECKING:
-    from pipeline.spec.settings import Cv
-
-Kind = Literal["random", "kfold", "file", "grouped", "time", "custom"]
+SplitKind = Literal["random", "kfold", "file", "grouped", "time", "custom"]
 Sides = tuple[np.ndarray, np.ndarray]
 
 MIN_TRAINING_ROWS = 5
-_TIME_FOLDS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +38,7 @@ class _Rule(Protocol):
 class Splits:
     """The same numbered splits for each usable group."""
 
-    def __init__(self, dataset: Dataset, kind: Kind, indices: Sequence[int], rule: _Rule) -> None:
+    def __init__(self, dataset: Dataset, kind: SplitKind, indices: Sequence[int], rule: _Rule) -> None:
         self.kind, self.indices, self.count = kind, indices, len(indices)
         self._members, self._rule = dataset.members, rule
         self.groups, self.skipped = _usable_groups(dataset, rule.obstacle)
@@ -51,17 +48,17 @@ class Splits:
         return Split(index, by, *self._rule.cut(self._members[by], by, index))
 
 
-def plan_splits(dataset: Dataset, settings: "Cv", warn: Warn) -> Splits:
+def plan_splits(dataset: Dataset, settings: Cv, warn: Warn) -> Splits:
     """Groups that are too small are in `skipped`, for the caller to list."""
     if settings.splits_file:
         from pipeline.data.splits_file import read_splits_file  # it needs pandas, which workers may not
 
         splits = _listed_splits(dataset, "file", read_splits_file(settings.splits_file, warn))
     elif dataset.times is not None:
-        folds = settings.folds or _TIME_FOLDS
+        folds = settings.folds or TIME_FOLDS
         splits = Splits(dataset, "time", range(folds), _Expanding(dataset.times, folds, settings.gap))
     else:
-        kind: Kind = "grouped" if dataset.groups is not None else "kfold" if settings.folds else "random"
+        kind: SplitKind = "grouped" if dataset.groups is not None else "kfold" if settings.folds else "random"
         count = settings.folds * settings.repeats if settings.folds else settings.splits
         splits = Splits(
             dataset, kind, range(count), _Shuffled(dataset, settings.folds, settings.test_size, settings.seed)
@@ -79,7 +76,7 @@ def plan_splits(dataset: Dataset, settings: "Cv", warn: Warn) -> Splits:
     return splits
 
 
-def given_splits(dataset: Dataset, pairs: Iterable[tuple[Any, Any]], kind: Kind = "custom") -> Splits:
+def given_splits(dataset: Dataset, pairs: Iterable[tuple[Any, Any]], kind: SplitKind = "custom") -> Splits:
     """Splits from a scikit-learn splitter: rows of the input, in the order given."""
     sides: dict[int, tuple[np.ndarray | None, np.ndarray]] = {}
     for index, (train, test) in enumerate(pairs):
@@ -93,10 +90,10 @@ def hold_out(dataset: Dataset, rows: np.ndarray, share: float, seed: int) -> Sid
     """(kept, held), cut from `rows` by the rule that keeps test rows honest."""
     held = np.zeros(len(rows), bool)
     if len(rows) > 1 and dataset.times is not None:
-        held = splitters.latest(dataset.times[rows], share)
+        held = latest(dataset.times[rows], share)
     elif len(rows) > 1:
-        units, strata = splitters.units_of(dataset, rows)
-        held = splitters.drawn(strata, min(splitters.share_of(len(strata), share), len(strata) - 1), seed)[units]
+        units, strata = units_of(dataset, rows)
+        held = shuffle_split(strata, min(share_of(len(strata), share), len(strata) - 1), seed)[units]
     if not held.any():
         unit = "time" if dataset.times is not None else "row" if dataset.groups is None else "group"
         raise InputError(f"Training has one {unit}, so none can be held out for validation. Remove --patience.")
@@ -151,21 +148,21 @@ class _Shuffled:
     seed: int
 
     def cut(self, rows: np.ndarray, by: str | None, index: int) -> Sides:
-        units, strata = splitters.units_of(self.dataset, rows)
+        units, strata = units_of(self.dataset, rows)
         if self.folds:
             repeat, fold = divmod(index, self.folds)
-            test = splitters.dealt(strata, self.folds, fold, derive_seed(self.seed, "folds", by, repeat))
+            test = kfold(strata, self.folds, fold, derive_seed(self.seed, "folds", by, repeat))
         else:
-            count = splitters.share_of(len(strata), self.test_size)
-            test = splitters.drawn(strata, count, derive_seed(self.seed, "split", by, index))
+            count = share_of(len(strata), self.test_size)
+            test = shuffle_split(strata, count, derive_seed(self.seed, "split", by, index))
         return rows[~test[units]], rows[test[units]]
 
     def obstacle(self, rows: np.ndarray) -> str | None:
-        sizes = np.sort(np.bincount(splitters.units_of(self.dataset, rows)[0]))
+        sizes = np.sort(np.bincount(units_of(self.dataset, rows)[0]))
         if len(sizes) < (needed := self.folds or 2):
             unit = "row" if self.dataset.groups is None else "--group value"
             return f"too few {unit}s: {len(sizes)}, where {'--folds' if self.folds else 'a split'} needs {needed}"
-        tested = splitters.share_of(len(sizes), 1 / self.folds if self.folds else self.test_size)
+        tested = share_of(len(sizes), 1 / self.folds if self.folds else self.test_size)
         return _too_few(int(sizes[:-tested].sum()))
 
 
@@ -176,7 +173,7 @@ class _Expanding:
     gap: int
 
     def cut(self, rows: np.ndarray, by: str | None, index: int) -> Sides:
-        train, test = splitters.expanding(self.times[rows], self.folds, index, self.gap)
+        train, test = time_series_split(self.times[rows], self.folds, index, self.gap)
         return rows[train], rows[test]
 
     def obstacle(self, rows: np.ndarray) -> str | None:
@@ -214,7 +211,7 @@ def _among(rows: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     return np.searchsorted(ordered, rows, "right") > np.searchsorted(ordered, rows)
 
 
-def _listed_splits(dataset: Dataset, kind: Kind, sides: dict[int, tuple[np.ndarray | None, np.ndarray]]) -> Splits:
+def _listed_splits(dataset: Dataset, kind: SplitKind, sides: dict[int, tuple[np.ndarray | None, np.ndarray]]) -> Splits:
     if not sides:
         raise InputError("No splits were given. List at least one.")
     count, grouped = dataset.input_rows or int(dataset.rows[-1]) + 1, None not in dataset.members
@@ -256,3 +253,58 @@ def _row_numbers(rows: np.ndarray, count: int, index: int) -> np.ndarray:
             "Count data rows from 0, and check that the splits were made for this table."
         )
     return rows.astype(np.intp)
+
+
+def share_of(count: int, share: float) -> int:
+    """Rounded up, as scikit-learn does, but without letting 0.07 * 100 become 8."""
+    return max(1, math.ceil(round(share * count, 9)))
+
+
+def units_of(dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What is shuffled, rows or whole groups: each row's unit, and each unit's class (that of its first row)."""
+    strata = dataset.y[rows] if dataset.schema.classes else np.zeros(len(rows), np.int16)
+    if dataset.groups is None:
+        return np.arange(len(rows)), strata
+    _, first, units = np.unique(dataset.groups[rows], return_index=True, return_inverse=True)
+    return units, strata[first]
+
+
+def shuffle_split(strata: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """`count` units, each class in proportion. A class keeps one unit back, unless `count` forbids that."""
+    random = np.random.default_rng(seed)
+    order = _shuffled_within(strata, random)
+    sizes = np.bincount(strata)
+    # One random offset rounds every share up or down, without bias and with the exact total.
+    quotas = np.diff((np.cumsum(sizes) * count + random.integers(len(strata))) // len(strata), prepend=0)
+    quotas = np.minimum(quotas, np.maximum(sizes - 1, 0))
+    for _ in range(count - quotas.sum()):
+        quotas[np.argmax(sizes - quotas)] += 1
+    chosen = np.zeros(len(strata), bool)
+    chosen[order] = np.arange(len(strata)) < np.repeat(np.cumsum(sizes) - sizes + quotas, sizes)
+    return chosen
+
+
+def kfold(strata: np.ndarray, folds: int, fold: int, seed: int) -> np.ndarray:
+    """The units of one fold, when each class in turn is dealt out like cards."""
+    chosen = np.zeros(len(strata), bool)
+    chosen[_shuffled_within(strata, np.random.default_rng(seed))[fold::folds]] = True
+    return chosen
+
+
+def time_series_split(times: np.ndarray, folds: int, fold: int, gap: int) -> tuple[np.ndarray, np.ndarray]:
+    """Training and test masks: scikit-learn's `TimeSeriesSplit` over the distinct times."""
+    distinct, ranks = np.unique(times, return_inverse=True)
+    size = len(distinct) // (folds + 1)
+    start = len(distinct) - (folds - fold) * size
+    return ranks < start - gap, (ranks >= start) & (ranks < start + size)
+
+
+def latest(times: np.ndarray, share: float) -> np.ndarray:
+    """About `share` of the rows: the latest times, whole, and never the earliest."""
+    first = np.sort(times)[-share_of(len(times), share)]
+    return (times >= first) & (times > times.min())
+
+
+def _shuffled_within(strata: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    order = random.permutation(len(strata))
+    return order[np.argsort(strata[order].astype(np.int16), kind="stable")]

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import limits
-from pipeline.data.cells import Cells, Table, matches
-from pipeline.data.headers import folded
-from pipeline.data.labels import read_labels
-from pipeline.data.reading import read_table
-from pipeline.data.wording import Warn, listed
+from pipeline.data.io.headers import folded
+from pipeline.data.io.read import read_table
+from pipeline.data.parse.cells import Cells, Table, matches
+from pipeline.data.parse.labels import read_labels
 from pipeline.errors import InputError
+from pipeline.messages import Warn, listed
 from pipeline.spec.settings import Reading
 
 _WHOLE = r"\+?\d{1,15}(?:[.,]00?)?"

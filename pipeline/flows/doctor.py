@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline.cluster.devices import survey
-from pipeline.flows.session import Observer, Session
+from pipeline.cluster.gpus import survey
+from pipeline.execution.session import Observer, Session
 from pipeline.installed import installed_version
 from pipeline.models.chain import parse_chain
 from pipeline.models.estimators import ESTIMATORS
@@ -31,11 +31,11 @@ def gpu_tags(models: Sequence[str]) -> set[Tag]:
     return tags
 
 
-def examine(settings: Doctor, observer: Observer) -> dict[str, Any]:
+def diagnose(settings: Doctor, observer: Observer) -> dict[str, Any]:
     """Start the workers that these settings would, and report what they say."""
     tags = gpu_tags(settings.model)
     with Session(settings, observer) as session:
-        workers = session.start()
+        workers = session.workers
         places = workers.place(tags)
         gpus, no_gpu = survey()
         return {
@@ -46,5 +46,5 @@ def examine(settings: Doctor, observer: Observer) -> dict[str, Any]:
             "no_gpu": no_gpu or None,
             "stages": places,
             "workers": [asdict(worker) for worker in workers.describe()],
-            **session.closing_words(),
+            **session.closing_keys(),
         }

@@ -1,15 +1,14 @@
 """Looking after a store: `models list` and `models rollback`."""
 
-from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.flows.session import SUMMARY_FORMAT, Observer
+from pipeline.records import SUMMARY_FORMAT
 from pipeline.spec.settings import Rollback, Versions
 from pipeline.store.model_store import Store
 
 
-def list_versions(settings: Versions, folder: Path, observer: Observer) -> dict[str, Any]:
+def list_versions(settings: Versions) -> dict[str, Any]:
     store = Store(settings.store)
     current, versions = store.current(), []
     for number in store.versions():
@@ -21,7 +20,7 @@ def list_versions(settings: Versions, folder: Path, observer: Observer) -> dict[
     return {"format": SUMMARY_FORMAT, "store": str(store.path), "current": current, "versions": versions}
 
 
-def roll_back(settings: Rollback, folder: Path, observer: Observer) -> dict[str, Any]:
+def roll_back(settings: Rollback) -> dict[str, Any]:
     """Make `version` current; by default, the one that the current version replaced."""
     from pipeline.store.model_version import Version
 

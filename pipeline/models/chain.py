@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline import limits
-from pipeline.errors import InputError, nearest, no_such_file
-from pipeline.models import usercode
+from pipeline.errors import InputError, no_such_file
+from pipeline.hashing import digest
+from pipeline.messages import nearest
+from pipeline.models import user_code
 from pipeline.models.estimators import ESTIMATORS
-from pipeline.seeds import digest
 
 NETWORKS = ("mlp", "autoencoder")
 
@@ -26,7 +27,7 @@ class Stage:
     name: str
     source: Literal["builtin", "file", "saved", "function", "object"]
     params: Mapping[str, Any] = field(default_factory=dict)
-    code: usercode.Code | None = None  # file; function: a copy of its source, when bound for a store
+    code: user_code.Code | None = None  # file; function: a copy of its source, when bound for a store
     payload: bytes = field(default=b"", repr=False)  # saved: the .keras file; function, object: its pickle
     sklearn: Mapping[str, Any] = field(default_factory=dict)  # what the caller changed with sklearn.set_config
 
@@ -47,6 +48,16 @@ class Stage:
         if self.code and self.source == "file":
             return self.code.imports
         return {name for name in ("keras", "tensorflow", "cuml") if name.encode() in self.payload}
+
+    @property
+    def scales_target(self) -> bool:
+        """Whether this is a built-in that standardises its target without being asked."""
+        return self.source == "builtin" and (self.name not in ESTIMATORS or ESTIMATORS[self.name].scales_target)
+
+    def own(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the STAGE.PARAM values that are for this stage, by PARAM."""
+        prefix = f"{self.name}."
+        return {key.removeprefix(prefix): value for key, value in params.items() if key.startswith(prefix)}
 
     def is_builtin(self, *names: str) -> bool:
         return self.source == "builtin" and self.name in names
@@ -93,7 +104,7 @@ def _parse_stage(text: str, folder: Path) -> Stage:
     if text.endswith(".keras"):
         return Stage(Path(text).stem, "saved", payload=_existing(folder, text).read_bytes())
     if match := re.fullmatch(r"(.+\.py):(\w+)", text):
-        return Stage(match[2], "file", code=usercode.gather(_existing(folder, match[1])))
+        return Stage(match[2], "file", code=user_code.gather(_existing(folder, match[1])))
     if text.rstrip(":").endswith(".py"):
         raise InputError(f"Name the function that builds the model, as in {text.rstrip(':')}:build.")
     raise InputError(
@@ -140,11 +151,7 @@ def _own(chain: Chain, keys: Iterable[str]) -> list[str]:
 
 
 def _at_point(chain: Chain, overrides: Mapping[str, Any], point: Mapping[str, Any]) -> Chain:
-    chosen = [(*key.split(".", 1), value) for key, value in {**overrides, **point}.items()]
-    stages = tuple(
-        replace(stage, params={param: value for owner, param, value in chosen if owner == stage.name})
-        for stage in chain.stages
-    )
+    stages = tuple(replace(stage, params=stage.own({**overrides, **point})) for stage in chain.stages)
     if not point:
         return replace(chain, stages=stages)
     label = ", ".join(f"{key.partition('.')[2]}={value}" for key, value in point.items())

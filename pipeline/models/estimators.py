@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from pipeline.errors import InputError, nearest
+from pipeline.errors import InputError
+from pipeline.messages import nearest
 from pipeline.spec.settings import Task
 
 

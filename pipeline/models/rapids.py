@@ -32,7 +32,7 @@ def load() -> None:
     importlib.import_module("cuml")
 
 
-def prove_gpu() -> None:
+def check_gpu() -> None:
     """Fit something, because importing cuML succeeds without a GPU."""
     load()
     from cuml.linear_model import Ridge

@@ -10,15 +10,14 @@ import pandas as pd
 from jinja2 import Environment, FileSystemLoader
 
 from pipeline.files import atomically
+from pipeline.messages import figure, interval
+from pipeline.records import CvSummary
 from pipeline.report import diagnostics
 from pipeline.report.plots import HEIGHT, WIDTH, Axis
 from pipeline.scoring.groups import leads_over_baseline
 from pipeline.scoring.metrics import BASELINE, higher_is_better
 from pipeline.scoring.verdict import ranking, winner
-from pipeline.scoring.wording import figure, interval
 from pipeline.store.run_folder import CURVES, PREDICTIONS, REPORT
-
-Summary = dict[str, Any]
 
 _MODELS = 15  # in the tables, beside the baseline
 _LEADERS = 3  # models whose predictions are drawn
@@ -27,7 +26,7 @@ _DOTS = 100  # scores drawn for one model
 _GROUPS = 15
 
 
-def write_report(folder: Path, summary: Summary, scores: pd.DataFrame) -> None:
+def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame) -> None:
     """Write report.html into a finished run's folder."""
     ranked = ranking(summary["models"], summary["metric"])
     ranked += [name for name in summary["models"] if name not in ranked]
@@ -62,7 +61,7 @@ def write_report(folder: Path, summary: Summary, scores: pd.DataFrame) -> None:
         draft.write_text(page, encoding="utf-8")
 
 
-def _spread(summary: Summary, scores: pd.DataFrame, shown: Sequence[str]) -> dict[str, Any]:
+def _spread(summary: CvSummary, scores: pd.DataFrame, shown: Sequence[str]) -> dict[str, Any]:
     """Each model's headline scores, by split or else by group, and an axis to draw them on."""
     metric, dots, extents = summary["metric"], {}, {}
     for name in shown:
@@ -78,13 +77,13 @@ def _spread(summary: Summary, scores: pd.DataFrame, shown: Sequence[str]) -> dic
     return {"axis": Axis.around(metric, np.concatenate(near)), "dots": dots}
 
 
-def _comparisons(summary: Summary, ranked: Sequence[str]) -> list[dict[str, Any]]:
+def _comparisons(summary: CvSummary, ranked: Sequence[str]) -> list[dict[str, Any]]:
     """The tests that involve the better models come first."""
     place = {name: index for index, name in enumerate(ranked)}
     return sorted(summary["comparisons"], key=lambda test: sorted([place[test["a"]], place[test["b"]]]))
 
 
-def _predictions(path: Path, summary: Summary, ranked: Sequence[str]) -> dict[str, Any]:
+def _predictions(path: Path, summary: CvSummary, ranked: Sequence[str]) -> dict[str, Any]:
     fitted = [name for name in ranked if summary["models"][name]["failed"] < summary["models"][name]["fits"]]
     leaders = [name for name in fitted if name != BASELINE][:_LEADERS] or fitted
     if not leaders:
@@ -100,7 +99,7 @@ def _predictions(path: Path, summary: Summary, ranked: Sequence[str]) -> dict[st
     return {"confusion": matrix, "plots": [curve] if curve else []}
 
 
-def _worst_groups(summary: Summary) -> dict[str, Any]:
+def _worst_groups(summary: CvSummary) -> dict[str, Any]:
     """The groups in which the best model leads its baseline least. Those without a figure come first."""
     if "groups" not in summary:
         return {}

@@ -2,23 +2,23 @@
 
 from collections.abc import Mapping
 from statistics import median
-from typing import Any
 
 import pandas as pd
 
-from pipeline.scoring.intervals import number
+from pipeline.messages import figure
+from pipeline.records import Scores
 from pipeline.scoring.metrics import BASELINE, higher_is_better
-from pipeline.scoring.wording import figure
+from pipeline.scoring.statistics import number
 
 # For each task: a metric that rewards telling groups apart, its value by chance, and the lift that earns a warning.
-_FLATTERED = {"regression": ("r2", 0.0, 0.2), "classification": ("roc_auc", 0.5, 0.1)}
+_INFLATED = {"regression": ("r2", 0.0, 0.2), "classification": ("roc_auc", 0.5, 0.1)}
 
 
 def describe_groups(
-    scores: pd.DataFrame, summary: dict[str, Any], pooled: Mapping[tuple[str, str], Mapping[str, float]]
+    scores: pd.DataFrame, summary: Scores, pooled: Mapping[tuple[str, str], Mapping[str, float]]
 ) -> dict[str, dict[str, dict[str, float | None]]]:
     """Group -> model -> metric -> its mean over the group's splits, or its figure in `pooled[group, model]`."""
-    metrics = list(dict.fromkeys([summary["metric"], _FLATTERED[summary["task"]][0]]))
+    metrics = list(dict.fromkeys([summary["metric"], _INFLATED[summary["task"]][0]]))
     means = scores.groupby(["by", "model"], sort=False)[metrics].mean()
     groups: dict[str, dict[str, dict[str, float | None]]] = {}
     for (group, model), values in zip(means.index, means.to_numpy(), strict=True):
@@ -28,7 +28,7 @@ def describe_groups(
     return groups
 
 
-def leads_over_baseline(summary: dict[str, Any], model: str) -> dict[str, float]:
+def leads_over_baseline(summary: Scores, model: str) -> dict[str, float]:
     """Group -> how much better than the group's own baseline `model` is on the headline metric."""
     metric, leads = summary["metric"], {}
     for group, models in summary["groups"].items():
@@ -38,8 +38,8 @@ def leads_over_baseline(summary: dict[str, Any], model: str) -> dict[str, float]
     return leads
 
 
-def flattery_warnings(summary: dict[str, Any]) -> list[str]:
-    metric, chance, lift = _FLATTERED[summary["task"]]
+def pooling_warnings(summary: Scores) -> list[str]:
+    metric, chance, lift = _INFLATED[summary["task"]]
     model = summary["best"]
     if model is None or BASELINE not in summary["models"]:
         return []

@@ -5,9 +5,9 @@ from statistics import fmean
 
 import numpy as np
 
-from pipeline.data.dataset import Dataset
-from pipeline.data.schema import Schema
-from pipeline.errors import InputError, nearest
+from pipeline.data.dataset import Dataset, Schema
+from pipeline.errors import InputError
+from pipeline.messages import nearest
 from pipeline.results import Prediction
 
 BASELINE = "baseline"  # the constant model that every run includes

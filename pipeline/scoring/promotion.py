@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy.special import stdtr
+
+from pipeline.records import HeldOut
 
 _CLEARLY = 0.05  # one-sided
 _SURELY = 0.01
@@ -23,7 +25,7 @@ def _p(excess: float, error: float, rows: int) -> float:
 
 
 @dataclass(frozen=True)
-class Lead:
+class SkillScore:
     """How far a model is ahead of the constant baseline, on rows that neither trained on."""
 
     share: float  # of the baseline's loss that the model removes: 1 is perfect, 0 no better
@@ -50,30 +52,30 @@ class Lead:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     promote: bool
     reason: str
     p_worse: float | None = None
     lost_lead: bool = False
 
 
-def judge(lead: Lead | None, recorded: dict[str, Any], excess: np.ndarray | None) -> Verdict:
+def judge(lead: SkillScore | None, recorded: HeldOut, excess: np.ndarray | None) -> Judgement:
     """`recorded` is the current model's held-out record. `excess` is the candidate's loss less the current model's,
     on rows that neither trained on, or None if there were too few.
     """
-    before = Lead(**recorded["lead"]) if recorded.get("lead") else None
+    before = SkillScore(**saved) if (saved := recorded.get("lead")) else None
     if before and recorded["ahead"]:
         if lead is None:
-            return Verdict(False, "the candidate cannot be compared with the baseline on these rows")
+            return Judgement(False, "the candidate cannot be compared with the baseline on these rows")
         if lead.share < before.share / 2 and lead.p >= _SURELY:
             reason = f"the lead over the baseline is lost: it was {before.share:.0%}, and is now {lead.share:.0%}"
-            return Verdict(False, reason, lost_lead=True)
+            return Judgement(False, reason, lost_lead=True)
     if excess is not None:
         p, against = chance_of_excess(excess), f"the current model on {len(excess)} rows that neither trained on"
     elif lead and before:
         p = _p(before.share - lead.share, math.hypot(before.error, lead.error), min(before.rows, lead.rows))
         against = "the current model's recorded lead over the baseline, for want of rows to compare them on"
     else:
-        return Verdict(True, "there is nothing to compare the candidate with")
+        return Judgement(True, "there is nothing to compare the candidate with")
     worse = p < _CLEARLY
-    return Verdict(not worse, f"the candidate is {'' if worse else 'not '}clearly worse than {against}", p)
+    return Judgement(not worse, f"the candidate is {'' if worse else 'not '}clearly worse than {against}", p)

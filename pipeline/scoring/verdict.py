@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.dataset import Dataset
+from pipeline.messages import figure, interval, listing
+from pipeline.records import Scores
 from pipeline.scoring.groups import leads_over_baseline
-from pipeline.scoring.intervals import LEVEL
 from pipeline.scoring.metrics import BASELINE, higher_is_better, is_imbalanced
-from pipeline.scoring.wording import figure, interval, listing
-
-Summary = dict[str, Any]
+from pipeline.scoring.statistics import LEVEL
 
 
 def ranking(models: Mapping[str, Any], metric: str) -> list[str]:
@@ -34,7 +33,7 @@ def winner(comparison: Mapping[str, Any]) -> str | None:
     )
 
 
-def verdict(summary: Summary, dataset: Dataset, grids: Mapping[str, Sequence[str]]) -> str:
+def verdict(summary: Scores, dataset: Dataset, grids: Mapping[str, Sequence[str]]) -> str:
     best = summary["best"]
     if best is None:
         return f"No model has a figure for {summary['metric']}, so there is no verdict. See the errors and warnings."
@@ -54,11 +53,11 @@ def verdict(summary: Summary, dataset: Dataset, grids: Mapping[str, Sequence[str
     )
 
 
-def _mean(summary: Summary, model: str, metric: str) -> float | None:
+def _mean(summary: Scores, model: str, metric: str) -> float | None:
     return summary["models"][model]["metrics"][metric]["mean"] if model in summary["models"] else None
 
 
-def _headline(summary: Summary, best: str) -> str:
+def _headline(summary: Scores, best: str) -> str:
     metric = ("pooled " if "groups" in summary else "") + summary["metric"]
     figures = summary["models"][best]["metrics"][summary["metric"]]
     certainty = "from one split, which allows no interval or test"
@@ -71,7 +70,7 @@ def _headline(summary: Summary, best: str) -> str:
     return f"The {metric} of {best} is {figure(figures['mean'])}, {certainty}."
 
 
-def _against_baseline(summary: Summary, best: str, tests: Mapping[str, Any]) -> Iterator[str]:
+def _against_baseline(summary: Scores, best: str, tests: Mapping[str, Any]) -> Iterator[str]:
     score = _mean(summary, BASELINE, summary["metric"])
     if best == BASELINE or score is None:
         return
@@ -91,7 +90,7 @@ def _against_baseline(summary: Summary, best: str, tests: Mapping[str, Any]) -> 
         yield f"It is ahead of the group's own baseline in {ahead:,} of {len(leads):,} groups."
 
 
-def _against_rivals(summary: Summary, best: str, tests: Mapping[str, Any]) -> Iterator[str]:
+def _against_rivals(summary: Scores, best: str, tests: Mapping[str, Any]) -> Iterator[str]:
     rivals = [name for name in ranking(summary["models"], summary["metric"]) if name in tests and name != BASELINE]
     if beaten := [name for name in rivals if winner(tests[name]) == best]:
         yield f"It is clearly better than {listing(beaten)}."
@@ -101,7 +100,7 @@ def _against_rivals(summary: Summary, best: str, tests: Mapping[str, Any]) -> It
         yield f"But on the splits that both finished, it is clearly worse than {listing(ahead)}."
 
 
-def _rare_classes(summary: Summary, best: str, dataset: Dataset) -> Iterator[str]:
+def _rare_classes(summary: Scores, best: str, dataset: Dataset) -> Iterator[str]:
     recall = _mean(summary, best, "recall") if is_imbalanced(dataset) else None
     if recall is None:
         return
@@ -122,7 +121,7 @@ def _rare_classes(summary: Summary, best: str, dataset: Dataset) -> Iterator[str
             yield f"For those of the rare class, make {rarest!r} the positive one."
 
 
-def _caveats(summary: Summary, best: str, grids: Mapping[str, Sequence[str]]) -> Iterator[str]:
+def _caveats(summary: Scores, best: str, grids: Mapping[str, Sequence[str]]) -> Iterator[str]:
     for points in grids.values():
         if len(points) > 1 and best in points:
             yield (
@@ -135,3 +134,25 @@ def _caveats(summary: Summary, best: str, grids: Mapping[str, Sequence[str]]) ->
         yield f"Its figures leave out failed fits ({failed:,} of {summary['models'][best]['fits']:,})."
     if summary["interval"] != "corrected-t":
         yield "Intervals and tests are unvalidated for this kind of split: read them as a rough guide."
+
+
+_DEVIATIONS = 15  # median absolute ones, which is ten standard deviations of a normal distribution
+_FEWEST_SPLITS = 3
+
+
+def far_splits(model: str, metric: str, scores: np.ndarray, splits: Sequence[int]) -> list[str]:
+    """A warning that names them, if there are any."""
+    if np.count_nonzero(~np.isnan(scores)) < _FEWEST_SPLITS:
+        return []
+    median = np.nanmedian(scores)
+    shortfall = median - scores if higher_is_better(metric) else scores - median
+    large = 0.3 if higher_is_better(metric) else median  # a loss must double
+    far = np.flatnonzero(shortfall > max(_DEVIATIONS * np.nanmedian(np.abs(shortfall)), large, 1e-9))
+    if not len(far):
+        return []
+    far = far[np.argsort(-shortfall[far], kind="stable")]
+    named = listing([f"split {splits[place]} ({figure(scores[place])})" for place in far.tolist()], 3)
+    return [
+        f"The {metric} of {model} is far worse in {named} than in the median split ({figure(median)}), which pulls "
+        "the mean and widens its interval. Look for an extreme row among the test rows there."
+    ]

@@ -8,21 +8,23 @@ from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from pipeline import limits
-from pipeline.spec.values import Grid, Listed, Location, Overrides, as_text, byte_size, folded
+from pipeline.spec.values import Grid, Listed, Location, Overrides, as_text, byte_size, lowercase
 
 Task = Literal["regression", "classification"]
-Engine = Literal["auto", "compiled", "stacked", "keras"]
+Engine = Literal["keras", "compiled", "stacked"]  # from the safest to the boldest
+TIME_FOLDS = 5
 Backend = Literal["tensorflow", "jax"]
 Names = Annotated[tuple[str, ...], Listed]
-Folded = BeforeValidator(folded)
+AnyCase = BeforeValidator(lowercase)
 
 
-def _about(description: str, default: Any = None, **bounds: Any) -> Any:
-    return Field(default, description=description, **bounds)
+def _about(description: str, default: Any = None, *, affects: str = "", **bounds: Any) -> Any:
+    """A setting that `affects` all "fits", or those of "networks", is part of the key under which a fit is reused."""
+    return Field(default, description=description, json_schema_extra={"affects": affects}, **bounds)
 
 
-def _count(description: str, default: int | None = None, *, least: int = 1) -> Any:
-    return _about(description, default, ge=least, le=limits.MAX_COUNT)
+def _count(description: str, default: int | None = None, *, least: int = 1, affects: str = "") -> Any:
+    return _about(description, default, affects=affects, ge=least, le=limits.MAX_COUNT)
 
 
 class Settings(BaseModel):
@@ -32,6 +34,10 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
+
+    @classmethod
+    def affecting(cls, what: Literal["fits", "networks"]) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if field.json_schema_extra == {"affects": what}]
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` that the user set, rather than left at their defaults."""
@@ -50,7 +56,9 @@ class Reading(Settings):
     encoding: str | None = _about("The text encoding of the table, if it is not UTF-8.")
     separator: str | None = _about("The field separator, if the detected one is wrong; or 'whitespace'.")
     header: bool = _about("The first row names the columns. Without it they are column1, column2, ...", True)
-    missing: Names = _about("Another spelling of a missing value, such as -200. Repeat for several.", ())
+    missing: Names = _about(
+        "Another spelling of a missing value, such as -200. Repeat for several.", (), affects="fits"
+    )
     decimal: Literal[".", ","] | None = _about("The decimal mark, where the table leaves it ambiguous.")
     date_format: str | None = _about("How dates are spelled, such as %d/%m/%Y, where that is ambiguous.")
     skip_rows: int | None = _count("Lines above the header, if the detected number is wrong.", least=0)
@@ -64,8 +72,8 @@ class Columns(Settings):
     feature: Names = _about("Use only these columns as features.", ())
     drop: Names = _about("Leave these columns out.", ())
     categorical: Names = _about("Treat these columns as categories.", ())
-    raw: Names = _about("Give the model these columns as numbers, unscaled.", ())
-    task: Annotated[Task | None, Folded] = _about("Default: classification for a text or boolean target.")
+    raw: Names = _about("Give the model these columns as numbers, unscaled.", (), affects="fits")
+    task: Annotated[Task | None, AnyCase] = _about("Default: classification for a text or boolean target.")
     positive: Annotated[str | None, BeforeValidator(as_text)] = _about("The class that precision and recall are about.")
     by: Names = _about("Fit one model for each value of this column. Repeat for each combination of values.", ())
     group: str | None = _about("Keep rows that share this column's value on one side of every split.")
@@ -97,27 +105,38 @@ class Modelling(Settings):
         ("mlp",),
     )
     set: Overrides = _about("A parameter: STAGE.PARAM=VALUE, with a TOML value.", {})
-    epochs: int = _about("Passes over the training rows.", 100, ge=1, le=limits.MAX_EPOCHS)
-    batch_size: int = _count("Rows in each training step.", 32)
-    patience: int | None = _count("Stop after this many epochs without progress, and keep the best weights.")
-    validation_size: float | None = _about(
-        "The share of training rows held out for --patience and callbacks. Default: 0.1 when needed.", gt=0, lt=1
+    epochs: int = _about("Passes over the training rows.", 100, ge=1, le=limits.MAX_EPOCHS, affects="networks")
+    batch_size: int = _count("Rows in each training step.", 32, affects="networks")
+    patience: int | None = _count(
+        "Stop after this many epochs without progress, and keep the best weights.", affects="networks"
     )
-    scale: bool = _about("Standardise numeric features.", True)
-    scale_target: bool = _about("Standardise the target for training. Scores stay in its own units.", False)
-    log_target: bool = _about("Train on log(1 + target). Scores stay in its own units.", False)
-    class_weight: Annotated[Literal["balanced"] | None, Folded] = _about("Weigh every class equally in training.")
-    metric: Annotated[str | None, Folded] = _about("The headline metric, by which models are compared.")
-    seed: int = _about("The seed of splits, starting weights and row order.", 0, ge=0)
-    engine: Annotated[Engine, Folded] = _about("How networks train. A named one is never swapped.", "auto")
+    validation_size: float | None = _about(
+        "The share of training rows held out for --patience and callbacks. Default: 0.1 when needed.",
+        gt=0,
+        lt=1,
+        affects="networks",
+    )
+    scale: bool = _about("Standardise numeric features.", True, affects="fits")
+    scale_target: bool = _about(
+        "Standardise the target for training. Scores stay in its own units.", False, affects="fits"
+    )
+    log_target: bool = _about("Train on log(1 + target). Scores stay in its own units.", False, affects="fits")
+    class_weight: Annotated[Literal["balanced"] | None, AnyCase] = _about(
+        "Weigh every class equally in training.", affects="fits"
+    )
+    metric: Annotated[str | None, AnyCase] = _about("The headline metric, by which models are compared.")
+    seed: int = _about("The seed of splits, starting weights and row order.", 0, ge=0, affects="fits")
+    engine: Annotated[Literal["auto", Engine], AnyCase] = _about(
+        "How networks train. A named one is never swapped.", "auto"
+    )
     fit_timeout: float | None = _about("Fail any fit that takes longer than this many seconds.", gt=0)
 
 
 class Placement(Settings):
     """Where it runs"""
 
-    backend: Annotated[Backend, Folded] = _about("The library under Keras.", "tensorflow")
-    gpus: Annotated[str, BeforeValidator(as_text), Folded] = _about("auto, none, or GPU numbers such as 0,2.", "auto")
+    backend: Annotated[Backend, AnyCase] = _about("The library under Keras.", "tensorflow", affects="networks")
+    gpus: Annotated[str, BeforeValidator(as_text), AnyCase] = _about("auto, none, or GPU numbers such as 0,2.", "auto")
     workers_per_gpu: int = _about("Processes that share each GPU's memory budget.", 1, ge=1, le=64)
     gpu_memory: Annotated[int | None, BeforeValidator(byte_size)] = _about(
         "The budget on each GPU, such as 4GB. Default: 90% of what is free."
@@ -226,7 +245,7 @@ class Predict(Placement, Reading):
     store: Location = _about("The folder of model versions.", ...)
     out: Location = _about("The file to write: .csv or .parquet.", ...)
     version: int | None = _count("Predict with this version instead of the current one.")
-    unknown: Annotated[Literal["error", "blank"], Folded] = _about("For rows of a group that has no model.", "error")
+    unknown: Annotated[Literal["error", "blank"], AnyCase] = _about("For rows of a group that has no model.", "error")
     trust_code: bool = _about("Run the Python code that the version keeps.", False)
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from pipeline.errors import InputError, nearest, no_such_file
+from pipeline.errors import InputError, no_such_file
+from pipeline.messages import nearest
 from pipeline.spec.settings import Cv, Predict, Retrain, Settings, flag
 
 S = TypeVar("S", bound=Settings)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ByteSize, TypeAdapter, ValidationError
 
 
-def folded(value: Any) -> Any:
+def lowercase(value: Any) -> Any:
     """Choices are not case-sensitive."""
     return value.strip().lower() if isinstance(value, str) else value
 

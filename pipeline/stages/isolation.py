@@ -1,7 +1,6 @@
 """Giving each stage its own modules and library settings, so that nothing passes from one model to the next."""
 
 import os
-import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,9 +11,8 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from pipeline.models import usercode
+from pipeline.hashing import seeded
+from pipeline.models import user_code
 from pipeline.models.chain import Stage
 from pipeline.runtime import in_new_thread, undisturbed
 
@@ -34,19 +32,6 @@ _choices: WeakKeyDictionary[ModuleType, _Choices] = WeakKeyDictionary()
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, which estimators without a `random_state` draw from, and put them back after."""
-    before = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-
-
-@contextmanager
 def isolated(stage: Stage, backend: str | None = None) -> Iterator[None]:
     """Run the block as if the stage's code were the only code in the process. This imports that code."""
     with ExitStack() as stack:
@@ -55,7 +40,7 @@ def isolated(stage: Stage, backend: str | None = None) -> Iterator[None]:
         stack.callback(set_precision, _precision())
         stack.callback(_configure_sklearn, sklearn_settings())
         if stage.code and stage.source == "file":
-            stack.enter_context(usercode.running(stage.code))
+            stack.enter_context(user_code.running(stage.code))
         choices = _choices_of(stage)
         set_precision(choices.precision)
         _configure_sklearn({**choices.sklearn, **stage.sklearn})
@@ -103,13 +88,13 @@ def _choices_of(stage: Stage) -> _Choices:
 
     def load() -> None:
         set_precision(_FULL_PRECISION)
-        module = usercode.load(code)
+        module = user_code.load(code)
         _choices[module] = _Choices(_precision(), sklearn_settings())
 
     if code.module not in sys.modules:
         with undisturbed(), seeded(0):
             in_new_thread(load)
-    return _choices[usercode.load(code)]
+    return _choices[user_code.load(code)]
 
 
 @contextmanager

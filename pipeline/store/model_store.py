@@ -3,16 +3,17 @@
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from filelock import FileLock, Timeout
 
 from pipeline.errors import InputError, RunError
 from pipeline.files import atomically, sync_folder, write_json
+from pipeline.records import Manifest
 
 FORMAT = 2
 _DECISION_FORMAT = 1
@@ -31,6 +32,10 @@ _ROLL_BACK = "switch to a sound version with `manyfit models rollback --version 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def needs_keras(manifest: Manifest) -> bool:
+    return "keras" in manifest["libraries"]
 
 
 class Store:
@@ -91,13 +96,13 @@ class Store:
             raise InputError(f"The store {self.path} has no version {chosen}. `manyfit models list` shows them.")
         return chosen
 
-    def manifest(self, version: int) -> dict[str, Any]:
+    def manifest(self, version: int) -> Manifest:
         manifest = self._read_json(self.folder(version) / MANIFEST)
         lacking = [key for key, kind in _MANIFEST_KEYS.items() if not isinstance(manifest.get(key, ...), kind)]
         lacking += [key for key in _MANIFEST_KEYS if key not in manifest]
         if lacking or "rows" not in manifest["data"] or not isinstance(manifest["scores"].get(manifest["model"]), dict):
             raise self.damaged(f"the manifest of version {version} lacks {next(iter(lacking), 'some figures')!r}")
-        return manifest
+        return cast(Manifest, manifest)
 
     @contextmanager
     def drafting(self) -> Iterator[Path]:
@@ -127,7 +132,7 @@ class Store:
                 draft.write_text(f"{version}\n")
             sync_folder(self.path)  # or a power cut could keep the log's entry, and lose the switch
 
-    def record(self, decision: dict[str, Any]) -> None:
+    def record(self, decision: Mapping[str, Any]) -> None:
         """Add to the log. One file each, so that a crash cannot tear an earlier one."""
         folder = self.path / "decisions"
         number = max(self._decision_numbers(), default=0) + 1

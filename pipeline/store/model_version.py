@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import zipfile
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -13,14 +13,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from pipeline.data.precedent import Precedent
-from pipeline.data.schema import Schema
+from pipeline.data.dataset import Schema
+from pipeline.data.io.precedent import Precedent
 from pipeline.errors import InputError
 from pipeline.files import atomically, write_json
+from pipeline.hashing import digest
 from pipeline.models.chain import Stage
-from pipeline.models.usercode import Code
-from pipeline.results import Kept
-from pipeline.seeds import digest
+from pipeline.models.user_code import Code
+from pipeline.records import HeldOut, Manifest, Provenance
+from pipeline.results import FitArtifact, SavedStage
 from pipeline.store.model_store import FORMAT, MANIFEST, Store, now
 
 _FITS, _GROUPS, _RECIPES = "fits.zip", "groups.json", "recipes.json"
@@ -68,7 +69,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupModel:
     """One fitted model of a version: the only one, or that of a --by value."""
 
     by: str | None
@@ -76,16 +77,16 @@ class Group:
     rows: int
     trained: int  # the version that fitted it; later ones may carry it over
     needs_code: bool
-    held_out: dict[str, Any] = field(default_factory=dict)  # how it did before it was refitted on all rows
+    held_out: HeldOut = field(default_factory=HeldOut)  # how it did before it was refitted on all rows
 
 
 class Version:
     """A whole version in memory, checked against its manifest. It can travel to workers that have no store."""
 
-    def __init__(self, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
+    def __init__(self, manifest: Manifest, files: dict[str, bytes]) -> None:
         self.manifest, self.files, self.number = manifest, files, manifest["version"]
         self.recipes = {key: Recipe.from_json(saved, files) for key, saved in json.loads(files[_RECIPES]).items()}
-        self.groups = {saved["by"]: Group(**saved) for saved in json.loads(files[_GROUPS])}
+        self.groups = {saved["by"]: GroupModel(**saved) for saved in json.loads(files[_GROUPS])}
         self._places = {by: place for place, by in enumerate(self.groups)}
 
     @classmethod
@@ -97,7 +98,7 @@ class Version:
             raise store.damaged(f"in version {number}, {error}") from None
 
     @classmethod
-    def at(cls, folder: Path, manifest: dict[str, Any]) -> Self:
+    def at(cls, folder: Path, manifest: Manifest) -> Self:
         files = {}
         for name, checksum in manifest["files"].items():
             if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -130,18 +131,31 @@ class Version:
     def _fits(self) -> zipfile.ZipFile:
         return zipfile.ZipFile(io.BytesIO(self.files[_FITS]))
 
-    def kept(self, by: str | None) -> Kept:
+    @cached_property
+    def _stage_files(self) -> dict[str, list[str]]:
+        """The suffixes of the files of each stage, by its `N/S`."""
+        found = defaultdict(list)
+        for stem, _, suffix in (name.partition(".") for name in self._fits.namelist()):
+            if stem[-1].isdecimal():
+                found[stem].append(suffix)
+        return found
+
+    def artifact(self, by: str | None) -> FitArtifact:
         place = self._places[by]
-        stages = json.loads(self._fits.read(f"{place}/stages.json"))
         record = np.load(io.BytesIO(self._fits.read(f"{place}/arrays.npy")), max_header_size=_HEADER_BYTES)
-        estimators = [f"{index}.skops" for index, stage in enumerate(stages) if stage["kind"] == "estimator"]
-        networks = {stage["network"]: f"networks/{stage['network']}.keras" for stage in stages if "network" in stage}
-        return Kept(
-            stages,
-            {name: record[name] for name in record.dtype.names or ()},
-            {name: self._fits.read(f"{place}/{name}") for name in estimators},
-            {key: self.files[name] for key, name in networks.items() if name in self.files},
-        )
+
+        def arrays_under(prefix: str) -> dict[str, np.ndarray]:
+            return {
+                name.removeprefix(prefix): record[name] for name in record.dtype.names or () if name.startswith(prefix)
+            }
+
+        stages = []
+        for index, about in enumerate(json.loads(self._fits.read(f"{place}/stages.json"))):
+            stem, kind, needs_code = f"{place}/{index}", about.pop("kind"), about.pop("needs_code")
+            files = {suffix: self._fits.read(f"{stem}.{suffix}") for suffix in self._stage_files.get(stem, ())}
+            architecture = self.files.get(f"networks/{about.get('network')}.keras", b"")
+            stages.append(SavedStage(about, arrays_under(f"{index}/"), files, needs_code, architecture, kind))
+        return FitArtifact(tuple(stages), arrays_under("statistics/"), arrays_under("target/"))
 
     def seen(self, by: str | None) -> np.ndarray:
         """A digest of each row that the group's model was trained on, sorted."""
@@ -153,32 +167,32 @@ class Draft:
 
     def __init__(self, folder: Path, number: int) -> None:
         self.folder, self.number = folder, number
-        self.groups: dict[str | None, Group] = {}
+        self.groups: dict[str | None, GroupModel] = {}
         self._recipes: dict[Recipe, tuple[str, dict[str, Any]]] = {}
         self._fits = zipfile.ZipFile(folder / _FITS, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
 
-    def add(self, by: str | None, recipe: Recipe, kept: Kept, seen: np.ndarray, trained: int | None = None) -> None:
-        place, arrays = len(self.groups), kept.arrays
-        # One record, not one file for each array: that is ten times quicker over thousands of groups.
-        record = np.array(tuple(arrays.values()), [(name, each.dtype, each.shape) for name, each in arrays.items()])
-        parts = {"stages.json": json.dumps(kept.stages), "arrays.npy": _npy(record), "seen.npy": _npy(np.sort(seen))}
-        for name, data in (parts | kept.estimators).items():
-            # Weights and digests are as good as random, and would only cost time.
-            method = zipfile.ZIP_STORED if name.endswith(".npy") else None
-            self._fits.writestr(f"{place}/{name}", data, method)  # type: ignore[arg-type]
-        for key, data in kept.networks.items():
-            self._put(f"networks/{key}.keras", data)
-        needs_code = any(stage["needs_code"] for stage in kept.stages)
+    def add(
+        self, by: str | None, recipe: Recipe, artifact: FitArtifact, seen: np.ndarray, trained: int | None = None
+    ) -> None:
+        for name, data in (_entries(artifact) | {"seen.npy": _npy(np.sort(seen))}).items():
+            # Weights and digests are as good as random, so compressing them would only cost time.
+            self._fits.writestr(
+                f"{len(self.groups)}/{name}", data, zipfile.ZIP_STORED if name.endswith(".npy") else None
+            )
+        for stage in artifact.stages:
+            if stage.architecture:
+                self._put(f"networks/{stage.about['network']}.keras", stage.architecture)
+        needs_code = any(stage.needs_code for stage in artifact.stages)
         for code in (stage.code for stage in recipe.stages if stage.code and needs_code):
             for name, source in code.files.items():
                 self._put(f"code/{code.digest}/{name}", source.encode())
-        self.groups[by] = Group(by, self._key(recipe), len(seen), trained or self.number, needs_code)
+        self.groups[by] = GroupModel(by, self._key(recipe), len(seen), trained or self.number, needs_code)
 
     def carry_over(self, version: Version, by: str | None) -> None:
         group = version.groups[by]
-        self.add(by, version.recipes[group.recipe], version.kept(by), version.seen(by), group.trained)
+        self.add(by, version.recipes[group.recipe], version.artifact(by), version.seen(by), group.trained)
 
-    def finish(self, held_out: Mapping[str | None, dict[str, Any]], about: dict[str, Any]) -> Version:
+    def finish(self, held_out: Mapping[str | None, HeldOut], provenance: Provenance) -> Version:
         """Write the manifest, and read it all back."""
         self.close()
         with atomically(self.folder / _FITS) as durable:
@@ -190,11 +204,11 @@ class Draft:
         # Groups that were carried over may need a library that the new ones, which come first, do not.
         libraries = dict(ChainMap(*(recipe["libraries"] for recipe in recipes.values())))
         paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
-        manifest = {
+        manifest: Manifest = {
             "format": FORMAT,
             "version": self.number,
             "created": now(),
-            **about,
+            **provenance,
             "groups": len(groups),
             "needs_code": any(group.needs_code for group in self.groups.values()),
             "libraries": libraries,
@@ -218,6 +232,20 @@ class Draft:
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomically(path) as draft:
                 draft.write_bytes(data)
+
+
+def _entries(artifact: FitArtifact) -> dict[str, bytes]:
+    """A fit's entries in fits.zip, by name."""
+    parts = {"statistics": artifact.statistics, "target": artifact.target}
+    parts |= {str(index): stage.arrays for index, stage in enumerate(artifact.stages)}
+    arrays = {f"{part}/{name}": np.asarray(array) for part, own in parts.items() for name, array in own.items()}
+    # One record, not one file for each array: that is ten times quicker over thousands of groups.
+    record = np.array(tuple(arrays.values()), [(name, each.dtype, each.shape) for name, each in arrays.items()])
+    stages = [{"kind": stage.kind, "needs_code": stage.needs_code, **stage.about} for stage in artifact.stages]
+    entries = {"stages.json": json.dumps(stages).encode(), "arrays.npy": _npy(record)}
+    for index, stage in enumerate(artifact.stages):
+        entries |= {f"{index}.{suffix}": data for suffix, data in stage.files.items()}
+    return entries
 
 
 def _npy(array: np.ndarray) -> bytes:

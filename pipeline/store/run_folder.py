@@ -3,9 +3,7 @@
 import json
 import shutil
 import sqlite3
-import time
-import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +15,8 @@ from filelock import FileLock, Timeout
 from pipeline.data.dataset import Dataset
 from pipeline.errors import InputError, RunError
 from pipeline.files import write_json
+from pipeline.messages import Warn
+from pipeline.records import CvSummary
 from pipeline.results import FitResult
 from pipeline.store.run_checkpoints import Checkpoints
 from pipeline.store.run_tables import write_fits, write_scores
@@ -45,7 +45,7 @@ class RunFolder:
         """The keys of the successful fits of this and earlier runs. Failed fits are always run again."""
         return self._checkpoints.keys
 
-    def load(self, keys: Sequence[str]) -> Iterator[FitResult]:
+    def load(self, keys: Iterable[str]) -> Iterator[FitResult]:
         return map(self._checkpoints.load, keys)
 
     def save(self, results: Sequence[FitResult]) -> None:
@@ -56,7 +56,7 @@ class RunFolder:
     def record(self, result: FitResult) -> None:
         """Count a fit, new or reused, as part of this run's outputs."""
         if result.prediction is not None:
-            self.save([result])  # the outputs are streamed from the saved fits
+            self.save([result])  # if it is not already: the outputs are streamed from the saved fits
             self._recorded.setdefault(result.model, []).append((result.by, result.split, result.key))
 
     def recorded(self, model: str) -> Iterator[FitResult]:
@@ -64,7 +64,7 @@ class RunFolder:
         for by, split, key in sorted(self._recorded.get(model, ())):
             yield replace(self._checkpoints.load(key), model=model, by=by, split=split)
 
-    def finish(self, summary: dict[str, Any], scores: pd.DataFrame) -> None:
+    def finish(self, summary: CvSummary, scores: pd.DataFrame) -> None:
         """Write the outputs, each whole or not at all, and the summary last."""
         fits = (fit for model in summary["models"] for fit in self.recorded(model))
         with _writing(self.path, RunError):
@@ -73,10 +73,8 @@ class RunFolder:
             write_json(self.path / SUMMARY, summary)
 
 
-def check_run_folder(path: Path | None) -> None:
+def check_run_folder(path: Path) -> None:
     """Refuse a path that is neither new, nor empty, nor a run that this version can continue."""
-    if path is None:
-        return
     with _writing(path, InputError):
         if not path.exists():
             return
@@ -99,9 +97,8 @@ def _check_format(marker: Path) -> None:
 
 
 @contextmanager
-def open_run(path: Path | None, dataset: Dataset, *, fresh: bool, warn: Callable[[str], None]) -> Iterator[RunFolder]:
-    """Hold the run folder at `path`, or a new one under runs/. An earlier run's outputs are removed at once."""
-    path = path or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+def open_run(path: Path, dataset: Dataset, *, fresh: bool, warn: Warn) -> Iterator[RunFolder]:
+    """Hold the run folder at `path`. An earlier run's outputs are removed at once."""
     check_run_folder(path)
     discard = False
     try:

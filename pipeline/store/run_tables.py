@@ -8,8 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.data.dataset import Dataset
-from pipeline.data.schema import Schema
+from pipeline.data.dataset import Dataset, Schema
 from pipeline.files import atomically
 from pipeline.results import FitResult
 from pipeline.spreadsheets import inert

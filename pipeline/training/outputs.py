@@ -7,13 +7,13 @@ import keras
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.training.contract import Goal, Network, Rows
-from pipeline.training.layers import is_stock, layers_of
+from pipeline.training.introspection import is_stock, layers_of
+from pipeline.training.spec import Goal, Network, Rows
 
 ENCODING = "encoding"  # the name of the layer that a network hands on
 
 
-class Columns(NamedTuple):
+class ModelRows(NamedTuple):
     """Rows as a network takes them. `y` has the structure of its outputs."""
 
     x: Any
@@ -83,7 +83,7 @@ def loss_name(model: keras.Model) -> str:
     return " ".join(getattr(kind, "__name__", type(kind).__name__) for kind in kinds).lower()
 
 
-def columns_for(network: Network, model: keras.Model, outputs: Any, rows: Rows) -> Columns:
+def columns_for(network: Network, model: keras.Model, outputs: Any, rows: Rows) -> ModelRows:
     x = as_input(model, rows.x)
     shapes = row_shapes(outputs)
     floats = keras.config.floatx()
@@ -105,11 +105,11 @@ def columns_for(network: Network, model: keras.Model, outputs: Any, rows: Rows) 
     weights = rows.weights
     if weights is not None:
         weights = np.asarray(weights, floats).reshape(len(x), *[1] * (len(shapes[0]) - 1))
-    return Columns(x, keras.tree.pack_sequence_as(outputs, parts), weights)
+    return ModelRows(x, keras.tree.pack_sequence_as(outputs, parts), weights)
 
 
 def output_form(model: keras.Model, goal: Goal, encodes: bool) -> str:
-    """How to read the model's output: see `Applier`. Stored models keep this text."""
+    """How to read the model's output: see `ForwardPass`. Stored models keep this text."""
     if encodes:
         return "output" if _is_bare_encoder(model) else "encoding"
     if goal != "classification":

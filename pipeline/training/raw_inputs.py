@@ -12,7 +12,7 @@ import numpy as np
 from keras import layers, ops
 
 from pipeline.errors import InputError
-from pipeline.training.layers import calling, is_stock, layers_of
+from pipeline.training.introspection import calling, is_stock, layers_of
 from pipeline.training.outputs import as_input, declared_input
 
 _CODES = (layers.Embedding, layers.IntegerLookup, layers.CategoryEncoding, layers.Hashing, layers.HashedCrossing)

@@ -20,7 +20,7 @@ import keras
 import numpy as np
 
 from pipeline.installed import is_installed
-from pipeline.training.layers import is_stock
+from pipeline.training.introspection import is_stock
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _FRAMEWORKS = frozenset({"builtins", "jax", "jaxlib", "keras", "numpy", "pipeline", "tensorflow", "typing"})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.cluster.work import Job, Step
+from pipeline.cluster.jobs import Job, Step
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,11 +12,10 @@ import pytest
 from distributed import Client
 
 from pipeline.cluster import connection, pool
-from pipeline.cluster.launch import open_workers
-from pipeline.cluster.mapping import map_items
-from pipeline.cluster.standing import standing_cluster
-from pipeline.cluster.work import Lost
-from pipeline.cluster.worker import deadline, version, whereabouts
+from pipeline.cluster.jobs import WorkerLost
+from pipeline.cluster.map import map_items
+from pipeline.cluster.worker_process import deadline, version, whereabouts
+from pipeline.cluster.workers import open_workers, standing_cluster
 from pipeline.errors import InputError, RunError
 from pipeline.spec.settings import Placement
 from tests.cluster.support import ROOT, cpu, eventually, python, run_all
@@ -76,7 +75,7 @@ def test_a_stock_scheduler_does_not_rerun_a_step_that_killed_its_worker(plain, t
 
     with open_workers(plain, notify=print) as workers:
         lost, later = run_all(workers, [cpu(abs, 1), cpu(lambda _: overstay())], cpu(len, workers.share("abc")))
-    assert (type(lost), lost.timed_out, later) == (Lost, True, 3)
+    assert (type(lost), lost.timed_out, later) == (WorkerLost, True, 3)
     assert (tmp_path / "attempts").read_text() == "x"
 
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from pipeline.cluster.launch import open_workers
-from pipeline.cluster.work import Job, Lost
+from pipeline.cluster.jobs import Job, WorkerLost
+from pipeline.cluster.workers import open_workers
 from pipeline.errors import InputError, RunError
 from pipeline.spec.settings import Placement
 from tests.cluster.support import alive, cpu, eventually, python, run_all
@@ -23,8 +23,8 @@ ONE = Placement(cpu_workers=1, gpus="none")
 # It has no main guard, on purpose.
 DRIVER = """
 import ctypes, pathlib, signal, subprocess, sys
-from pipeline.cluster.launch import open_workers
-from pipeline.cluster.work import Step
+from pipeline.cluster.workers import open_workers
+from pipeline.cluster.jobs import Step
 from pipeline.spec.settings import Placement
 
 def hold_the_gil(flag):
@@ -72,7 +72,7 @@ def test_a_run_leaves_the_callers_environment_alone_and_preloads_in_every_life()
         is_loaded = cpu(lambda: "sklearn.linear_model" in sys.modules)
         first, lost, second = run_all(workers, is_loaded, cpu(os._exit, 1), is_loaded)
         worker = psutil.Process(workers.describe()[0].pid)
-    assert (first, type(lost), second) == (True, Lost, True)
+    assert (first, type(lost), second) == (True, WorkerLost, True)
     assert dict(os.environ) == before
     assert not alive([worker])
 
@@ -117,7 +117,7 @@ def test_workers_killed_at_random_never_hang_a_run_or_change_a_result(seed):
         killer.start()
         results = {}
         for job, outcome in workers.run(lambda: waiting.pop() if waiting else None):
-            if isinstance(outcome, Lost):
+            if isinstance(outcome, WorkerLost):
                 waiting.append(job)
             else:
                 results[job.label] = outcome

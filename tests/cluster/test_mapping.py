@@ -8,13 +8,13 @@ import uuid
 
 import pytest
 
-from pipeline.cluster.mapping import MapError, map_items
-from pipeline.cluster.shipping import pack
+from pipeline.cluster.map import MapError, map_items
+from pipeline.cluster.serialization import pack
 from pipeline.errors import InputError, RunError
 
 
-def mapped(workers, fn, items, device="cpu", **options):
-    return map_items(workers, fn, items, device=device, notify=pytest.fail, **options)
+def mapped(workers, fn, items, device="cpu", notify=print, **options):
+    return map_items(workers, fn, items, device=device, notify=notify, **options)
 
 
 @pytest.mark.parametrize("count", [0, 1, 20_000])
@@ -55,7 +55,13 @@ def test_an_item_may_kill_its_worker_once_but_not_twice(workers, tmp_path):
             os._exit(1)
         return item + state
 
-    assert mapped(workers, fragile, ["a", "once", "b"], setup=lambda: "!") == ["a!", "once!", "b!"]
+    notices = []
+    assert mapped(workers, fragile, ["a", "once", "b"], setup=lambda: "!", notify=notices.append) == [
+        "a!",
+        "once!",
+        "b!",
+    ]
+    assert "A worker was lost during map" in notices[0]
     with pytest.raises(MapError, match="Item 1, 'always', ended its worker twice") as caught:
         mapped(workers, fragile, ["a", "always"], setup=lambda: "!")
     assert caught.value.results == {0: "a!"}

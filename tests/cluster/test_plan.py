@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from pipeline.cluster.devices import GIB, Gpu
-from pipeline.cluster.plan import Request, plan_cpus, plan_gpus
+from pipeline.cluster.gpus import GIB, Gpu
+from pipeline.cluster.worker_specs import Request, plan_cpus, plan_gpus
 from tests.cluster import pretend_gpus
 from tests.cluster.support import python
 
@@ -26,9 +26,9 @@ def cards(count, free=10 * GIB):
     ],
 )
 def test_the_cpu_pool_fits_the_cores_the_memory_and_the_work(settings, cores, memory, workers, threads):
-    seats = plan_cpus(Request(**settings), cores, memory * GIB)
-    assert [(seat.role.name, seat.role.threads) for seat in seats] == [(f"cpu-{n}", threads) for n in range(workers)]
-    assert seats[0].resources == {"PREP": 1, "TRAIN": 1, "ESTIMATE": 1, "CPU": 1}
+    specs = plan_cpus(Request(**settings), cores, memory * GIB)
+    assert [(spec.role.name, spec.role.threads) for spec in specs] == [(f"cpu-{n}", threads) for n in range(workers)]
+    assert specs[0].resources == {"PREP": 1, "TRAIN": 1, "ESTIMATE": 1, "CPU": 1}
 
 
 @pytest.mark.parametrize(
@@ -44,28 +44,28 @@ def test_the_cpu_pool_fits_the_cores_the_memory_and_the_work(settings, cores, me
     ],
 )
 def test_stages_share_one_gpu_and_divide_several(count, tags, expected):
-    seats, skipped = plan_gpus(Request(), cards(count), tags, threads=1)
-    assert [seat.tags for seat in seats] == expected
-    assert [seat.environment["CUDA_VISIBLE_DEVICES"] for seat in seats] == [str(n) for n in range(len(expected))]
+    specs, skipped = plan_gpus(Request(), cards(count), tags, threads=1)
+    assert [spec.tags for spec in specs] == expected
+    assert [spec.environment["CUDA_VISIBLE_DEVICES"] for spec in specs] == [str(n) for n in range(len(expected))]
     assert skipped == []
 
 
 def test_caps_come_from_free_memory():
-    (seat,), _ = plan_gpus(Request(), cards(1), BOTH, threads=1)
-    assert seat.role.network_memory == seat.role.estimator_memory == 4.5 * GIB
-    assert float(seat.environment["XLA_CLIENT_MEM_FRACTION"]) == 4.5 / 20
+    (spec,), _ = plan_gpus(Request(), cards(1), BOTH, threads=1)
+    assert spec.role.network_memory == spec.role.estimator_memory == 4.5 * GIB
+    assert float(spec.environment["XLA_CLIENT_MEM_FRACTION"]) == 4.5 / 20
 
 
 def test_workers_on_one_gpu_split_its_budget():
-    seats, _ = plan_gpus(Request(workers_per_gpu=3, gpu_memory=6 * GIB), cards(1), ["TRAIN"], threads=1)
-    assert [(s.role.name, s.role.gpu, s.role.network_memory) for s in seats] == [
+    specs, _ = plan_gpus(Request(workers_per_gpu=3, gpu_memory=6 * GIB), cards(1), ["TRAIN"], threads=1)
+    assert [(s.role.name, s.role.gpu, s.role.network_memory) for s in specs] == [
         (f"gpu-{n}", 0, 2 * GIB) for n in range(3)
     ]
 
 
 def test_the_default_budget_leaves_room_for_every_context():
-    seats, _ = plan_gpus(Request(workers_per_gpu=8), cards(1), ["TRAIN"], threads=1)
-    assert sum(seat.role.network_memory for seat in seats) == (10 - 8 * 0.5) * GIB
+    specs, _ = plan_gpus(Request(workers_per_gpu=8), cards(1), ["TRAIN"], threads=1)
+    assert sum(spec.role.network_memory for spec in specs) == (10 - 8 * 0.5) * GIB
 
 
 @pytest.mark.parametrize(
@@ -77,14 +77,14 @@ def test_the_default_budget_leaves_room_for_every_context():
     ],
 )
 def test_a_gpu_that_cannot_serve_is_skipped_with_the_remedy(settings, why):
-    seats, (reason,) = plan_gpus(Request(**settings), cards(1), BOTH, threads=1)
-    assert seats == []
+    specs, (reason,) = plan_gpus(Request(**settings), cards(1), BOTH, threads=1)
+    assert specs == []
     assert why in reason
 
 
 SURVEY = """
 import json, os, sys
-from pipeline.cluster.devices import survey
+from pipeline.cluster.gpus import survey
 for visible in json.loads(sys.argv[1]):
     os.environ["CUDA_VISIBLE_DEVICES"] = visible
     gpus, reason = survey()

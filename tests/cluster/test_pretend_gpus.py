@@ -1,4 +1,4 @@
-"""A real LocalCUDACluster on pretend GPUs. Where a test needs work to land on them, it supplies a proof that passes."""
+"""A real LocalCUDACluster on pretend GPUs. Where a test needs work to land on them, it supplies a check that passes."""
 
 import functools
 import importlib.util
@@ -8,12 +8,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from pipeline.cluster import mapping
-from pipeline.cluster.devices import GIB, discover_gpus
-from pipeline.cluster.launch import open_workers
-from pipeline.cluster.mapping import MapError, map_items
-from pipeline.cluster.work import Lost, Step
-from pipeline.cluster.worker import whereabouts
+from pipeline.cluster.gpus import GIB, survey
+from pipeline.cluster.jobs import Step, WorkerLost
+from pipeline.cluster.map import MapError, map_items
+from pipeline.cluster.worker_process import whereabouts
+from pipeline.cluster.workers import open_workers
 from pipeline.errors import InputError
 from pipeline.runtime import current_role
 from pipeline.spec.settings import Placement
@@ -23,7 +22,7 @@ from tests.cluster.support import cpu, eventually, run_all
 BOTH = ("TRAIN", "ESTIMATE")
 
 
-def passing_proof():
+def passing_check():
     os.environ["PROVEN"] = "yes"
 
 
@@ -56,7 +55,7 @@ def test_each_worker_sees_one_gpu_and_gets_only_its_own_stages(machine, count, t
         return [*seen, os.environ["CUDA_VISIBLE_DEVICES"]]
 
     with machine(count, used_mib={0: 1024}) as (workers, notices):
-        assert workers.claim_gpus(dict.fromkeys(BOTH, passing_proof)) == set(BOTH)
+        assert workers.claim_gpus(dict.fromkeys(BOTH, passing_check)) == set(BOTH)
         assert workers.client.run_on_scheduler(is_on_a_cuda_cluster) == [True]
         seen = [(info.name, info.cuda_visible_devices) for info in workers.describe()]
         assert seen == [("cpu-0", ""), *((f"gpu-{n}", str(n)) for n in range(count))]
@@ -76,14 +75,14 @@ def test_a_filled_gpu_is_skipped_and_a_killed_worker_returns_in_its_role(machine
         return current_role(), os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("PROVEN")
 
     with machine(4, {"gpu_memory": "4GiB"}, used_mib={1: 16000}, visible="1,2,3") as (workers, notices):
-        workers.claim_gpus(dict.fromkeys(BOTH, passing_proof))
+        workers.claim_gpus(dict.fromkeys(BOTH, passing_check))
         (notice,) = notices
         assert "other processes have filled GPU 1" in notice
         before, lost, after = run_all(
             workers, gpu("ESTIMATE", state), gpu("ESTIMATE", os._exit, 1), gpu("ESTIMATE", state)
         )
     role, visible, proven = after
-    assert isinstance(lost, Lost)
+    assert isinstance(lost, WorkerLost)
     assert before == after
     assert (role.name, role.gpu, role.estimator_memory, visible, proven) == ("gpu-1", 3, 4 * GIB, "3", "yes")
 
@@ -98,25 +97,25 @@ def test_stages_on_different_gpus_overlap_and_a_lost_input_is_made_again(machine
         os._exit(1)
 
     with machine(2) as (workers, _):
-        workers.claim_gpus(dict.fromkeys(BOTH, passing_proof))
+        workers.claim_gpus(dict.fromkeys(BOTH, passing_check))
         assert run_all(workers, gpu("TRAIN", meet, 0, "a", "b"), gpu("ESTIMATE", meet, 0, "b", "a")) == [True, True]
         (first,) = workers.on_each(gpu("TRAIN", os.getpid))
         # The estimating GPU is kept busy, so the chain's first result waits on the trainer, which then dies.
         chain = [gpu("TRAIN", lambda _: os.getpid(), workers.share("table")), gpu("ESTIMATE", abs)]
         busy = gpu("ESTIMATE", lambda: eventually((tmp_path / "dying").exists) and time.sleep(0.2))
         _, result, lost = run_all(workers, busy, chain, gpu("TRAIN", die))
-        assert isinstance(lost, Lost)
+        assert isinstance(lost, WorkerLost)
         assert [result] == workers.on_each(gpu("TRAIN", os.getpid)) != [first]
 
 
 @pytest.fixture
 def no_real_gpu():
-    if discover_gpus():
-        pytest.skip("a real GPU would pass the proofs")
+    if survey()[0]:
+        pytest.skip("a real GPU would pass the checks")
 
 
 @pytest.mark.usefixtures("no_real_gpu")
-def test_gpus_that_fail_their_proofs_get_no_work_and_say_why(machine):
+def test_gpus_that_fail_their_checks_get_no_work_and_say_why(machine):
     with machine(1, {"backend": "jax" if importlib.util.find_spec("jax") else "tensorflow"}) as (workers, notices):
         assert workers.place(BOTH) == {"TRAIN": "CPU", "ESTIMATE": "CPU"}
         cpu_worker, gpu_worker = workers.describe()
@@ -169,7 +168,7 @@ def test_map_retries_out_of_memory_with_fewer_at_once_then_names_the_budget(mach
     def never_fits(item):
         raise MemoryError
 
-    monkeypatch.setattr(mapping, "prove_cuda", passing_proof)
+    monkeypatch.setattr("pipeline.cluster.map.check_cuda", passing_check)
     with machine(1, {"workers_per_gpu": 2, "gpu_memory": "6GiB"}) as (workers, notices):
         assert map_items(workers, needs_the_whole_card, range(6), device="gpu", notify=notices.append) == [*range(6)]
         assert notices == ["A GPU ran out of memory, so fewer items now run at once."]

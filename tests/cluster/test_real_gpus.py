@@ -5,12 +5,12 @@ import importlib.util
 
 import pytest
 
-from pipeline.cluster.devices import GIB, discover_gpus
-from pipeline.cluster.launch import open_workers
-from pipeline.cluster.mapping import map_items
-from pipeline.cluster.work import Step
-from pipeline.cluster.worker import whereabouts
-from pipeline.runtime import is_out_of_memory
+from pipeline.cluster.gpus import GIB, survey
+from pipeline.cluster.jobs import Step
+from pipeline.cluster.map import map_items
+from pipeline.cluster.worker_process import whereabouts
+from pipeline.cluster.workers import open_workers
+from pipeline.errors import is_out_of_memory
 from pipeline.spec.settings import Placement
 from tests.cluster.support import cpu
 
@@ -21,7 +21,7 @@ def usable_gpus(*libraries):
     for library in ("dask_cuda", *libraries):
         if not importlib.util.find_spec(library):
             pytest.skip(f"{library} is not installed")
-    return [gpu for gpu in discover_gpus() if gpu.usable] or pytest.skip("there is no usable GPU")
+    return [gpu for gpu in survey()[0] if gpu.usable] or pytest.skip("there is no usable GPU")
 
 
 def uuids_that_cuda_sees():

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from pipeline.cluster import pool
-from pipeline.cluster.work import Job, Lost, Step
-from pipeline.cluster.worker import deadline, whereabouts
+from pipeline.cluster.jobs import Job, Step, WorkerLost
+from pipeline.cluster.worker_process import deadline, whereabouts
 from pipeline.errors import InputError, RunError
 from tests.cluster.support import cpu, eventually, python, run_all
 
@@ -149,7 +149,7 @@ def test_crashes_and_timeouts_lose_only_their_own_jobs(workers):
 def test_a_shared_value_outlives_every_worker(workers):
     table = workers.share(np.arange(5))
     assert workers.on_each(cpu(sum, table)) == [10, 10]
-    assert [type(outcome) for outcome in workers.on_each(cpu(os._exit, 1))] == [Lost, Lost]
+    assert [type(outcome) for outcome in workers.on_each(cpu(os._exit, 1))] == [WorkerLost, WorkerLost]
     assert workers.count("PREP", "CPU") == 2
     assert workers.on_each(cpu(sum, table)) == [10, 10]
 
@@ -180,12 +180,12 @@ def test_the_caller_gets_no_default_client(workers):
         default_client()
 
 
-def test_collecting_a_parcel_that_was_sent_does_not_crash_python():
+def test_collecting_a_value_that_was_sent_does_not_crash_python():
     script = """
 import gc, pickle, numpy
-from pipeline.cluster.shipping import Parcel
+from pipeline.cluster.serialization import Pickled
 for _ in range(20):
-    cycle = [Parcel.of(numpy.arange(1000.0)), sent := []]
+    cycle = [Pickled.of(numpy.arange(1000.0)), sent := []]
     pickle.dumps(cycle[0], 5, buffer_callback=sent.append)
     cycle += [[memoryview(buffer) for buffer in sent], cycle]
     del cycle, sent

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from pipeline.data.columns import build_dataset
-from pipeline.data.reading import read_table
+from pipeline.data.build import build_dataset
+from pipeline.data.io.read import read_table
 from pipeline.spec.settings import Cv
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from pipeline import limits
-from pipeline.data.columns import dataset_from_arrays
-from pipeline.data.schema import Schema
+from pipeline.data.build import dataset_from_arrays
+from pipeline.data.dataset import Schema
 from pipeline.errors import InputError
 from tests.data.tables import build, cycled, measurements, read
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pipeline.data.encoding import by_values, encode
+from pipeline.data.features import by_values, encode
 from pipeline.data.preprocessing import learn_statistics, preprocess
 from pipeline.errors import InputError
 from tests.data.tables import build, cycled, measurements, read, saved

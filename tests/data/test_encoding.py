@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
-from pipeline.data.encoding import by_values, encode, row_digests
+from pipeline.data.features import by_values, encode
+from pipeline.data.row_hashes import row_digests
 from pipeline.errors import InputError
 from pipeline.spec.settings import Reading
 from tests.data.tables import build, cycled, measurements

@@ -9,7 +9,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from pipeline.data.preprocessing import Statistics, learn_statistics, preprocess
+from pipeline.data.preprocessing import learn_statistics, preprocess
 from tests.data.tables import build, cycled, measurements
 
 TRAIN = np.arange(41)
@@ -18,7 +18,7 @@ TRAIN = np.arange(41)
 def encoded(frame, scale=True):
     dataset, _ = build(frame)
     statistics = learn_statistics(dataset.features, dataset.schema, TRAIN, scale=scale)
-    return preprocess(dataset.features, dataset.schema, Statistics.from_arrays(statistics.to_arrays()))
+    return preprocess(dataset.features, dataset.schema, statistics)
 
 
 @pytest.mark.parametrize("scale", [True, False])

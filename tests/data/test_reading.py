@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.data import delimited
-from pipeline.data.reading import read_pieces
+from pipeline.data.io import csv as csv_reader
+from pipeline.data.io.read import read_pieces
 from pipeline.errors import InputError
 from pipeline.spec.settings import Reading
 from tests.data.tables import read, saved
@@ -134,8 +134,8 @@ def test_any_cells_survive_any_blocks_and_pieces(tmp_path_factory, rows, block, 
     csv.writer(text).writerows([["a", "b", "c"], *rows])
     path = saved(tmp_path_factory.getbasetemp(), text.getvalue())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "_BLOCK_CHARACTERS", block)
-        patch.setattr(delimited, "HEAD_ROWS", 2)
+        patch.setattr(csv_reader, "_BLOCK_CHARACTERS", block)
+        patch.setattr(csv_reader, "HEAD_ROWS", 2)
         pieces = list(read_pieces(Reading(data=path), pytest.fail, piece))
     assert [list(row.values()) for row in pa.concat_tables(pieces).to_pylist()] == rows
     assert all(len(each) == piece for each in pieces[:-1])

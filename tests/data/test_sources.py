@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.data.precedent import Precedent
-from pipeline.data.reading import read_pieces, read_table
+from pipeline.data.io.precedent import Precedent
+from pipeline.data.io.read import read_pieces, read_table
 from pipeline.data.splits import plan_splits
-from pipeline.data.wording import ignore
 from pipeline.errors import InputError
+from pipeline.messages import ignore
 from pipeline.spec.settings import Cv
 from tests.data.tables import build, cycled, measurements, read, saved
 
@@ -83,7 +83,7 @@ def test_a_table_with_a_log_of_deleted_rows_is_refused(tmp_path, log, kind, give
 
 @pytest.mark.parametrize("in_place", [True, False])
 def test_a_file_that_is_rewritten_while_it_is_read(tmp_path, monkeypatch, in_place):
-    monkeypatch.setattr("pipeline.data.delimited._BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr("pipeline.data.io.csv._BLOCK_CHARACTERS", 1000)
     path = saved(tmp_path, "x,y\n" + "1,2\n" * 50_000)
     pieces = read_pieces(Cv(data=path), ignore, 100)
     rows = len(next(pieces))

@@ -14,7 +14,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 import pipeline
-from pipeline.errors import nearest
+from pipeline.messages import nearest
 from tests.flows.support import ROOT, command, grouped_table
 
 TRAIN = ("train", "table.csv", "--target", "y", "--model", "linear")

@@ -232,7 +232,7 @@ def test_a_flow_file_finds_its_paths_and_yields_to_flags(cli, table):
     expected = plain_mse(table, splits_of("run", "model.py:m", 120), linear_model.Ridge(7))
     np.testing.assert_allclose(scores_of("run", "model.py:m").mse, expected)
     assert f"{expected.mean():#.4g}" in done.out
-    assert all(words in done.err for words in ("number: a, b, c", "cpu-0", "m (ESTIMATE, CPU)", "2 of 2 fits"))
+    assert all(words in done.err for words in ("number: a, b and c", "cpu-0", "m (ESTIMATE, CPU)", "2 of 2 fits"))
 
 
 def test_one_worker_gives_the_scores_of_two_and_the_driver_imports_no_backend(cli, table, tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.cluster.devices import discover_gpus
+from pipeline.cluster.gpus import survey
 from tests.flows.support import ROOT, classification_table, command, regression_table
 
 pytestmark = pytest.mark.gpu
@@ -25,7 +25,7 @@ def needs(*libraries):
 def card():
     """A cluster whose stages all share one GPU."""
     needs("dask_cuda")
-    if not (usable := [gpu for gpu in discover_gpus() if gpu.usable]):
+    if not (usable := [gpu for gpu in survey()[0] if gpu.usable]):
         pytest.skip("there is no usable GPU")
     model = "mlp+ridge" if find_spec("cuml") else "mlp"
     warm = pipeline.start_cluster(model=model, gpus=usable[0].index, backend=BACKEND, cpu_workers=1, gpu_memory="3GB")

@@ -10,9 +10,9 @@ import pytest
 from scipy import stats
 
 import pipeline
+from pipeline.data.row_hashes import unseen
 from pipeline.flows.retrain import schedule
-from pipeline.flows.retrain.contest import unseen
-from pipeline.scoring.promotion import Lead, chance_of_excess
+from pipeline.scoring.promotion import SkillScore, chance_of_excess
 from tests.flows.support import classification_table, grouped_table, regression_table
 
 RETRAIN = ("retrain", "table.csv", "--target", "y", "--store", "store", "--model", "ridge")
@@ -123,8 +123,8 @@ def test_a_scrambled_table_gets_none_of_many_small_groups_promoted_or_added(retr
 def test_a_strong_lead_on_few_rows_is_defended():
     baseline = np.array([0.1, 9.0, 1.0, 0.4])
     assert stats.ttest_rel(baseline, baseline / 50, alternative="greater").pvalue > 0.1
-    assert Lead.of(baseline / 50, baseline).is_likely
-    assert not Lead.of(baseline[::-1] * 0.9, baseline).is_likely
+    assert SkillScore.of(baseline / 50, baseline).is_likely
+    assert not SkillScore.of(baseline[::-1] * 0.9, baseline).is_likely
 
 
 def test_another_metric_is_not_mistaken_for_a_smaller_lead(retrain):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.cluster.shipping import pack
+from pipeline.cluster.serialization import pack
 from pipeline.installed import is_installed
 from tests.flows.support import ESTIMATORS, command, predictions_of
 

@@ -2,9 +2,10 @@
 
 import pytest
 
-from pipeline.cluster.devices import GIB, Gpu
-from pipeline.cluster.plan import Request, plan_gpus
-from pipeline.runtime import Role, is_out_of_memory
+from pipeline.cluster.gpus import GIB, Gpu
+from pipeline.cluster.worker_specs import Request, plan_gpus
+from pipeline.errors import is_out_of_memory
+from pipeline.runtime import Role
 
 
 def test_a_failed_copy_to_a_full_card_is_reported_with_the_budget():
@@ -15,8 +16,8 @@ def test_a_failed_copy_to_a_full_card_is_reported_with_the_budget():
 def test_jax_takes_our_cap_over_a_users_older_setting(monkeypatch):
     xla_client = pytest.importorskip("jaxlib.xla_client")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9")
-    (seat,), _ = plan_gpus(Request(gpu_memory=4 * GIB), [Gpu(0, "GPU-0", "card", 16 * GIB, 16 * GIB)], {"TRAIN"}, 1)
-    for name, value in seat.environment.items():
+    (spec,), _ = plan_gpus(Request(gpu_memory=4 * GIB), [Gpu(0, "GPU-0", "card", 16 * GIB, 16 * GIB)], {"TRAIN"}, 1)
+    for name, value in spec.environment.items():
         monkeypatch.setenv(name, value)
     options = xla_client.generate_pjrt_gpu_plugin_options()
     assert (options["memory_fraction"], options["preallocate"]) == (0.25, False)

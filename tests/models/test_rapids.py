@@ -7,10 +7,9 @@ import pytest
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, is_out_of_memory
 from pipeline.models import rapids
 from pipeline.models.estimators import ESTIMATORS, cpu_equivalent, make_estimator
-from pipeline.runtime import is_out_of_memory
 
 cuml, cudf, rmm = (pytest.importorskip(name) for name in ("cuml", "cudf", "rmm"))
 

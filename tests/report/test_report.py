@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 from sklearn.metrics import average_precision_score, confusion_matrix
 
+from pipeline.report.diagnostics import confusion_counts, precision_recall, sample
 from pipeline.report.page import write_report
 from pipeline.report.plots import HEIGHT, WIDTH, Axis, Plot
-from pipeline.report.reading import confusion_counts, precision_recall, sample
 from pipeline.results import Curve, FitResult, Prediction
 from pipeline.store import run_tables
 from pipeline.store.run_folder import open_run

@@ -5,11 +5,10 @@ from sklearn.base import clone
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from pipeline.data.dataset import Dataset, Features
-from pipeline.data.schema import Schema
+from pipeline.data.dataset import Dataset, Features, Schema
 from pipeline.results import FitResult, Prediction
 from pipeline.scoring.metrics import headline_metric
-from pipeline.scoring.summary import Scoreboard
+from pipeline.scoring.scoreboard import Scoreboard
 
 REGRESSORS = {"ridge": Ridge(), "baseline": DummyRegressor()}
 CLASSIFIERS = {"logistic": LogisticRegression(), "baseline": DummyClassifier()}

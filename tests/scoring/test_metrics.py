@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from pipeline.data.schema import Schema
+from pipeline.data.dataset import Schema
 from pipeline.errors import InputError
 from pipeline.results import Prediction
 from pipeline.scoring.metrics import headline_metric, higher_is_better, metric_names, row_losses, score

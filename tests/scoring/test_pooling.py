@@ -6,10 +6,10 @@ from sklearn import metrics, model_selection
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, Ridge
 
+from pipeline.messages import figure, interval
 from pipeline.results import FitResult, Prediction
-from pipeline.scoring.comparisons import compare
+from pipeline.scoring.statistics import compare
 from pipeline.scoring.verdict import winner
-from pipeline.scoring.wording import figure, interval
 from tests.scoring.samples import CLASSIFIERS, REGRESSORS, board_of, classification, dataset_of, fits, regression, shops
 
 

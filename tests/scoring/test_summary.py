@@ -14,8 +14,8 @@ from sklearn.metrics import f1_score, max_error, r2_score, roc_auc_score
 
 from pipeline.errors import InputError
 from pipeline.results import Prediction
-from pipeline.scoring.intervals import corrected_t, holm
-from pipeline.scoring.summary import Scoreboard
+from pipeline.scoring.scoreboard import Scoreboard
+from pipeline.scoring.statistics import corrected_t, holm
 from tests.scoring.samples import CLASSIFIERS, REGRESSORS, board_of, classification, dataset_of, fits, regression, shops
 
 THREE = {"ridge": Ridge(), "stiff": Ridge(200), "baseline": REGRESSORS["baseline"]}
@@ -208,7 +208,7 @@ def test_users_metrics_get_what_scikit_learn_would_give_them():
 
 
 def test_scoring_and_reporting_import_nothing_slow():
-    code = "import sys, pipeline.scoring.summary, pipeline.report.page; print(*sys.modules)"
+    code = "import sys, pipeline.scoring.scoreboard, pipeline.report.page; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"sklearn", "scipy.stats"} & set(loaded)
 

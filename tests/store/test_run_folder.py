@@ -180,8 +180,7 @@ def test_a_new_folder_survives_an_error_only_if_it_holds_fits(tmp_path, monkeypa
             run.save(results)
             raise KeyboardInterrupt
 
-    monkeypatch.chdir(tmp_path)
-    for path, results in [(None, []), (None, RESULTS), (None, RESULTS)]:
+    for name, results in [("a", []), ("b", RESULTS), ("c", RESULTS)]:
         with pytest.raises(KeyboardInterrupt):
-            interrupted(path, results)
+            interrupted(tmp_path / "runs" / name, results)
     assert [CHECKPOINTS in contents(folder) for folder in (tmp_path / "runs").iterdir()] == [True, True]

@@ -7,11 +7,11 @@ import keras
 import numpy as np
 from keras import layers
 
-from pipeline.training.contract import Network, Replica, Rows, Schedule
-from pipeline.training.engines import choose_engine, fit_networks
-from pipeline.training.layers import calling, layers_of
-from pipeline.training.noise import hashed_calls
+from pipeline.training.engines.dropout import hashed_calls
+from pipeline.training.engines.select import choose_engine, fit_networks
+from pipeline.training.introspection import calling, layers_of
 from pipeline.training.order import row_orders
+from pipeline.training.spec import Network, Replica, Rows, TrainingSettings
 
 BACKEND = keras.backend.backend()
 
@@ -27,7 +27,9 @@ def dense(**options):
 
 
 def network(build, *, shape=(4,), goal="regression", outputs=1, encodes=False, epochs=3, batch=8, patience=None):
-    return Network("net", build, shape, goal, outputs, encodes, Schedule(epochs, batch, patience), uuid.uuid4().hex)
+    return Network(
+        "net", build, shape, goal, outputs, encodes, TrainingSettings(epochs, batch, patience), uuid.uuid4().hex
+    )
 
 
 def rows(count, seed=0, shape=(4,), outputs=1):

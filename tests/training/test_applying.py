@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from keras.layers import Dense
 
-from pipeline.training.applying import Applier
+from pipeline.training.inference import ForwardPass
 from pipeline.training.outputs import output_form
 from tests.training.helpers import dense, rows, stack
 from tests.training.zoo import Residual, compiled
@@ -12,7 +12,7 @@ X = rows(9).x
 
 
 def answer(model, goal="classification", encodes=False):
-    return Applier(model, output_form(model, goal, encodes)).apply(model.get_weights(), X)
+    return ForwardPass(model, output_form(model, goal, encodes)).apply(model.get_weights(), X)
 
 
 def linear(model, x=X):
@@ -22,7 +22,7 @@ def linear(model, x=X):
 
 @pytest.mark.parametrize("count", [0, 1, 300, 9000])
 def test_any_weights_and_any_number_of_rows(count):
-    applier, other, x = Applier(stack(Dense(2)), "values"), stack(Dense(2)), rows(9000).x[:count]
+    applier, other, x = ForwardPass(stack(Dense(2)), "values"), stack(Dense(2)), rows(9000).x[:count]
     np.testing.assert_allclose(applier.apply(other.get_weights(), x), linear(other, x), atol=1e-5)
 
 
@@ -62,7 +62,7 @@ def test_otherwise_it_is_what_the_last_layer_sees():
 def test_a_model_loaded_without_its_loss(tmp_path):
     model = dense()
     model.save(tmp_path / "model.keras")
-    applier = Applier(keras.saving.load_model(tmp_path / "model.keras", compile=False), "values")
+    applier = ForwardPass(keras.saving.load_model(tmp_path / "model.keras", compile=False), "values")
     np.testing.assert_allclose(applier.apply(model.get_weights(), X), model(X), atol=1e-6)
 
 

@@ -3,8 +3,9 @@ import pytest
 from keras.layers import Dense
 
 from pipeline.errors import InputError
-from pipeline.training.building import examine, is_network
-from pipeline.training.contract import NetworkFacts
+from pipeline.training.build import is_network
+from pipeline.training.spec import NetworkFacts
+from pipeline.training.validation import examine
 from tests.training.helpers import dense, stack
 from tests.training.zoo import compiled
 

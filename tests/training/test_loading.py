@@ -7,12 +7,13 @@ import pytest
 
 from pipeline.errors import InputError, RunError
 from pipeline.runtime import ROLE_VARIABLE, Role
-from pipeline.training.engines import choose_engine
-from pipeline.training.loading import CACHE_VARIABLE, load_keras, observed_device, prove_gpu
+from pipeline.training.backends import backend
+from pipeline.training.engines.select import choose_engine
+from pipeline.training.keras_setup import CACHE_VARIABLE, check_gpu, load_keras
 from tests.training.helpers import BACKEND, assert_matches, dense, fit, network, plain_fit, replica
 
 FIT = f"""
-from pipeline.training.loading import load_keras
+from pipeline.training.keras_setup import load_keras
 load_keras({BACKEND!r})
 from tests.training.helpers import *
 choice = choose_engine(network(dense), "compiled", replica())
@@ -31,21 +32,21 @@ def test_keras_cannot_switch_backends():
 
 
 def test_a_missing_backend_is_named_with_its_remedy():
-    done = run("import sys; sys.modules['jax'] = None; from pipeline.training.loading import *; load_keras('jax')")
+    done = run("import sys; sys.modules['jax'] = None; from pipeline.training.keras_setup import *; load_keras('jax')")
     assert "InputError: The jax backend is not installed. Run `pip install jax`" in done.stderr
 
 
-def test_without_a_gpu_the_proof_says_why():
-    if observed_device() == "GPU":
+def test_without_a_gpu_the_check_says_why():
+    if backend.observed_device() == "GPU":
         pytest.skip("there is a GPU")
     with pytest.raises(RunError, match="sees no GPU"):
-        prove_gpu(BACKEND)
+        check_gpu(BACKEND)
 
 
 @pytest.mark.slow
 def test_the_disk_cache_serves_the_next_process_and_survives_damage(tmp_path):
     environment = {CACHE_VARIABLE: str(tmp_path / "with space"), ROLE_VARIABLE: Role(threads=1).to_json()}
-    environment["TF_XLA_FLAGS"] = ""
+    environment |= {"TF_XLA_FLAGS": "", "TF_ENABLE_ONEDNN_OPTS": "0"}  # or some processors get a notice about oneDNN
     first = run(FIT, **environment)
     entries = {path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size > 1000}
     assert (first.returncode, first.stderr) == (0, "")
@@ -62,9 +63,9 @@ def test_the_disk_cache_serves_the_next_process_and_survives_damage(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("engine", ["auto", "compiled"])
 def test_on_a_gpu_the_engines_match_plain_fit(engine):
-    if observed_device() != "GPU":
+    if backend.observed_device() != "GPU":
         pytest.skip("needs a GPU")
-    prove_gpu(BACKEND)
+    check_gpu(BACKEND)
     net = network(dense)
     assert choose_engine(net, "auto", replica()).engine == "stacked"
     assert_matches(fit(net, engine, replica(1), replica(2))[1], *plain_fit(net, replica(2)), tolerance=1e-4)

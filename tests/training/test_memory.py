@@ -3,9 +3,9 @@ import gc
 import psutil
 import pytest
 
-from pipeline.training.contract import Choice
-from pipeline.training.engines import choose_engine, fit_networks
-from pipeline.training.programs import Program
+from pipeline.training.engines.program import Program
+from pipeline.training.engines.select import choose_engine, fit_networks
+from pipeline.training.spec import Choice
 from tests.training.helpers import assert_same_weights, dense, network, replica
 
 

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 from pipeline.errors import InputError, gist
-from pipeline.training.applying import Applier
+from pipeline.training.inference import ForwardPass
 from pipeline.training.raw_inputs import check_codes, raw_columns
 from tests.training.helpers import BACKEND
 
@@ -122,16 +122,16 @@ def test_a_code_past_a_nested_embedding_is_refused():
 def test_large_integers_do_not_wrap():
     rows = np.array([[1_700_000_000_000, 2**31, -(2**40)]])
     model = keras.Sequential([keras.Input((3,)), layers.Rescaling(1e-9)])
-    np.testing.assert_allclose(Applier(model, "values").apply([], rows), rows * 1e-9, rtol=1e-6)
+    np.testing.assert_allclose(ForwardPass(model, "values").apply([], rows), rows * 1e-9, rtol=1e-6)
     with pytest.raises(InputError, match="32-bit"):
-        Applier(model_of(lambda x: x, "int32"), "values").apply([], rows)
+        ForwardPass(model_of(lambda x: x, "int32"), "values").apply([], rows)
 
 
 @ON_TENSORFLOW
 def test_an_int64_input_gets_every_digit():
     codes = [2**40 + 1, 2**40 + 2]
     model = keras.Sequential([keras.Input((1,), dtype="int64"), layers.IntegerLookup(vocabulary=codes)])
-    assert Applier(model, "output").apply([], np.array(codes, float)[:, None]).ravel().tolist() == [1, 2]
+    assert ForwardPass(model, "output").apply([], np.array(codes, float)[:, None]).ravel().tolist() == [1, 2]
 
 
 @ON_TENSORFLOW

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from pipeline.training.contract import Replica, Rows
+from pipeline.training.spec import Replica, Rows
 from tests.training.helpers import assert_matches, dense, fit, network, plain_fit, replica
 
 ENGINES = ["compiled", *(pytest.param(name, marks=pytest.mark.slow) for name in ("stacked", "keras"))]

@@ -9,10 +9,10 @@ import pytest
 from keras import layers, ops
 
 from pipeline.errors import InputError
-from pipeline.training import engines, programs
-from pipeline.training.building import build_model
-from pipeline.training.contract import Mode, Replica, Rows
-from pipeline.training.engines import choose_engine, fit_networks
+from pipeline.training.build import build_model
+from pipeline.training.engines import program, select
+from pipeline.training.engines.select import choose_engine, fit_networks
+from pipeline.training.spec import Mode, Replica, Rows
 from tests.training.helpers import (
     BACKEND,
     assert_matches,
@@ -97,7 +97,7 @@ def test_groups_of_any_size_share_one_compilation(engine, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["compiled", "stacked"])
 def test_xla_does_not_compile_again_for_other_values(engine):
-    from pipeline.training.loading import _cache_folder
+    from pipeline.training.keras_setup import _cache_folder
 
     net = network(dense, patience=2)
     choice = choose_engine(net, engine, replica(held=5))
@@ -111,7 +111,7 @@ def test_a_restarted_worker_fits_from_the_choice_alone():
     net = network(with_dropout)
     choice = choose_engine(net, "compiled", replica())
     (before,) = fit_networks(net, choice, [replica(5)])
-    programs.forget_programs()
+    program.forget_programs()
     assert_same_weights(fit_networks(net, choice, [replica(5)])[0].weights, before.weights)
 
 
@@ -166,7 +166,7 @@ def test_the_check_catches_what_no_rule_lists():
 
 @pytest.mark.slow
 def test_the_check_overrules_wrong_padding(monkeypatch):
-    for module in (engines, programs):
+    for module in (select, program):
         monkeypatch.setattr(module, "best_mode", lambda *_: Mode(pads_training=True))
     net = network(lambda: stack(layers.Dense(4, use_bias=False), Centre(), layers.Dense(1)))
     choice = choose_engine(net, "compiled", replica())
@@ -177,7 +177,7 @@ def test_the_check_overrules_wrong_padding(monkeypatch):
 @only_tensorflow
 @pytest.mark.slow
 def test_the_check_overrules_replicas_that_affect_each_other(monkeypatch):
-    monkeypatch.setattr(engines, "why_not_stacked", lambda *_: "")
+    monkeypatch.setattr(select, "why_not_stacked", lambda *_: "")
     net = network(lambda: dense(optimizer=keras.optimizers.SGD(0.1, global_clipnorm=0.1)))
     with pytest.raises(InputError, match="differs"):
         choose_engine(net, "stacked", replica())
@@ -238,7 +238,7 @@ def test_as_many_replicas_as_rows_in_a_batch(engine):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["compiled", "stacked"])
 def test_more_epochs_than_one_call_holds(engine, monkeypatch):
-    monkeypatch.setattr(programs, "_ORDER_SIZE", 2048)
+    monkeypatch.setattr(program, "_ORDER_SIZE", 2048)
     net = network(dense, epochs=5)
     assert_matches(fit(net, engine, replica())[0], *plain_fit(net, replica()))
 

@@ -163,7 +163,9 @@ ZOO = {
     "discretization": hidden(
         lambda: layers.Discretization([-1.0, 0.0, 1.0], output_mode="count"), tanh, unstackable="program"
     ),
-    "category_encoding": hidden(lambda: layers.CategoryEncoding(10, "multi_hot"), tanh, tokens=True),
+    "category_encoding": hidden(
+        lambda: layers.CategoryEncoding(10, "multi_hot"), tanh, tokens=True, unstackable="program"
+    ),
     "integer_lookup": hidden(
         lambda: layers.IntegerLookup(vocabulary=[1, 2, 3], output_mode="count"), tanh, unstackable="program", **LOOKUP
     ),

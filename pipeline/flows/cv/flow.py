@@ -1,103 +1,146 @@
 """Cross-validation: read, split, fit every model on every split, score, report."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import pandas as pd
 
-from pipeline.data.columns import build_dataset
-from pipeline.data.reading import read_table
+from pipeline.data.dataset import Dataset
 from pipeline.data.splits import Splits, plan_splits, skipped_groups
 from pipeline.errors import InputError, RunError
-from pipeline.flows.cv import demonstration
-from pipeline.flows.cv.ledger import Ledger
-from pipeline.flows.fitting import Fitter
-from pipeline.flows.session import Session
+from pipeline.execution.cache import FitCache
+from pipeline.execution.experiment import Experiment, Fit
+from pipeline.execution.runner import FitRunner
+from pipeline.execution.session import Session
+from pipeline.flows.commands import Inputs
+from pipeline.flows.inputs import callers_splits, load_experiment
+from pipeline.hashing import derive_seed
 from pipeline.limits import MAX_FITS
-from pipeline.models.chain import Chain, with_baseline
+from pipeline.models.chain import Chain
+from pipeline.records import CvSummary, Timings
 from pipeline.report.page import write_report
+from pipeline.results import FitResult
 from pipeline.scoring.metrics import headline_metric
-from pipeline.scoring.summary import Metric, Scoreboard
-from pipeline.seeds import derive_seed
+from pipeline.scoring.scoreboard import Metric, Scoreboard
 from pipeline.spec.settings import Cv
-from pipeline.stages.records import Fit, Study
 from pipeline.store.run_folder import FORMAT, RunFolder, open_run
 
 
-def run(settings: Cv, chains: Sequence[Chain], session: Session) -> dict[str, Any]:
-    frame = read_table(settings, session.warn) if settings.data else demonstration.load()
-    dataset = build_dataset(frame, settings, session.warn, shuffled=not (settings.time or settings.splits_file))
-    del frame  # as text, it is many times the size of the dataset
-    splits = plan_splits(dataset, settings, session.warn)
-    study = Study(dataset, with_baseline(chains), settings)
+@dataclass(frozen=True, eq=False)
+class CvResult:
+    summary: CvSummary
+    scores: pd.DataFrame
+    dataset: Dataset
+    fits: Sequence[FitResult]  # kept only for a caller in Python
+
+
+def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> CvResult:
+    shuffled = inputs.cv is None and not (settings.time or settings.splits_file)
+    experiment, rows = load_experiment(settings, chains, inputs, session.warn, shuffled=shuffled)
+    dataset = experiment.dataset
+    splits = (
+        plan_splits(dataset, settings, session.warn) if inputs.cv is None else callers_splits(inputs, dataset, rows)
+    )
+    del rows  # as text, it is many times the size of the dataset
+    _check_size(experiment, splits, session)
+
+    with _run_folder(settings, dataset, session) as folder:
+        cache = FitCache(experiment, folder, in_memory=inputs.x is not None or not folder)
+        board = _scoreboard(experiment, splits, inputs.metrics, cache)
+        session.observer.columns(len(dataset), dataset.schema.task, dataset.roles)
+        timings = _fit_all(session, experiment, splits, cache, board)
+
+        figures = board.summarise()
+        for warning in figures["warnings"]:
+            session.warn(warning)
+        summary: CvSummary = {
+            "format": FORMAT,
+            "run": str(folder.path) if folder else None,
+            "data": settings.data.name if settings.data else None,
+            **figures,
+            "columns": dataset.roles,
+            "skipped_groups": splits.skipped,
+            **timings,
+            **session.closing_keys(),
+        }
+        scores = board.scores()
+        if folder:
+            folder.finish(summary, scores)
+            write_report(folder.path, summary, scores)
+    return CvResult(summary, scores, dataset, cache.results)
+
+
+def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: FitCache, board: Scoreboard) -> Timings:
+    """Put every fit of every chain on the board: those that are saved, and then the others as they complete."""
+    total = splits.count * len(splits.groups)
+    done: Counter[str] = Counter()
+
+    def enter(result: FitResult) -> None:
+        cache.record(result)
+        board.add(result)
+        done[result.model] += 1
+        session.observer.progress(result.model, done[result.model], total)
+
+    def fits(skipped: Collection[tuple[int, str | None]] = ()) -> Iterator[Fit]:
+        """Split by split, so that a split's groups finish together and can be pooled."""
+        pairs = itertools.product(splits.indices, splits.groups)
+        return (_fit(experiment, splits, index, by) for index, by in pairs if (index, by) not in skipped)
+
+    largest = max(splits.groups, key=lambda by: len(experiment.dataset.members[by]))
+    runner = FitRunner(session, experiment, _fit(experiment, splits, splits.indices[0], largest))
+    plans = runner.planner.plans()
+    session.observer.progress(experiment.chains[0].name, 0, total)
+    for plan in plans:
+        reused = set()
+        for result in cache.saved(plan, fits()):
+            reused.add((result.split, result.by))
+            enter(result)
+        runner.submit(plan, fits(reused), total - len(reused))
+    for finished in runner.as_completed():
+        for result in cache.save(finished):
+            enter(result)
+    return runner.timings()
+
+
+def _fit(experiment: Experiment, splits: Splits, index: int, by: str | None) -> Fit:
+    split = splits.get(by, index)
+    return Fit(split.index, by, derive_seed(experiment.settings.seed, "fit", split.index, by), split.train, split.test)
+
+
+def _check_size(experiment: Experiment, splits: Splits, session: Session) -> None:
+    fits = splits.count * len(splits.groups) * len(experiment.chains)
+    if fits > MAX_FITS:
+        raise InputError(f"That is {fits:,} fits, over the limit of {MAX_FITS:,}. Use fewer splits.")
+    if splits.skipped:
+        session.warn(skipped_groups(splits.skipped))
+
+
+@contextmanager
+def _run_folder(settings: Cv, dataset: Dataset, session: Session) -> Iterator[RunFolder | None]:
+    if settings.out is None:
+        yield None
+        return
     with open_run(settings.out, dataset, fresh=settings.fresh, warn=session.warn) as folder:
         try:
-            return cross_validate(session, study, splits, Ledger(folder))[0]
+            yield folder
         except (KeyboardInterrupt, RunError):
             if saved := len(folder.saved_keys()):
                 session.notify(f"{saved:,} fits are saved. To resume, run this again with --out {folder.path}")
             raise
 
 
-def cross_validate(
-    session: Session, study: Study, splits: Splits, ledger: Ledger, metrics: Mapping[str, Metric] = {}
-) -> tuple[dict[str, Any], pd.DataFrame]:
-    """The summary and the scores, which also go to the ledger's run folder if it has one."""
-    dataset, each = study.dataset, splits.count * len(splits.groups)
-    if each * len(study.chains) > MAX_FITS:
-        raise InputError(
-            f"That is {each * len(study.chains):,} fits, over the limit of {MAX_FITS:,}. Use fewer splits."
-        )
-    if splits.skipped:
-        session.warn(skipped_groups(splits.skipped))
-    board = _scoreboard(study, splits, metrics, ledger)
-    session.observer.columns(len(dataset), dataset.schema.task, dataset.roles)
-    largest = max(splits.groups, key=lambda by: len(dataset.members[by]))
-    fitter = Fitter(session, study, _fit(study, splits, largest, splits.indices[0]))
-    ledger.run(fitter, lambda: _fits(study, splits), each, board)
-
-    summary, scores = board.summarise(), board.scores()
-    for warning in summary["warnings"]:
-        session.warn(warning)
-    summary = {
-        "format": FORMAT,
-        "run": ledger.folder and str(ledger.folder.path),
-        "data": study.settings.data and study.settings.data.name,
-        **summary,
-        "columns": dataset.roles,
-        "skipped_groups": splits.skipped,
-        **fitter.observed(),
-        **session.closing_words(),
-    }
-    if ledger.folder:
-        _write(ledger.folder, summary, scores)
-    return summary, scores
-
-
-def _scoreboard(study: Study, splits: Splits, metrics: Mapping[str, Metric], ledger: Ledger) -> Scoreboard:
-    families = {chain.family for chain in study.chains if chain.family}
+def _scoreboard(experiment: Experiment, splits: Splits, metrics: Mapping[str, Metric], cache: FitCache) -> Scoreboard:
+    families = {chain.family for chain in experiment.chains if chain.family}
     return Scoreboard(
-        study.dataset,
-        [chain.name for chain in study.chains],
+        experiment.dataset,
+        [chain.name for chain in experiment.chains],
         split_kind=splits.kind,
-        metric=headline_metric(study.dataset, study.settings.metric),
-        grids={family: [chain.name for chain in study.chains if chain.family == family] for family in families},
+        metric=headline_metric(experiment.dataset, experiment.settings.metric),
+        grids={family: [chain.name for chain in experiment.chains if chain.family == family] for family in families},
         custom=metrics,
         groups=len(splits.groups),
-        reread=ledger.successes,
+        reread=cache.successes,
     )
-
-
-def _fits(study: Study, splits: Splits) -> Iterator[Fit]:
-    """Split by split, so that a split's groups finish together and can be pooled."""
-    return (_fit(study, splits, by, index) for index in splits.indices for by in splits.groups)
-
-
-def _fit(study: Study, splits: Splits, by: str | None, index: int) -> Fit:
-    split = splits.get(by, index)
-    return Fit(split.index, by, derive_seed(study.settings.seed, "fit", split.index, by), split.train, split.test)
-
-
-def _write(folder: RunFolder, summary: dict[str, Any], scores: pd.DataFrame) -> None:
-    folder.finish(summary, scores)
-    write_report(folder.path, summary, scores)

@@ -2,35 +2,37 @@
 
 import itertools
 from collections import Counter
-from typing import Any
 
-from pipeline.data.wording import listed
 from pipeline.errors import InputError
-from pipeline.flows.identity import build_digest
-from pipeline.flows.retrain.contest import WINNING, Contest
-from pipeline.flows.session import Session
+from pipeline.execution.cache import build_digest
+from pipeline.execution.session import Session
+from pipeline.flows.retrain.challenge import WINNING, Challenge
 from pipeline.flows.train.candidate import Candidate
 from pipeline.flows.train.flow import conclude, drafting, publish, read_candidate, train
+from pipeline.messages import listed
 from pipeline.models.chain import Chain
+from pipeline.records import Decision, Status, TrainSummary
 from pipeline.spec.settings import Retrain
 from pipeline.store.model_store import Store
 from pipeline.store.model_version import Version
 
 
-def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> dict[str, Any]:
+def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> TrainSummary:
     if store.current() is None:
         return train(read_candidate(settings, chain, session), store, "the store had no current model")
     current = Version.read(store)  # first, so that a damaged version is never reported as `unchanged`
-    candidate = read_candidate(_with_stored_codes(settings, current, session), chain, session, current.precedent)
+    candidate = read_candidate(
+        _with_stored_codes(settings, current, session), chain, session, precedent=current.precedent
+    )
     if _already_decided(candidate, current, store):
         return conclude(candidate, store, {"status": "unchanged", "reason": "same data, settings and code"})
     _require_same_question(candidate, current)
 
-    contest = Contest(candidate, current, trust_code=settings.trust_code)
+    challenge = Challenge(candidate, current, trust_code=settings.trust_code)
     with drafting(store) as draft:
-        if trials := contest.trials():
+        if trials := challenge.trials():
             candidate.fit(trials, [], draft)
-        decisions = contest.decide()
+        decisions = challenge.decide()
         if winners := [by for by, decision in decisions.items() if decision["status"] in WINNING]:
             candidate.fit([], winners, draft)
         for by, error in candidate.failures.items():
@@ -39,7 +41,7 @@ def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> dict
             for by in [by for by in current.groups if by not in draft.groups]:
                 draft.carry_over(current, by)
             records = {by: group.held_out for by, group in current.groups.items()}
-            publish(candidate, store, draft, records | {by: contest.record(by) for by in promoted})
+            publish(candidate, store, draft, records | {by: challenge.record(by) for by in promoted})
     return conclude(candidate, store, _overall(decisions))
 
 
@@ -73,9 +75,9 @@ def _require_same_question(candidate: Candidate, current: Version) -> None:
             )
 
 
-def _overall(decisions: dict[str | None, dict[str, Any]]) -> dict[str, Any]:
+def _overall(decisions: dict[str | None, Decision]) -> Decision:
     counts = Counter(decision["status"] for decision in decisions.values())
-    status = "promoted" if counts["promoted"] or counts["added"] else "kept" if counts["kept"] else "unchanged"
+    status: Status = "promoted" if counts["promoted"] or counts["added"] else "kept" if counts["kept"] else "unchanged"
     if None in decisions:
         return decisions[None] | {"status": status}
     reason = "of the groups, " + ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))

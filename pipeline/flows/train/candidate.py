@@ -1,5 +1,6 @@
 """A model on its way into a store: tried on held-out rows, fitted on all, and checked as it will be served."""
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -11,23 +12,24 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pipeline.data.encoding import row_digests
+from pipeline.data.dataset import take
 from pipeline.data.frames import describe_frame
+from pipeline.data.row_hashes import row_digests
 from pipeline.data.splits import MIN_TRAINING_ROWS, hold_out, skipped_groups, trainable_groups
 from pipeline.errors import InputError
-from pipeline.flows.fitting import Fitter, Order
-from pipeline.flows.identity import build_digest, own_builds, recipe_digest
-from pipeline.flows.session import Session
+from pipeline.execution.cache import build_digest, own_builds, recipe_digest
+from pipeline.execution.experiment import ChainPlan, Experiment, Fit
+from pipeline.execution.inspection import library_versions
+from pipeline.execution.runner import FitRunner
+from pipeline.execution.session import Session
+from pipeline.hashing import derive_seed, digest
+from pipeline.records import Figures, HeldOut, ModelSummary, Provenance
 from pipeline.results import FitResult, Prediction
-from pipeline.scoring.intervals import number
 from pipeline.scoring.metrics import headline_metric, row_losses, score
-from pipeline.scoring.promotion import Lead
-from pipeline.scoring.summary import Scoreboard
-from pipeline.seeds import derive_seed, digest
+from pipeline.scoring.promotion import SkillScore
+from pipeline.scoring.scoreboard import Scoreboard
+from pipeline.scoring.statistics import number
 from pipeline.spec.settings import Placement
-from pipeline.stages.inspection import builtin_libraries, library_versions
-from pipeline.stages.records import Fit, Outcome, Study
-from pipeline.stages.work import take
 from pipeline.store.model_version import Draft, Recipe, jsonable
 
 HELD_SHARE = 0.2
@@ -35,25 +37,25 @@ _NO_ROWS = np.empty(0, np.intp)
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class HoldoutResult:
     """One group's model and the baseline, fitted without some rows and scored on those."""
 
     fit: Fit
-    model: Outcome
-    baseline: Outcome
+    model: FitResult
+    baseline: FitResult
 
 
 class Candidate:
-    """The study's first chain is the model, and its last the baseline. `rows` is the input, as a table or an array."""
+    """The experiment's first chain is the model, and its last the baseline. `rows` is the input table or array."""
 
-    def __init__(self, session: Session, study: Study, rows: Any) -> None:
-        self.session, self.study, self.dataset, self.rows = session, study, study.dataset, rows
-        self.chain, self.metric = study.chains[0], headline_metric(study.dataset, study.settings.metric)
-        self.groups, self.skipped = trainable_groups(study.dataset)
+    def __init__(self, session: Session, experiment: Experiment, rows: Any) -> None:
+        self.session, self.experiment, self.dataset, self.rows = session, experiment, experiment.dataset, rows
+        self.chain, self.metric = experiment.chains[0], headline_metric(experiment.dataset, experiment.settings.metric)
+        self.groups, self.skipped = trainable_groups(experiment.dataset)
         if self.skipped:
             session.warn(skipped_groups(self.skipped))
-        self.recipe = _recipe(study)
-        self.trials: dict[str | None, Trial] = {}
+        self.recipe = _recipe(experiment)
+        self.trials: dict[str | None, HoldoutResult] = {}
         self.failures: dict[str | None, str] = {}
         self._attempted: set[str | None] = set()
         self._digests: dict[tuple[str, ...], np.ndarray] = {}
@@ -62,18 +64,18 @@ class Candidate:
     def fingerprint(self) -> str:
         """Of the data, the settings and the code. The order of the rows is no part of it."""
         if not isinstance(self.rows, pd.DataFrame):
-            return digest(self.recipe.digest, self.metric, self.study.fingerprint())
+            return digest(self.recipe.digest, self.metric, self.experiment.fingerprint())
         members = self.dataset.members
         return digest(self.recipe.digest, self.metric, [(by, np.sort(self.digests(by))) for by in members])
 
     @cached_property
     def build(self) -> str:
         """What the code builds, and with which libraries. For a built-in on our own workers, none needs to start."""
-        settings, stages = self.study.settings, self.chain.stages
+        settings, stages = self.experiment.settings, self.chain.stages
         if all(stage.source == "builtin" for stage in stages) and self.session.has_own_workers:
-            names = {name for stage in stages for name in builtin_libraries(stage, settings.backend)}
-            return build_digest([], library_versions(names))
-        plan = self.fitter.plans[0]
+            needs = [{"keras", settings.backend} if stage.uses_keras else {"scikit-learn"} for stage in stages]
+            return build_digest([], library_versions(set().union(*needs)))
+        plan = self._plans[0]
         return build_digest(own_builds(self.chain, plan), plan.libraries)
 
     @property
@@ -85,7 +87,9 @@ class Candidate:
         key = tuple(columns or self.recipe.identifying)
         if key not in self._digests:
             table = isinstance(self.rows, pd.DataFrame)
-            found = row_digests(self.rows, key, self.study.settings) if table else np.zeros(self.rows.shape[0], "u8")
+            found = (
+                row_digests(self.rows, key, self.experiment.settings) if table else np.zeros(self.rows.shape[0], "u8")
+            )
             self._digests[key] = found[self.dataset.rows]
         return self._digests[key][self.dataset.members[by]]
 
@@ -98,7 +102,7 @@ class Candidate:
 
     def hold_out(self, by: str | None, among: np.ndarray | None = None, share: float = HELD_SHARE) -> Fit | None:
         """A trial that tests on a share of the rows `among`, by default the group's. None if it has too few."""
-        members, seed = self.dataset.members[by], self.study.settings.seed
+        members, seed = self.dataset.members[by], self.experiment.settings.seed
         held = members if among is None else among
         with suppress(InputError):  # rows of one time or one group stay together
             held = hold_out(self.dataset, held, share, derive_seed(seed, "held", by))[1]
@@ -107,49 +111,55 @@ class Candidate:
         return Fit(0, by, derive_seed(seed, "trial", by), np.setdiff1d(members, held), held)
 
     @cached_property
-    def fitter(self) -> Fitter:
+    def runner(self) -> FitRunner:
         self.session.observer.columns(len(self.dataset), self.dataset.schema.task, self.dataset.roles)
         largest = max(self.groups, key=lambda by: len(self.dataset.members[by]))
-        return Fitter(self.session, self.study, self._final(largest))
+        return FitRunner(self.session, self.experiment, self._final(largest))
+
+    @cached_property
+    def _plans(self) -> list[ChainPlan]:
+        return self.runner.planner.plans()
 
     def fit(self, trials: Sequence[Fit], finals: Sequence[str | None], draft: Draft) -> None:
         """Run the trials, and add to the draft the models of `finals`, fitted on all their rows."""
-        model, baseline = self.fitter.plans[0], self.fitter.plans[-1]
+        model, baseline = self._plans[0], self._plans[-1]
         fits = [*map(self._final, finals), *trials]
-        orders = [Order(model, iter(fits), len(fits))] + [Order(baseline, iter(trials), len(trials))] * (
-            baseline is not model
-        )
-        tried: dict[tuple[int, str | None], Outcome] = {}
+        self.runner.submit(model, fits, len(fits))
+        if baseline is not model:
+            self.runner.submit(baseline, trials, len(trials))
         recipe = replace(self.recipe, libraries=model.libraries, builds=own_builds(self.chain, model))
-        done, what = 0, self.chain.name if finals else f"{self.chain.name}, on trial"
-        for plan, finished in self.fitter.run(orders):
-            for fit, outcome in finished:
-                if not fit.keep:
-                    tried[plan.chain, fit.by] = outcome
-                elif outcome.kept:
-                    draft.add(fit.by, recipe, outcome.kept, self.digests(fit.by))
-                else:
-                    self.failures[fit.by] = outcome.error
-            if plan is model:
-                self.session.observer.progress(what, done := done + len(finished), len(fits))
+        tried: dict[tuple[str, str | None], FitResult] = {}
+        done = itertools.count(1)
+        what = self.chain.name if finals else f"{self.chain.name}, on trial"
+        for fit, result in itertools.chain.from_iterable(self.runner.as_completed()):
+            if not fit.keep:
+                tried[result.model, fit.by] = result
+            elif result.artifact:
+                draft.add(fit.by, recipe, result.artifact, self.digests(fit.by))
+            else:
+                self.failures[fit.by] = result.error
+            if result.model == self.chain.name:
+                self.session.observer.progress(what, next(done), len(fits))
         self._attempted |= {fit.by for fit in fits}
-        self.trials |= {fit.by: Trial(fit, tried[model.chain, fit.by], tried[baseline.chain, fit.by]) for fit in trials}
+        for fit in trials:
+            results = tried[self.chain.name, fit.by], tried[self.experiment.chains[-1].name, fit.by]
+            self.trials[fit.by] = HoldoutResult(fit, *results)
 
-    def losses(self, trial: Trial, prediction: Prediction | None, metric: str | None = None) -> np.ndarray:
+    def losses(self, trial: HoldoutResult, prediction: Prediction | None, metric: str | None = None) -> np.ndarray:
         if prediction is None:
             return np.full(len(trial.fit.test), np.nan)
         return row_losses(self.dataset.schema, self.dataset.y[trial.fit.test], prediction, metric or self.metric)
 
-    def headline(self, trial: Trial, prediction: Prediction | None) -> float | None:
+    def headline(self, trial: HoldoutResult, prediction: Prediction | None) -> float | None:
         actual = self.dataset.y[trial.fit.test]
         return number(score(self.dataset.schema, actual, prediction)[self.metric]) if prediction else None
 
-    def lead(self, by: str | None, metric: str | None = None) -> Lead | None:
+    def lead(self, by: str | None, metric: str | None = None) -> SkillScore | None:
         if not (trial := self.trials.get(by)):
             return None
-        return Lead.of(*(self.losses(trial, each.prediction, metric) for each in (trial.model, trial.baseline)))
+        return SkillScore.of(*(self.losses(trial, each.prediction, metric) for each in (trial.model, trial.baseline)))
 
-    def held_out(self, by: str | None) -> dict[str, Any]:
+    def held_out(self, by: str | None) -> HeldOut:
         """What the store records of a group's trial."""
         if not (trial := self.trials.get(by)):
             return {}
@@ -159,31 +169,33 @@ class Candidate:
             "rows": len(trial.fit.test),
             "score": self.headline(trial, trial.model.prediction),
             "baseline": self.headline(trial, trial.baseline.prediction),
-            "lead": lead and asdict(lead),
+            "lead": asdict(lead) if lead else None,
             "ahead": bool(lead and lead.is_likely),
         }
 
-    def models(self, groups: Collection[str | None]) -> dict[str, Any]:
+    def models(self, groups: Collection[str | None]) -> dict[str, ModelSummary]:
         """The summary's `models`: the trials' scores, pooled over `groups`, and a count of all groups' fits."""
-        trials = {by: self.trials[by] for by in groups if by in self.trials}
-        names = list(dict.fromkeys([self.chain.name, "baseline"]))
+        trials = [self.trials[by] for by in groups if by in self.trials]
+        names = [chain.name for chain in self.experiment.chains]
         board = Scoreboard(self.dataset, names, split_kind="random", metric=self.metric, groups=len(trials))
-        for by, trial in trials.items():
-            for name, outcome in zip(names, (trial.model, trial.baseline), strict=False):
-                found = outcome.prediction, None, outcome.error
-                board.add(FitResult(name, 0, by, "", len(trial.fit.train), trial.fit.test, *found))
-        models = board.summarise()["models"] if trials else {self.chain.name: {"metrics": {}}}
-        failures = {
-            by: f"the held-out fit failed: {error}" for by, error in self.trial_failures.items()
-        } | self.failures
-        errors = [{"message": text, "count": count} for text, count in Counter(failures.values()).most_common()]
-        engine = self.fitter.plans[0].engine if self._attempted else None
-        counts = {"fits": len(self._attempted), "reused": 0, "failed": len(failures), "errors": errors}
-        return models | {self.chain.name: {"engine": engine, **counts, "metrics": models[self.chain.name]["metrics"]}}
+        for trial in trials:
+            for result in (trial.model, trial.baseline)[: len(names)]:
+                board.add(replace(result, engine=None))
+        models = board.summarise()["models"] if trials else {}
+        failures = {by: f"the held-out fit failed: {error}" for by, error in self.trial_failures.items()}
+        failures |= self.failures
+        models[self.chain.name] = {
+            "engine": self._plans[0].engine if self._attempted else None,
+            "fits": len(self._attempted),
+            "reused": 0,
+            "failed": len(failures),
+            "errors": [{"message": text, "count": count} for text, count in Counter(failures.values()).most_common()],
+            "metrics": models[self.chain.name]["metrics"] if trials else {},
+        }
+        return models
 
-    def about(self, groups: Collection[str | None]) -> dict[str, Any]:
-        """What a version's manifest says of how the models of `groups` were made."""
-        settings, models = self.study.settings, self.models(groups)
+    def provenance(self, groups: Collection[str | None]) -> Provenance:
+        settings, models = self.experiment.settings, self.models(groups)
         return {
             "model": self.chain.name,
             "fingerprint": None if self.failures else self.fingerprint,
@@ -197,25 +209,26 @@ class Candidate:
         }
 
     def _final(self, by: str | None) -> Fit:
-        seed = derive_seed(self.study.settings.seed, "final", by)
+        seed = derive_seed(self.experiment.settings.seed, "final", by)
         return Fit(0, by, seed, self.dataset.members[by], _NO_ROWS, keep=True)
 
 
 _NOT_THE_MODELS = {"data", "model", "store", "cron", "trust_code", *Placement.model_fields}
 
 
-def _means(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+def _means(metrics: Mapping[str, Figures]) -> dict[str, float | None]:
     return {name: figures["mean"] for name, figures in metrics.items()}
 
 
-def _recipe(study: Study) -> Recipe:
-    chain, dataset, schema, settings = study.chains[0], study.dataset, study.dataset.schema, study.settings
+def _recipe(experiment: Experiment) -> Recipe:
+    chain, settings = experiment.chains[0], experiment.settings
+    dataset, schema = experiment.dataset, experiment.dataset.schema
     raw, columns = None, [column.name for column in schema.features]
-    if chain.raw and isinstance(study.raw, pd.DataFrame):
-        raw = jsonable(describe_frame(study.raw))
-        columns = list(map(str, study.raw))
+    if chain.raw and isinstance(experiment.raw, pd.DataFrame):
+        raw = jsonable(describe_frame(experiment.raw))
+        columns = list(map(str, experiment.raw))
     elif chain.raw:
-        raw = {"shape": list(study.raw.shape[1:])}
+        raw = {"shape": list(experiment.raw.shape[1:])}
     identifying = [*columns, *schema.targets, *filter(None, [settings.time])]
     kinds = sorted((column.name, column.kind) for column in schema.features)
     roles = schema.targets, schema.task, schema.by_setting, settings.group, settings.time, settings.positive

@@ -2,35 +2,32 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any
 
-from pipeline.data.columns import build_dataset
-from pipeline.data.precedent import NO_PRECEDENT, Precedent
-from pipeline.data.reading import read_table
-from pipeline.data.wording import listed
+from pipeline.data.io.precedent import NO_PRECEDENT, Precedent
 from pipeline.errors import RunError
-from pipeline.flows.predict.flow import predict_in_order
-from pipeline.flows.session import SUMMARY_FORMAT, Session
+from pipeline.execution.session import Session
+from pipeline.flows.commands import NO_INPUTS, Inputs
+from pipeline.flows.inputs import load_experiment
 from pipeline.flows.train.candidate import Candidate
-from pipeline.models.chain import Chain, with_baseline
+from pipeline.messages import listed
+from pipeline.models.chain import Chain
+from pipeline.records import SUMMARY_FORMAT, Decision, HeldOut, Timings, TrainSummary
+from pipeline.serving.predictor import Predictor, predict_in_order
 from pipeline.spec.settings import Train
-from pipeline.stages.records import Study
-from pipeline.stages.serving import Server
 from pipeline.store.model_store import Store
 from pipeline.store.model_version import Draft
 
 
-def run(settings: Train, chain: Chain, store: Store, session: Session) -> dict[str, Any]:
-    return train(read_candidate(settings, chain, session), store)
+def read_candidate(
+    settings: Train, chain: Chain, session: Session, inputs: Inputs = NO_INPUTS, precedent: Precedent = NO_PRECEDENT
+) -> Candidate:
+    shuffled = not settings.time
+    return Candidate(
+        session, *load_experiment(settings, [chain], inputs, session.warn, shuffled=shuffled, precedent=precedent)
+    )
 
 
-def read_candidate(settings: Train, chain: Chain, session: Session, precedent: Precedent = NO_PRECEDENT) -> Candidate:
-    frame = read_table(settings, session.warn, precedent)
-    dataset = build_dataset(frame, settings, session.warn, shuffled=not settings.time)
-    return Candidate(session, Study(dataset, with_baseline([chain]), settings), frame)
-
-
-def train(candidate: Candidate, store: Store, reason: str = "trained on request") -> dict[str, Any]:
+def train(candidate: Candidate, store: Store, reason: str = "trained on request") -> TrainSummary:
     with drafting(store) as draft:
         trials = [trial for trial in map(candidate.hold_out, candidate.groups) if trial]
         candidate.fit(trials, candidate.groups, draft)
@@ -55,35 +52,39 @@ def drafting(store: Store) -> Iterator[Draft]:
         yield draft
 
 
-def publish(candidate: Candidate, store: Store, draft: Draft, held_out: Mapping[str | None, dict[str, Any]]) -> None:
+def publish(candidate: Candidate, store: Store, draft: Draft, held_out: Mapping[str | None, HeldOut]) -> None:
     """Make the draft current, once a worker has predicted with it from nothing but its files."""
     trained = [by for by, group in draft.groups.items() if group.trained == draft.number]
-    version = draft.finish(held_out, candidate.about(trained) | {"previous": store.current()})
-    settings, sample = candidate.study.settings, candidate.input_rows(candidate.dataset.members[trained[0]][:4])
-    server = Server(version, settings.backend, trust_code=version.manifest["needs_code"])
-    list(predict_in_order(candidate.fitter.workers, server, iter([sample])))
+    version = draft.finish(held_out, {**candidate.provenance(trained), "previous": store.current()})
+    sample = candidate.input_rows(candidate.dataset.members[trained[0]][:4])
+    predictor = Predictor(version, candidate.experiment.settings.backend, trust_code=version.manifest["needs_code"])
+    list(predict_in_order(candidate.session, predictor, iter([sample])))
     store.publish(draft.folder, draft.number)
     store.promote(draft.number)
 
 
-def conclude(candidate: Candidate, store: Store, decision: dict[str, Any]) -> dict[str, Any]:
+def conclude(candidate: Candidate, store: Store, decision: Decision) -> TrainSummary:
     """Log the decision, and return the summary."""
     session, dataset, models = candidate.session, candidate.dataset, candidate.models(candidate.trials)
     if candidate.failures and dataset.schema.by:
         session.warn(f"The fit failed for {'/'.join(dataset.schema.by)} {listed(map(str, candidate.failures))}.")
-    decision = {"version": store.current(), "metric": candidate.metric, "models": models, **decision}
+    version = store.current()
     # Without the fingerprint, the next run tries again instead of finding nothing changed.
-    fingerprint = None if candidate.failures else candidate.fingerprint
-    store.record(decision | {"fingerprint": fingerprint, "build": candidate.build})
+    identity = {"fingerprint": None if candidate.failures else candidate.fingerprint, "build": candidate.build}
+    store.record({"version": version, "metric": candidate.metric, "models": models, **decision, **identity})
+    timings = candidate.runner.timings() if models[candidate.chain.name]["fits"] else Timings(stages=[], gpus=[])
     return {
         "format": SUMMARY_FORMAT,
         "store": str(store.path),
         "task": dataset.schema.task,
         "rows": len(dataset),
+        "version": version,
+        "metric": candidate.metric,
+        "models": models,
         **decision,
         "columns": dataset.roles,
         "skipped_groups": candidate.skipped,
         "failed_groups": {by: error for by, error in candidate.failures.items() if by is not None},
-        **(candidate.fitter.observed() if models[candidate.chain.name]["fits"] else {"stages": [], "gpus": []}),
-        **session.closing_words(),
+        **timings,
+        **session.closing_keys(),
     }

@@ -1,0 +1,74 @@
+"""`start_cluster` and `map`: the isolated workers, for users' own work."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Literal
+
+from pipeline.api.session import Logged, in_callers_process, session_for, warm_cluster, with_cluster_defaults
+from pipeline.cluster.map import map_items
+from pipeline.cluster.workers import standing_cluster
+from pipeline.flows.doctor import gpu_tags
+from pipeline.spec.settings import Doctor, Placement
+from pipeline.spec.sources import validate
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+class WarmCluster:
+    """Workers that stay up until `close`, the end of a `with` block, or the end of this process."""
+
+    def __init__(self, placement: Doctor) -> None:
+        stack = ExitStack()
+        workers = stack.enter_context(standing_cluster(placement, gpu_tags(placement.model), notify=Logged().notice))
+        self.placement, self.client, self.dashboard_link = placement, workers.client, workers.dashboard_link
+        self._close = weakref.finalize(self, stack.close)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> "Client":
+        self._token = warm_cluster.set(self)
+        return self.client
+
+    def __exit__(self, *error: Any) -> None:
+        warm_cluster.reset(self._token)
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<manyfit cluster, {f'dashboard at {self.dashboard_link}' if self._close.alive else 'closed'}>"
+
+
+def start_cluster(**settings: Any) -> WarmCluster:
+    """Start workers that later calls reuse, with Keras imported and programs compiled once.
+
+    `with start_cluster() as client:` gives a Dask client, which calls inside the block use by default. In a notebook,
+    keep the result and pass it as `client=`. Takes the settings of "Where it runs", and `model`, whose stages decide
+    how several GPUs are shared out.
+    """
+    with in_callers_process():
+        return WarmCluster(validate(Doctor, settings))
+
+
+def map(
+    fn: Callable[..., Any],
+    items: Iterable[Any],
+    *,
+    device: Literal["cpu", "gpu", "auto"] = "auto",
+    setup: Callable[[], Any] | None = None,
+    client: Any = None,
+    **settings: Any,
+) -> list[Any]:
+    """`[fn(item) for item in items]`, on workers that each have their own GPU or share of the cores.
+
+    `setup()` runs once in each worker. If it returns anything, `fn` is called as `fn(item, that)`. When an item
+    fails, the RunError's `results` holds the finished ones by position.
+    """
+    settings, client = with_cluster_defaults(settings, client)
+    with in_callers_process(), session_for(validate(Placement, settings), client) as session:
+        try:
+            return map_items(session.workers, fn, items, device=device, setup=setup, notify=session.notify)
+        finally:
+            for notice in session.notices:  # there is no summary to carry them
+                session.warn(notice)

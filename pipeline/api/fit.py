@@ -1,0 +1,129 @@
+"""`cross_validate` and `train`: they adapt their arguments, and call the flows that the commands call."""
+
+import inspect
+import os
+import textwrap
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from pipeline.api.models import chains_from, name_of, task_of
+from pipeline.api.session import in_callers_process, session_for, with_cluster_defaults
+from pipeline.data.frames import as_pandas
+from pipeline.errors import InputError, RunError
+from pipeline.flows import commands
+from pipeline.flows.commands import Inputs
+from pipeline.flows.cv.flow import CvResult
+from pipeline.flows.inputs import with_inputs
+from pipeline.models.chain import configure
+from pipeline.scoring.scoreboard import Metric
+from pipeline.spec.settings import Cv, Splitting, Train, flag
+from pipeline.spec.sources import validate
+from pipeline.store.run_tables import predictions_frame
+
+
+class CrossValidation:
+    """`summary` is what `--json` prints. `scores` and `predictions` are data frames, with a run folder's columns.
+
+    They hold only the models that were asked for, so that `scores["mse"].mean()` is never diluted by the baseline.
+    """
+
+    def __init__(self, result: CvResult, models: Sequence[str]) -> None:
+        self.summary: dict[str, Any] = dict(result.summary)
+        self.scores = result.scores[result.scores["model"].isin(models)].reset_index(drop=True)
+        self._results = [fit for fit in result.fits if fit.model in models]
+        self._dataset, self._models = result.dataset, models
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        frame = predictions_frame(self._dataset, self._results, self._models)
+        if self._dataset.labels is not None:
+            labels = dict(zip(self._dataset.schema.classes, self._dataset.labels.tolist(), strict=True))
+            frame = frame.assign(**{name: frame[name].astype(object).map(labels) for name in ("actual", "predicted")})
+        return frame
+
+    def __repr__(self) -> str:
+        summary, metric = self.summary, self.summary["metric"]
+        rows = {
+            name: {**model["metrics"][metric], "fits": model["fits"], "failed": model["failed"]}
+            | {"engine": model["engine"] or ""}
+            for name, model in summary["models"].items()
+        }
+        table = pd.DataFrame.from_dict(rows, orient="index").rename(columns={"mean": metric})
+        words = [textwrap.fill(text, 100) for text in (summary["verdict"], *summary["notices"])]
+        return "\n".join([table.to_string(float_format="{:.4g}".format), "", *words])
+
+
+def cross_validate(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    cv: Any = None,
+    groups: Any = None,
+    metric: str | Metric | Mapping[str, Metric] | None = None,
+    client: Any = None,
+    **settings: Any,
+) -> CrossValidation:
+    """Fit `model` on every split of X and y, and score it beside a constant baseline.
+
+    model: a built-in's name, "file.py:function", a function that builds a compiled Keras model or an estimator, or an
+        estimator. A tuple is a chain; a list or a dict is several models, compared on identical splits.
+    X: an array of any rank, a data frame or a table's path.
+    y: the target's values, or its column's name.
+    cv: a scikit-learn splitter, a number of folds, or (train, test) pairs. By default, 100 random splits.
+    groups: values, or their column's name. Rows with the same value stay on one side of each split.
+    metric: the headline metric's name, a function of (y_true, y_pred), or several functions by name.
+    client: a Dask client, or the result of `start_cluster`.
+    settings: any other flag of the `cv` command, such as `epochs=50`. With `out=`, a run folder is written.
+    """
+    settings, client = with_cluster_defaults(settings, client)
+    custom = _custom_metrics(metric)
+    X, y, groups = map(as_pandas, (X, y, groups))
+    with in_callers_process():
+        implied = {"task": task_of(model), "metric": None if custom else metric}
+        given = validate(Cv, implied | with_inputs(settings, X, y, groups))
+        groups = None if given.group else groups
+        if cv is not None and (other := given.given(*Splitting.model_fields, "time")):
+            raise InputError(f"cv= fixes the splits, so {flag(other[0])} would do nothing. Remove one.")
+        chains = configure(chains_from(model), given.set, given.grid)
+    with in_callers_process(), session_for(given, client) as session:
+        result = commands.cv(given, chains, session, Inputs(X, y, groups, cv, custom))
+    models = [result.summary["models"][chain.name] for chain in chains]
+    if all(each["failed"] == each["fits"] for each in models):
+        raise RunError(f"Every fit failed. {models[0]['errors'][0]['message']}")
+    return CrossValidation(result, [chain.name for chain in chains])
+
+
+def train(
+    model: Any, X: Any, y: Any = None, *, store: str | os.PathLike[str], client: Any = None, **settings: Any
+) -> dict[str, Any]:
+    """Fit `model` on all rows, or one for each value of `by=`, into a new current version of `store`.
+
+    The arguments are those of `cross_validate`. Returns the summary that the `train` command prints.
+    """
+    settings, client = with_cluster_defaults(settings, client)
+    X, y = map(as_pandas, (X, y))
+    with in_callers_process():
+        given = validate(Train, {"task": task_of(model), "store": store} | with_inputs(settings, X, y))
+        chains = configure(chains_from(model, for_store=True), given.set, {})
+        if len(chains) > 1:
+            raise InputError("A store serves one model. Compare several with cross_validate, and train the best.")
+    with in_callers_process(), session_for(given, client) as session:
+        return dict(commands.train(given, chains[0], session, Inputs(X, y)))
+
+
+def _custom_metrics(metric: Any) -> dict[str, Metric]:
+    custom = dict(metric) if isinstance(metric, Mapping) else {name_of(metric): metric} if callable(metric) else {}
+    for name, function in custom.items():
+        # Given labels in place of probabilities, these would return a wrong number without complaint.
+        if inspect.isfunction(function := getattr(function, "func", function)) and (
+            {"y_score", "y_prob", "y_proba"} & set(inspect.signature(function).parameters)
+        ):
+            raise InputError(
+                f"The metric {name!r} needs probabilities, and a metric of your own is given labels. The scores have "
+                "roc_auc, average_precision and log_loss; compute others from the proba_ columns of .predictions."
+            )
+    return custom

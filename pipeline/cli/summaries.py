@@ -1,0 +1,112 @@
+"""Each command's summary as a person reads it, on standard output."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pipeline.cli.progress import describe_worker
+from pipeline.messages import figure, interval
+from pipeline.records import CvSummary, TrainSummary
+
+_ERRORS = 3
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else figure(value)  # in ASCII, for any console
+
+
+def _table(out: Console, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, safe_box=True, pad_edge=False)
+    for title in header:
+        table.add_column(Text(title), overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+    out.print(table)
+
+
+def _failures(out: Console, summary: CvSummary | TrainSummary) -> None:
+    for name, model in summary["models"].items():
+        for error in model.get("errors", ())[:_ERRORS]:
+            out.print(f"{name}: {error['count']:,} of {model['fits']:,} fits failed. {error['message']}", style="red")
+
+
+def show_cv(out: Console, summary: CvSummary) -> None:
+    rows = []
+    brief = len(summary["models"]) > 3
+    for name, model in summary["models"].items():
+        label = name + (f"\nengine: {model['engine']}" if model["engine"] else "")
+        metrics = {key: each for key, each in model["metrics"].items() if key == summary["metric"] or not brief}
+        cells = [
+            [key, _figure(each["mean"]), interval(key, each) or "-", _figure(each["std"])]
+            for key, each in metrics.items()
+        ]
+        styles = ["bold" if key == summary["metric"] else "" for key in metrics]
+        columns = zip(*cells, strict=True)
+        rows.append([label, *(Text("\n").join(map(Text, column, styles)) for column in columns)])
+    _table(out, ["model", "metric", "mean", "95% interval", "std"], rows)
+    _failures(out, summary)
+    if "positive" in summary:
+        out.print(f"Precision and recall are about {summary['positive']!r}; --positive chooses the class.")
+    out.print(summary["verdict"])
+    out.print(f"Done in {summary['seconds']:.1f} s. Scores, predictions and report.html are in {summary['run']}")
+
+
+def show_training(out: Console, summary: TrainSummary) -> None:
+    scored = {name: model["metrics"] for name, model in summary["models"].items() if model["metrics"]}
+    if scored:
+        rows = [[key, *(_figure(each[key]["mean"]) for each in scored.values())] for key in next(iter(scored.values()))]
+        _table(out, ["on held-out rows", *scored], rows)
+    _failures(out, summary)
+    if summary.get("current_score") is not None:
+        out.print(f"The model that was serving has {summary['metric']} {_figure(summary['current_score'])} there.")
+    out.print(f"{summary['status']}: {summary['reason']}.")
+    out.print(f"{summary['store']} serves version {summary['version']}. Done in {summary['seconds']:.1f} s.")
+
+
+def show_prediction(out: Console, summary: Mapping[str, Any]) -> None:
+    out.print(f"Wrote {summary['rows']:,} rows to {summary['out']} with version {summary['version']}.")
+
+
+def show_versions(out: Console, summary: Mapping[str, Any]) -> None:
+    def row(version: Mapping[str, Any]) -> list[Any]:
+        label = f"{version['version']}{' (current)' * version['current']}"
+        if "error" in version:
+            return [label, version["error"], "", "", "", ""]
+        score = _figure(version["scores"][version["model"]].get(version["metric"]))
+        sizes = f"{version['data']['rows']:,}", f"{version['groups']:,}"
+        return [label, version["created"], version["model"], *sizes, f"{version['metric']} {score}"]
+
+    _table(out, ["version", "created", "model", "rows", "models", "held out"], map(row, summary["versions"]))
+
+
+def show_rollback(out: Console, summary: Mapping[str, Any]) -> None:
+    out.print(f"{summary['store']} now serves version {summary['version']}.")
+
+
+def show_export(out: Console, summary: Mapping[str, Any]) -> None:
+    out.print(f"Exported version {summary['version']} to {summary['out']}. Its predict.py shows how to use the files.")
+
+
+def show_doctor(out: Console, summary: Mapping[str, Any]) -> None:
+    def verdict(each: Mapping[str, Any]) -> str:
+        return ("usable" if each["usable"] else "not usable") + (f": {each['reason']}" if each["reason"] else "")
+
+    versions = [f"{name} {version or '(not installed)'}" for name, version in summary["libraries"].items()]
+    out.print(f"Python {summary['python']}; {', '.join(versions)}")
+    if summary["gpus"]:
+        sizes = ["free_memory", "total_memory"]
+        gpus = [
+            [g["index"], g["name"], *(f"{g[k] / 2**30:.1f} GiB" for k in sizes), verdict(g)] for g in summary["gpus"]
+        ]
+        _table(out, ["GPU", "name", "free", "total", "state"], gpus)
+    else:
+        out.print(f"No GPU: {summary['no_gpu']}.")
+    workers = [
+        [w["name"], w["pid"], w["cuda_visible_devices"] or "none", describe_worker(w | {"usable": True}), verdict(w)]
+        for w in summary["workers"]
+    ]
+    _table(out, ["worker", "pid", "GPUs seen", "resources", "state"], workers)

@@ -1,0 +1,163 @@
+"""The one mechanism that sends work out in batches, retries what a worker's death took, and gives up."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from pipeline.cluster.jobs import Job, Notify, Step, WorkerLost
+from pipeline.cluster.workers import Workers
+
+Item = TypeVar("Item")
+
+_SHORTEST_SECONDS = 0.25  # of a batch: long beside a round trip
+_GROWTH = 8  # of one batch over the last, whose items may all have been easy ones
+_PARTS = 32  # that a lost batch is cut into, to find the item to blame in few restarts
+_HOPELESS = 8  # workers lost to a queue that has never finished an item
+
+
+@dataclass
+class BatchResult:
+    """What a worker made of a batch: a result for each item, or for as many as it got through."""
+
+    results: list[Any]
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    """An item's result, if a GPU ran out of memory under it. It stands only if that happens again."""
+
+    result: Any
+
+
+@dataclass(frozen=True, eq=False)
+class _Batch(Generic[Item]):
+    items: list[Item]
+    deaths: int = 0
+    after_oom: bool = False
+
+
+@dataclass(eq=False)
+class Queue(Generic[Item]):
+    """Items that the same steps serve. They are read only as workers come free, so `items` may be lazy."""
+
+    items: Iterator[Item]
+    steps: Callable[[list[Item], bool], Sequence[Step]]  # for a batch, and whether it has run out of memory before
+    left: int = 1  # about how many items are still to come
+    largest: int = 1  # batch
+    workers: int = 1
+    is_stacked: bool = False  # a full batch takes no longer than one item
+    longest_seconds: float = 3.0  # of a batch: short enough for checkpoints and the progress bar
+    attempts: int = 3  # of an item by itself, before it is blamed for its worker's death
+    shares_memory: bool = False  # running fewer batches at once leaves each more GPU memory
+    is_ready: Callable[[], bool] = lambda: True  # for another item to be read
+    abort_reason: WorkerLost | None = None  # the result of every item that is left
+    _retries: deque[_Batch[Item]] = field(default_factory=deque)
+    _timing: tuple[int, float] | None = None  # the last batch's size, and its seconds for each item
+    _losses: int = 0
+    _running: int = 0
+    _at_once: float = math.inf
+
+    def stop(self) -> None:
+        """Send nothing more. Batches that are running still end."""
+        self.is_ready, self._at_once = lambda: False, 0
+
+    def _next_batch(self) -> _Batch[Item] | None:
+        if self.abort_reason or self._running >= self._at_once:
+            return None
+        if self.is_ready() and (items := list(islice(self.items, max(1, min(self._size(), self.largest))))):
+            self.left -= len(items)
+            return _Batch(items)
+        return self._retries.popleft() if self._retries else None
+
+    def _size(self) -> int:
+        workers = max(1, self.workers)
+        if self.is_stacked:
+            return math.ceil(self.left / workers)
+        if self._timing is None:
+            return 1
+        last, each = self._timing
+        # Batches shrink towards the end, so that the workers finish together.
+        seconds = min(self.longest_seconds, max(_SHORTEST_SECONDS, self.left * each / (2 * workers)))
+        return min(round(seconds / each), _GROWTH * last, math.ceil(self.left / workers))
+
+
+class Batches(Generic[Item]):
+    def __init__(self, workers: Workers, notify: Notify) -> None:
+        self._workers, self._notify = workers, notify
+        self._queues: list[Queue[Item]] = []
+
+    def add(self, queue: Queue[Item]) -> None:
+        """Earlier queues go first."""
+        self._queues.append(queue)
+
+    def run(self) -> Iterator[tuple[Queue[Item], list[tuple[Item, Any]], BatchResult | None]]:
+        """As each batch ends: its queue, its finished items with their results, and what the worker returned.
+
+        The result of an item that was given up is a `WorkerLost`.
+        """
+        for job, result in self._workers.run(self._next_job):
+            queue, batch = job.label
+            queue._running -= 1
+            if isinstance(result, WorkerLost):
+                yield queue, self._after_loss(queue, batch, result), None
+            else:
+                result = result if isinstance(result, BatchResult) else BatchResult([result])
+                yield queue, self._after_result(queue, batch, result), result
+        while self._queues:
+            queue = self._queues.pop(0)
+            left = itertools.chain(*(batch.items for batch in queue._retries), queue.items)
+            while queue.abort_reason and (items := list(islice(left, 256))):
+                yield queue, [(item, queue.abort_reason) for item in items], None
+
+    def _next_job(self) -> Job | None:
+        for queue in self._queues:
+            if batch := queue._next_batch():
+                queue._running += 1
+                return Job(queue.steps(batch.items, batch.after_oom), (queue, batch))
+        return None
+
+    def _after_result(self, queue: Queue[Item], batch: _Batch[Item], result: BatchResult) -> list[tuple[Item, Any]]:
+        queue._timing = len(batch.items), max(result.seconds / len(result.results), 1e-7)
+        finished = []
+        for item, own in zip(batch.items, result.results, strict=False):
+            if not isinstance(own, OutOfMemory):
+                finished.append((item, own))
+            elif batch.after_oom:
+                finished.append((item, own.result))
+            else:
+                self._notify("A GPU ran out of memory, so that work is being retried with less at once.")
+                if queue.shares_memory:
+                    queue._at_once = max(1, min(queue._at_once, queue.workers) // 2)
+                queue._retries.append(_Batch([item], after_oom=not queue.shares_memory or queue._at_once == 1))
+        if unreached := batch.items[len(result.results) :]:
+            queue._retries.append(_Batch(unreached))
+        return finished
+
+    def _after_loss(self, queue: Queue[Item], batch: _Batch[Item], lost: WorkerLost) -> list[tuple[Item, Any]]:
+        items = batch.items
+        queue._losses += 1
+        if queue._timing is None and queue._losses >= max(_HOPELESS, 2 * self._workers.count(None, "CPU")):
+            queue.abort_reason = replace(lost, given_up=True)
+        if len(items) == 1 and (lost.timed_out or batch.deaths + 1 >= queue.attempts):
+            return [(items[0], lost)]
+        self._notify(f"A worker was lost during {lost.step} ({lost.detail}). Its work is being run again.")
+        if len(items) == 1:
+            queue._retries.appendleft(replace(batch, deaths=batch.deaths + 1))
+        else:
+            size = math.ceil(len(items) / _PARTS)
+            queue._retries.extend(_Batch(items[start : start + size]) for start in range(0, len(items), size))
+        return []
+
+
+def run_each(workers: Workers, steps: Sequence[Step], notify: Notify) -> Iterator[tuple[int, Any]]:
+    """Each step's place with its result, as it ends. What one step does to its workers is not held against another."""
+    batches: Batches[int] = Batches(workers, notify)
+    for place in range(len(steps)):
+        batches.add(Queue(iter([place]), lambda places, _: [steps[places[0]]]))
+    for _, finished, _ in batches.run():
+        yield from finished

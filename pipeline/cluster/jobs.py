@@ -1,0 +1,78 @@
+"""The records that callers exchange with the cluster. Importing them does not import Dask."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pipeline.cluster.serialization import Pickled
+from pipeline.runtime import Device, Tag
+
+Library = Literal["keras", "sklearn"]
+Notify = Callable[[str], None]
+
+STAGE_TAGS: tuple[Tag, ...] = ("PREP", "TRAIN", "ESTIMATE")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call on one worker. Its task on the dashboard starts with `name`."""
+
+    name: str
+    tag: Tag | None  # None: any worker of the device kind
+    device: Device
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+
+@dataclass(eq=False)
+class Job:
+    """The first step runs `function(*args)`; each later one, `function(previous_result, *args)`."""
+
+    steps: Sequence[Step]
+    label: Any = None
+
+
+@dataclass(frozen=True)
+class WorkerLost:
+    """The outcome of a job whose worker died under it."""
+
+    step: str
+    timed_out: bool
+    detail: str
+    given_up: bool = False  # this job was not even tried, after such losses of others
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """A value that goes to each worker once. As an argument of a step, it arrives as the value itself."""
+
+    pickled: Pickled
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """What a live worker says about itself. Memory is in bytes of GPU memory."""
+
+    name: str
+    pid: int
+    host: str
+    cuda_visible_devices: str | None
+    resources: dict[str, float]
+    threads: int | None
+    gpu: int | None
+    network_memory: int | None
+    estimator_memory: int | None
+    usable: bool = True
+    reason: str = ""
+
+    @property
+    def tagged(self) -> bool:
+        return any(tag in self.resources for tag in STAGE_TAGS) and any(d in self.resources for d in ("CPU", "GPU"))
+
+    @property
+    def device(self) -> Device:
+        return "GPU" if self.tagged and "GPU" in self.resources else "CPU"
+
+    def carries(self, tag: Tag | None, device: Device) -> bool:
+        """Whether such steps are meant for this worker. One without our tags takes every CPU step."""
+        return device == self.device and (tag is None or tag in self.resources or not self.tagged)

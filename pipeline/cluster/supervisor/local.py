@@ -1,0 +1,202 @@
+"""The scheduler and nannies inside the supervisor process."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import dask
+import dask.system
+import psutil
+from distributed import LocalCluster, Nanny, Scheduler, Worker, WorkerPlugin
+from distributed.system import MEMORY_LIMIT
+from distributed.utils import format_dashboard_link
+
+from pipeline.cluster.gpus import Gpu
+from pipeline.cluster.jobs import Library
+from pipeline.cluster.worker_specs import Request, WorkerSpec, plan_cpus, plan_gpus, thread_environment
+from pipeline.runtime import Tag, importing
+
+DASK_SETTINGS: dict[str, Any] = {
+    "distributed.scheduler.allowed-failures": 0,  # the driver decides what is retried
+    "distributed.scheduler.work-stealing": False,  # and where it runs
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.scheduler.worker-ttl": None,  # a fit may hold the GIL for hours
+    "distributed.scheduler.idle-timeout": None,
+    "distributed.deploy.lost-worker-timeout": "365 days",  # a slow restart must not lose the worker for good
+    "distributed.worker.daemon": False,  # daemons cannot have children, which joblib and data loaders start
+    "distributed.worker.multiprocessing-method": "spawn",
+    "distributed.worker.lifetime.duration": None,
+    "distributed.worker.profile.enabled": False,  # it takes the GIL 100 times a second
+    "distributed.worker.http.routes": [],
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,  # it makes every large array a system call
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.tick.limit": "1h",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
+DASHBOARD_ROUTES = [f"distributed.http.{name}" for name in ("scheduler.info", "scheduler.json", "health", "statics")]
+
+
+class LocalWorkers:
+    """Starts the CPU pool at once, and GPU workers when the driver knows which stages want them."""
+
+    def __init__(self, request: Request, folder: Path, gpus: list[Gpu], no_gpu_reason: str) -> None:
+        self.request = request
+        routes = DASHBOARD_ROUTES if request.dashboard else []
+        dask.config.set(
+            DASK_SETTINGS | {"temporary-directory": str(folder), "distributed.scheduler.http.routes": routes}
+        )
+        memory = min(MEMORY_LIMIT, psutil.virtual_memory().available)
+        self.cpu_specs = plan_cpus(request, dask.system.CPU_COUNT, memory)
+        self.threads = self.cpu_specs[0].role.threads or 1
+        os.environ.update(thread_environment(self.threads))  # a nanny's `env` comes too late for BLAS
+        self.gpus, self.no_gpu_reason = gpus, no_gpu_reason
+        self.gpu_plan: tuple[list[WorkerSpec], list[str]] = [], []
+        self.cluster = self._start()
+
+    def greeting(self) -> dict[str, Any]:
+        return {
+            "address": self.cluster.scheduler_address,
+            "dashboard": self._dashboard_link(),
+            "workers": [spec.role.name for spec in self.cpu_specs],
+        }
+
+    def add_gpus(self, tags: Collection[Tag]) -> dict[str, Any]:
+        """Start the GPU workers for these stages, unless an earlier call has divided the GPUs already."""
+        if self.no_gpu_reason:
+            return {"workers": [], "skipped": [self.no_gpu_reason]}
+        if not self.gpu_plan[0]:
+            self.gpu_plan = plan_gpus(self.request, self.gpus, tags, self.threads)
+            if self.gpu_plan[0]:
+                self.cluster.add([(spec, self._options(spec)) for spec in self.gpu_plan[0]])
+        specs, skipped = self.gpu_plan
+        return {"workers": [spec.role.name for spec in specs], "skipped": skipped}
+
+    def _dashboard_link(self) -> str | None:
+        if self.request.join or not self.request.dashboard:
+            return None
+        host = self.request.dashboard.rpartition(":")[0].replace("0.0.0.0", "127.0.0.1")
+        return format_dashboard_link(host, self.cluster.scheduler.http_server.port)
+
+    def _options(self, spec: WorkerSpec) -> dict[str, Any]:
+        # A GPU worker imports its libraries in its health checks, which set their memory caps first.
+        libraries: Sequence[Library] = () if spec.gpu else self.request.preload
+        return {
+            "name": spec.role.name,
+            "nthreads": 1,
+            "resources": spec.resources,
+            "env": spec.environment,
+            "memory_limit": 0,  # a paused worker would wait for ever, since its memory is not Dask's to spill
+            "plugins": [Startup(libraries, self.request.backend)],
+        }
+
+    def _start(self) -> Any:
+        workers = [(spec, self._options(spec)) for spec in self.cpu_specs]
+        if self.request.join:
+            return _Joined(self.request.join, workers)
+        options = {
+            "host": "127.0.0.1",
+            "scheduler_port": self.request.port,
+            "dashboard_address": self.request.dashboard or "127.0.0.1:0",
+            "scheduler_kwargs": {"dashboard": False},
+            "threads_per_worker": 1,
+            "memory_limit": 0,
+        }
+        cluster = self._cuda_cluster(workers, options) or _CpuCluster(workers, options)
+        if self.request.dashboard:
+            cluster.scheduler.http_application.add_application(_DashboardOnDemand(cluster.scheduler))
+        return cluster
+
+    def _cuda_cluster(self, workers: list[tuple[WorkerSpec, dict[str, Any]]], options: dict[str, Any]) -> Any:
+        usable = [gpu for gpu in self.gpus if gpu.usable]
+        if not usable:
+            return None
+        try:
+            from pipeline.cluster.supervisor.cuda import IsolatedCudaCluster
+        except Exception as error:  # a broken CUDA installation fails in many ways
+            self.no_gpu_reason = f"dask-cuda cannot be imported ({error}). In a clone, run `pip install '.[gpu]'`"
+            return None
+        return IsolatedCudaCluster(usable, workers, options)
+
+
+class _CpuCluster(LocalCluster):
+    def __init__(self, workers: list[tuple[WorkerSpec, dict[str, Any]]], options: dict[str, Any]) -> None:
+        super().__init__(n_workers=0, processes=True, **options)
+        for spec, own in workers:
+            self.worker_spec[spec.role.name] = {"cls": Nanny, "options": self.new_spec["options"] | own}
+        self.sync(self._await_workers)
+
+    async def _await_workers(self) -> None:
+        await self
+
+
+class _Joined:
+    """Nannies for a scheduler that runs elsewhere."""
+
+    def __init__(self, address: str, workers: list[tuple[WorkerSpec, dict[str, Any]]]) -> None:
+        self.scheduler_address = address
+        self._nannies: list[Nanny] = []
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.add(workers)
+
+    def add(self, workers: list[tuple[WorkerSpec, dict[str, Any]]]) -> None:
+        async def start() -> None:
+            self._nannies += await asyncio.gather(*(Nanny(self.scheduler_address, **own) for _, own in workers))
+
+        asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+
+
+class _DashboardOnDemand:
+    """Builds the dashboard when someone first opens it, which keeps Bokeh's import out of every run's start."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def find_handler(self, request: Any, **kwargs: Any) -> Any:
+        from distributed.dashboard.scheduler import connect
+
+        application = self._scheduler.http_application
+        application.applications.remove(self)
+        connect(application, self._scheduler.http_server, self._scheduler, prefix="/")
+        return application.find_handler(request, **kwargs)
+
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Startup(WorkerPlugin):
+    name = "manyfit-startup"
+
+    def __init__(self, libraries: Sequence[Library], backend: str) -> None:
+        self.libraries, self.backend = libraries, backend
+
+    def setup(self, worker: Worker) -> None:
+        if sys.platform == "linux":
+            # Dask's own watch on the parent is a Python thread, which a task that holds the GIL would block.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # On the one task thread: the worker registers at once, and its first task queues behind the imports.
+        for library in self.libraries:
+            worker.executor.submit(_preload, library, self.backend)
+
+
+def _preload(library: Library, backend: Any) -> None:
+    try:
+        if library == "keras":
+            from pipeline.training.keras_setup import load_keras
+
+            load_keras(backend)
+        else:
+            with importing():
+                import sklearn.linear_model  # noqa: F401
+
+                gc.freeze()
+    except Exception:
+        logging.getLogger(__name__).exception("Could not preload %s; the task that needs it will say why", library)

@@ -1,0 +1,97 @@
+"""The process that holds the scheduler and the nannies: `python -m pipeline.cluster.supervisor.process FOLDER REQUEST`.
+
+It answers JSON lines. A blank line or the end of its input stops it and every worker, so they never outlive a driver.
+Every worker imports this module as its `__main__`, which is why a user's script needs no main guard.
+"""
+
+import gc
+import json
+import multiprocessing
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, NoReturn
+
+import psutil
+
+from pipeline.runtime import importing
+
+if TYPE_CHECKING:
+    from pipeline.cluster.supervisor.local import LocalWorkers
+
+
+def main(folder: Path, request: str) -> None:
+    # Only the driver may read our replies, so whatever else is printed joins the log.
+    commands, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    pending: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(commands, pending, folder)).start()
+    try:
+        workers = _start_workers(folder, request)
+        replies.write(json.dumps(workers.greeting()) + "\n")
+        while True:
+            replies.write(json.dumps(workers.add_gpus(**json.loads(pending.get()))) + "\n")
+    except Exception:
+        traceback.print_exc()
+        replies.close()  # the driver now quotes the log, and stops us
+
+
+def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
+    from pipeline.cluster.gpus import survey
+    from pipeline.cluster.worker_specs import Request
+
+    request = Request(**json.loads(request_json))
+    gpus, no_gpu_reason = survey() if request.use_gpus else ([], "")
+    if not gpus or not all(gpu.total_memory for gpu in gpus):
+        # Dask's own GPU monitor, which starts on import, would stop the cluster over a driver or card that is broken.
+        os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
+    with importing():
+        from pipeline.cluster.supervisor.local import LocalWorkers
+
+        gc.freeze()
+    return LocalWorkers(request, folder, gpus, no_gpu_reason)
+
+
+def _listen(commands: IO[str], pending: queue.SimpleQueue[str], folder: Path) -> None:
+    while line := commands.readline().strip():
+        pending.put(line)
+    _stop(folder)
+
+
+def _stop(folder: Path) -> NoReturn:
+    """Kill the workers: they hold nothing worth saving, and a graceful close takes seconds or hangs."""
+    try:
+        doomed: list[psutil.Process] = []
+        for child in multiprocessing.active_children():
+            with suppress(psutil.Error):
+                worker = psutil.Process(child.pid)
+                doomed += [worker, *worker.children(recursive=True)]
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs([process for process in doomed if _is_our_child(process)], timeout=2)
+        shutil.rmtree(folder, ignore_errors=True)
+        if sys.platform != "win32" and os.getpgrp() == os.getpid():
+            # This reaches orphans of crashed workers. multiprocessing's resource tracker ignores it, and so
+            # lives just long enough to remove the nannies' semaphores.
+            os.killpg(0, signal.SIGTERM)
+    finally:
+        os._exit(0)
+
+
+def _is_our_child(process: psutil.Process) -> bool:
+    try:
+        return process.ppid() == os.getpid()
+    except psutil.Error:
+        return False
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,172 @@
+"""What runs inside a worker. The scheduler and the nannies import this too, so it stays light."""
+
+import faulthandler
+import functools
+import importlib.metadata
+import os
+import re
+import socket
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from pipeline.cluster.jobs import WorkerInfo
+from pipeline.cluster.serialization import Pickled
+from pipeline.errors import InputError
+from pipeline.runtime import current_role, on_event_loop
+
+# Seeds and Keras's state belong to the process, so even a worker with many threads runs one step at a time.
+_one_at_a_time = threading.Lock()
+
+
+@dataclass
+class _Running:
+    worker: str | None = None
+    crash_log: IO[str] | None = None
+
+
+_running = _Running()
+
+
+class StepFailure(Exception):
+    """An exception as plain text: the original would import its library into the scheduler and the driver."""
+
+    def __init__(self, message: str, trace: str, is_input_error: bool) -> None:
+        super().__init__(message, trace, is_input_error)
+        self.message, self.trace, self.is_input_error = message, trace, is_input_error
+
+
+@dataclass(frozen=True)
+class WorkerDetails:
+    info: WorkerInfo
+    version: str | None
+    nanny: str | None
+    crash_log: str
+
+
+def whereabouts() -> tuple[str, int | None]:
+    """This worker's name, and the number of the GPU that it was given."""
+    role = current_role()
+    return _running.worker or role.name, role.gpu
+
+
+@contextmanager
+def deadline(seconds: float | None, *, required: bool = True) -> Iterator[None]:
+    """End this worker if the block takes longer. Its job is then `Lost(timed_out=True)`. Does not nest.
+
+    A worker without a nanny cannot be ended. It refuses a `required` deadline, and ignores any other.
+    """
+    if seconds is None or (_running.crash_log is None and not required):
+        yield
+        return
+    if _running.crash_log is None:
+        raise InputError(
+            f"--fit-timeout stops a fit by ending its process, and worker {whereabouts()[0]} has no nanny to restart "
+            "it. Start workers as processes, without --no-nanny, or remove --fit-timeout."
+        )
+    # faulthandler's watchdog is a C thread, which fires even while the GIL is held.
+    faulthandler.dump_traceback_later(min(seconds, threading.TIMEOUT_MAX / 2), exit=True, file=_running.crash_log)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def execute(call: Pickled, places: tuple[int, ...], *inputs: Pickled) -> Pickled:
+    """Run one step. `inputs`, the previous result and shared values, go to these `places` among its arguments."""
+    from distributed import get_worker
+
+    worker = get_worker()
+    with _one_at_a_time, _recording_crashes(worker):
+        on_event_loop.set(worker.loop.add_callback)
+        try:
+            function, args = call.value
+            for place, pickled in zip(places, inputs, strict=True):
+                args[place] = pickled.value
+            return Pickled.of(function(*args))
+        except BaseException as error:  # SystemExit included, which would take the worker with it
+            failure = StepFailure(str(error), traceback.format_exc(), isinstance(error, InputError))
+    raise failure  # outside the handler, so that the original does not travel as its context
+
+
+@functools.cache
+def version() -> str | None:
+    """None in a checkout that was never installed."""
+    try:
+        return importlib.metadata.version("manyfit")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def has_dashboard(dask_scheduler: Any) -> bool:
+    """Every scheduler serves HTTP and advertises a dashboard's port, whether or not a dashboard is mounted there."""
+    return bool(dask_scheduler.http_application.applications)
+
+
+def version_conflict(theirs: str | None) -> str:
+    ours = version()
+    return f"it has version {theirs}, and this process has {ours}" if ours and theirs and ours != theirs else ""
+
+
+def introduce(dask_worker: Any) -> WorkerDetails:
+    role = current_role()
+    info = WorkerInfo(
+        name=_name(dask_worker),
+        pid=os.getpid(),
+        host=socket.gethostname(),
+        cuda_visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        resources=dict(dask_worker.state.total_resources),
+        threads=role.threads,
+        gpu=role.gpu,
+        network_memory=role.network_memory,
+        estimator_memory=role.estimator_memory,
+    )
+    return WorkerDetails(info, version(), dask_worker.nanny, str(_crash_log_path(dask_worker)))
+
+
+def read_crash_log(crash_log: str) -> tuple[bool, str]:
+    """Whether a dead worker ran out of time, and what ended it, if it said. Its nanny runs this."""
+    path = Path(crash_log)
+    text = path.read_text(errors="replace") if path.exists() else ""
+    path.unlink(missing_ok=True)
+    if text.startswith("Timeout"):
+        return True, "ran out of time"
+    if crash := re.match(r"(?:Fatal Python error|Windows fatal exception): (.+)", text):
+        where = re.search(r"Current thread .*\n\s*File (.+)", text)
+        return False, f"crashed: {crash[1]}" + (f" at {where[1]}" if where else "")
+    return False, ""
+
+
+def _name(dask_worker: Any) -> str:
+    # A worker without a name goes by its address, which changes when it restarts. Its nanny's does not.
+    unnamed = dask_worker.name == dask_worker.address
+    return str(dask_worker.nanny if unnamed and dask_worker.nanny else dask_worker.name)
+
+
+def _crash_log_path(dask_worker: Any) -> Path:
+    # Beside the worker's own folder, which its successor deletes.
+    return Path(f"{dask_worker.local_directory}.crash")
+
+
+@contextmanager
+def _recording_crashes(worker: Any) -> Iterator[None]:
+    """Keep a file open for faulthandler's report. It stays behind only if the process dies."""
+    _running.worker = _name(worker)
+    if not worker.nanny:
+        yield
+        return
+    path, already_enabled = _crash_log_path(worker), faulthandler.is_enabled()
+    try:
+        with path.open("w") as _running.crash_log:
+            if not already_enabled:
+                faulthandler.enable(_running.crash_log)
+            yield
+    finally:
+        if not already_enabled:
+            faulthandler.disable()
+        _running.crash_log = None
+        path.unlink(missing_ok=True)

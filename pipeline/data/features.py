@@ -1,0 +1,177 @@
+"""Columns as features: how training reads them, and how later rows are read in the same way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from pipeline import limits
+from pipeline.data import leakage
+from pipeline.data.dataset import MISSING, Column, Features, Schema
+from pipeline.data.keys import read_by
+from pipeline.data.parse.cells import Cells, Table, matches
+from pipeline.data.parse.column import Interpreter, Parsed, without_infinities
+from pipeline.data.parse.dates import PARTS, expand_dates, parse_dates
+from pipeline.data.parse.labels import in_order, lookalikes, match_labels, merge_gaps, read_labels
+from pipeline.data.parse.missing import without_codes
+from pipeline.data.parse.numbers import Numerals, Spelling, parse_numbers
+from pipeline.messages import Warn, counted, ignore, listed
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    column: Column
+    values: np.ndarray  # (rows, numbers) float64, or for a category (rows, 1) int32
+    role: str
+
+
+def read_feature(
+    cells: Cells, interpreter: Interpreter, warn: Warn, *, named: bool, categorical: bool, raw: bool
+) -> Feature | str:
+    """The feature, or the reason to leave it out. Only emptiness overrules a user who `named` it."""
+    if categorical and not raw:
+        return _category(cells, named, warn)
+    parsed = interpreter.parse(cells, f"Mend or empty the cell, or give --categorical or --drop for {cells.name!r}.")
+    if parsed.kind == "category" and raw:
+        spelling = Spelling() if cells.is_boolean else replace(interpreter.spelling(Numerals(cells)), truths=True)
+        parsed = Parsed("number", parse_numbers(cells, spelling, "--raw is for numbers: remove it."), spelling)
+    if parsed.kind == "category":
+        found = _category(cells, named, warn)
+        if parsed.doubt:
+            outcome = "is read as categories" if isinstance(found, Feature) else "is not read as numbers"
+            warn(f"{parsed.doubt}, so the column {outcome}. If it holds quantities, write them as plain numbers.")
+        return found
+    values = without_infinities(cells.name, parsed.values, warn)
+    gaps = int(np.isnan(values).sum())
+    if gaps == len(values):
+        return "empty"
+    if not named and np.ptp(values) == 0:
+        return "constant"
+    role = f"{parsed.kind} ({counted(gaps, 'gap')})" if gaps else parsed.kind
+    role += ", unscaled" * raw
+    if parsed.kind == "date":
+        expanded = expand_dates(values, PARTS)
+        varies = np.nanmax(expanded, axis=0) > np.nanmin(expanded, axis=0)
+        varies[0] = True
+        parts = tuple(part for part, kept in zip(PARTS, varies, strict=True) if kept)
+        column = Column(cells.name, "date", gaps > 0, date_format=parsed.date_format, parts=parts, raw=raw)
+        return Feature(column, expanded[:, varies], role)
+    if not named and (reason := leakage.numbers_its_rows(cells.name, values, cells.rows)):
+        return reason
+    _warn_about_numbers(cells.name, values, parsed.spelling.unit, named, warn)
+    column = Column(
+        cells.name,
+        "number",
+        gaps > 0,
+        decimal=parsed.spelling.decimal,
+        thousands=parsed.spelling.thousands,
+        unit=parsed.spelling.unit,
+        raw=raw,
+        low=float(np.nanmin(values)),
+        high=float(np.nanmax(values)),
+    )
+    return Feature(column, values[:, None], role)
+
+
+def _warn_about_numbers(name: str, values: np.ndarray, unit: str, named: bool, warn: Warn) -> None:
+    leakage.warn_of_missing_code(name, values, warn)
+    if unit:
+        warn(f"Column {name!r} is read as numbers without its {unit} sign.")
+    if not named and len(values) >= 20 and leakage.always_moves_one_way(values):
+        warn(
+            f"The table is in the order of column {name!r}. If that is an identifier, use --drop; "
+            "if it is time, use --time."
+        )
+
+
+def _category(cells: Cells, named: bool, warn: Warn) -> Feature | str:
+    labels = merge_gaps(read_labels(cells))
+    counts = labels.counts
+    gaps = counts.pop(MISSING, 0)
+    filled = len(labels.codes) - gaps
+    if not counts:
+        return "empty"
+    if not named and len(counts) == 1 and not gaps:
+        return "constant"
+    if not named and (len(counts) == filled >= 10 or len(counts) > max(20, filled / 2)):
+        wordy = 2 * sum(" " in name for name in counts) > len(counts)
+        return "free text" if wordy else "identifier"
+    commonest = sorted(counts, key=lambda name: (-counts[name], name))[: limits.MAX_CATEGORIES - (gaps > 0)]
+    if len(commonest) < len(counts):
+        warn(
+            f"Column {cells.name!r} has {len(counts):,} categories. The commonest {len(commonest)} are encoded, "
+            "and the others are all zeros."
+        )
+    if alike := lookalikes(commonest):
+        warn(f"Column {cells.name!r} has {listed(alike)} as separate categories. If they are one, spell them alike.")
+    categories = tuple(in_order(commonest) + [MISSING] * (gaps > 0))
+    codes = match_labels(read_labels(cells), categories).coded(categories)
+    role = f"category ({len(counts):,}, {counted(gaps, 'gap')})" if gaps else f"category ({len(counts):,})"
+    return Feature(Column(cells.name, "category", categories=categories), codes[:, None], role)
+
+
+Frame: TypeAlias = pd.DataFrame | pa.Table
+
+
+def encode(
+    frame: Frame,
+    schema: Schema,
+    *,
+    first_row: int = 0,
+    decimal: str | None = None,
+    date_format: str | None = None,
+    missing: Sequence[str] = (),
+    warn: Warn = ignore,
+) -> Features:
+    """The features of `frame`, which may be a piece that starts at `first_row`.
+
+    `decimal` and `date_format` replace the spellings that training saw, and `missing` adds to them.
+    A warning has the same text in every piece.
+    """
+    table, values = Table(frame, first_row=first_row), []
+    for column in schema.features:
+        cells = without_codes(table.cells(column.name, "a feature of the model"), [*schema.missing, *missing])
+        if column.kind == "category":
+            codes = match_labels(read_labels(cells), column.categories).coded(column.categories)
+            if (codes < 0).any():
+                warn(f"Column {column.name!r} has categories that the model does not know. They count as all zeros.")
+            values.append(codes[:, None])
+            continue
+        if column.kind == "date":
+            numbers = expand_dates(parse_dates(cells, date_format or column.date_format), column.parts)
+        else:
+            spelling = Spelling(decimal or column.decimal, bool(decimal) or column.thousands, column.unit, truths=True)
+            numbers = parse_numbers(cells, spelling, "Training saw numbers there: mend or empty the cell.")[:, None]
+            if _looks_like_fractions(column, cells, numbers):
+                warn(f"Column {column.name!r} had % signs in training, so 27% is 27. These values look like 0.27.")
+        if not column.gaps and not np.isfinite(numbers).all():
+            warn(f"Column {column.name!r} has missing or infinite values, unlike in training. They get the median.")
+        values.append(without_infinities(column.name, numbers, ignore))
+    return stack_features(schema.features, values, len(frame))
+
+
+def _looks_like_fractions(column: Column, cells: Cells, numbers: np.ndarray) -> bool:
+    if column.unit != "%" or (column.high or 0) <= 2 or np.any(np.abs(numbers) > 1) or not np.any(numbers % 1 > 0):
+        return False
+    return not matches(cells.distinct[0], ".*%.*").any()
+
+
+def stack_features(columns: Sequence[Column], values: Sequence[np.ndarray], rows: int) -> Features:
+    pairs = list(zip(columns, values, strict=True))
+    numbers = [np.empty((rows, 0)), *(each for column, each in pairs if column.kind != "category")]
+    codes = [np.empty((rows, 0), np.int32), *(each for column, each in pairs if column.kind == "category")]
+    return Features(np.hstack(numbers), np.hstack(codes))
+
+
+def by_values(frame: Frame, schema: Schema) -> np.ndarray:
+    """Each row's key in `Dataset.members`; None where the cell is empty, or the model has no groups."""
+    if not schema.by:
+        return np.full(len(frame), None, object)
+    table = Table(frame)
+    labels = read_by(
+        [without_codes(table.cells(name, "the model's --by column"), schema.missing) for name in schema.by]
+    )
+    return np.array([None if name == MISSING else name for name in labels.names], object)[labels.codes]

@@ -1,0 +1,113 @@
+"""A sheet of an Excel workbook, as blocks of the text that it would have in a CSV file."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from datetime import datetime
+from decimal import Decimal
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+import pyarrow as pa
+
+from pipeline.data.io.csv import text_table
+from pipeline.data.io.headers import HEAD_ROWS, column_names, find_header, folded, numbered_names
+from pipeline.data.io.precedent import Precedent
+from pipeline.data.parse.numbers import AMBIGUOUS
+from pipeline.errors import InputError, gist
+from pipeline.messages import Warn, listed, nearest
+from pipeline.spec.settings import Reading
+
+_BLOCK_ROWS = 20_000
+_PERCENT_FORMAT = re.compile(r'(?:"[^"]*"|\\.|[^"\\%])*%')  # a quoted or escaped sign is only decoration
+
+Row = Sequence[Any]  # of openpyxl's cells
+
+
+def read_excel(path: Path, settings: Reading, warn: Warn, precedent: Precedent) -> Iterator[pa.Table]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
+            workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        with closing(workbook):
+            sheet = _sheet(workbook, settings.sheet, warn)
+            sheet.reset_dimensions()  # some writers record a wrong size, which would cut the table short
+            rows = enumerate(map(_trimmed, sheet.iter_rows()), start=1)
+            yield from _blocks(islice(rows, settings.skip_rows or 0, None), settings, warn, precedent)
+    except InputError:
+        raise
+    except (LookupError, SyntaxError, TypeError, ValueError, AttributeError) as error:  # XML that openpyxl rejects
+        raise InputError(f"{path} is not a readable workbook ({gist(error)}). Save it again as .xlsx or CSV.") from None
+
+
+def _sheet(workbook: Any, name: str | None, warn: Warn) -> Any:
+    sheets = {sheet.title: sheet for sheet in workbook.worksheets}
+    if not sheets:
+        raise InputError(
+            "No sheet of the workbook can be read, as happens with 'Strict Open XML'. "
+            "Save it again as an ordinary Excel Workbook (.xlsx), or as CSV."
+        )
+    if name is None:
+        name, *others = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"] or sheets
+        if others:
+            warn(f"Read the sheet {name!r}. For {listed(others)}, give --sheet.")
+    if name not in sheets:
+        raise InputError(f"The workbook has no sheet {name!r}. {nearest(name, sheets)}")
+    return sheets[name]
+
+
+def _blocks(rows: Iterator[tuple[int, Row]], settings: Reading, warn: Warn, precedent: Precedent) -> Iterator[pa.Table]:
+    rows = ((number, cells) for number, cells in rows if cells)
+    head = list(islice(rows, HEAD_ROWS))
+    texts = [[_text(cell) for cell in cells] for _, cells in head]
+    start = find_header(texts, settings, warn)
+    width = max(map(len, texts[start:]))
+    names = column_names(_padded(texts[start], width), warn) if settings.header else numbered_names(width)
+    marks = ["," if folded(name) in precedent.decimal_commas else settings.decimal or "." for name in names]
+    fractions = [folded(name) in precedent.fractions for name in names]
+
+    def written(number: int, cells: Row) -> list[str]:
+        if len(cells) > width:
+            raise InputError(f"Row {number} of the sheet has a cell to the right of the table. Clear it.")
+        return _padded(list(map(_value_text, cells, marks, fractions)), width)
+
+    schema = pa.schema([(name, pa.string()) for name in names])
+    yield schema.empty_table()
+    body = chain(head[start + settings.header :], rows)
+    while block := [written(*row) for row in islice(body, _BLOCK_ROWS)]:
+        yield text_table(block, schema)
+
+
+def _trimmed(row: Row) -> Row:
+    """A row's cells, up to the last that holds anything."""
+    cells = list(row)
+    while cells and not _text(cells[-1]).strip():
+        cells.pop()
+    return cells
+
+
+def _padded(texts: list[str], width: int) -> list[str]:
+    return texts + [""] * (width - len(texts))
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    if type(value) is int and re.fullmatch("00+", cell.number_format):  # a postcode, shown with its zeros
+        return str(value).zfill(len(cell.number_format))
+    return "" if value is None else str(value)
+
+
+def _value_text(cell: Any, mark: str, as_fraction: bool) -> str:
+    """A number with `mark` as its decimal mark, and a percentage as the sheet shows it."""
+    text, sign = _text(cell), ""
+    if type(cell.value) not in (int, float):
+        return text
+    if not as_fraction and "%" in cell.number_format and _PERCENT_FORMAT.match(cell.number_format):
+        text, sign = f"{Decimal(text).scaleb(2):f}", "%"
+    if re.fullmatch(AMBIGUOUS, text):
+        text += "0"  # 1.125 could be read as a thousand and more; 1.1250 cannot
+    return text.replace(".", mark) + sign

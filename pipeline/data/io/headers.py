@@ -1,0 +1,130 @@
+"""Finding a table's header, naming its columns, and matching the names that users type."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import pairwise
+
+from pipeline import limits
+from pipeline.errors import InputError
+from pipeline.messages import Warn, ignore, listed, nearest
+from pipeline.spec.settings import Reading
+
+HEAD_ROWS = 100  # the rows that are looked at to find the header
+_MAX_TITLE_ROWS = 30
+_FIGURES = re.compile(r"[\d\s.,+-]*\d[\d\s.,+-]*")
+_FIGURE = re.compile(r"[+-]?[.,]?\d[\d.,]{0,30}([eE][+-]?\d+)?")
+
+
+def find_header(rows: Sequence[Sequence[str]], settings: Reading, warn: Warn) -> int:
+    """Which of the rows holds the columns' names or, with --no-header, the first data."""
+    first = next((place for place, row in enumerate(rows) if "".join(row).strip()), None)
+    if first is None:
+        raise InputError("The table is empty. It needs a header row, and data below it.")
+    if not settings.header:
+        return first
+    header = first if settings.skip_rows is not None else _below_titles(rows, warn)
+    if not settings.given("header") and _looks_like_data(rows[header], rows[header + 1 :]):
+        warn(
+            f"The header, {listed(rows[header])}, looks like a row of data. If it is, give --no-header, "
+            "which names the columns column1, column2, ..."
+        )
+    return header
+
+
+def numbered_names(count: int) -> list[str]:
+    return column_names([f"column{number + 1}" for number in range(count)], ignore)
+
+
+def _looks_like_data(header: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Whether the header's cells are of a kind with those under them. Years or 0, 1, 2 in equal steps are names."""
+    figures, repeated = [], 0
+    for place, name in enumerate(cell.strip() for cell in header):
+        column = [row[place].strip() for row in below if place < len(row)]
+        numeric = 2 * sum(bool(_FIGURE.fullmatch(cell)) for cell in column) > len(column)
+        if numeric and _FIGURE.fullmatch(name):
+            figures.append(name)
+        elif name in column:
+            repeated += 1
+        elif numeric and any(map(str.isalpha, name)):
+            return False
+    if not figures:
+        return 2 * repeated > len(header)
+    years = all(map(str.isdecimal, figures)) and len({int(b) - int(a) for a, b in pairwise(figures)}) == 1
+    return not (years and (len(figures) > 2 or int(figures[1]) - int(figures[0]) == 1))
+
+
+def _below_titles(rows: Sequence[Sequence[str]], warn: Warn) -> int:
+    """The first row that fills more than half of the table's width. Whatever is above it is reported."""
+    filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
+    widest = max(map(len, filled))
+    unnamed_index = [len(row) > 1 and not row[0].strip() and bool(row[1].strip()) for row in rows]
+    header = next(i for i, cells in enumerate(filled) if 2 * (len(cells) + unnamed_index[i]) > widest)
+    titles = [" ".join(cells) for cells in filled[:header] if cells]
+    if len(titles) > _MAX_TITLE_ROWS or any(map(_FIGURES.fullmatch, titles)):
+        raise InputError(
+            f"Row {header + 1} of the file is much wider than the rows above it, which look like data. "
+            "Mend that row, or say where the header is with --skip-rows."
+        )
+    if titles:
+        warn(f"Skipped the text above the header: {listed(titles)}. If that is wrong, give --skip-rows.")
+    return header
+
+
+def column_names(header: Sequence[object], warn: Warn) -> list[str]:
+    """Distinct, non-empty names without stray spaces."""
+    if len(header) > limits.MAX_ENCODED_COLUMNS:
+        raise InputError(
+            f"The table has {len(header):,} columns; the limit is {limits.MAX_ENCODED_COLUMNS:,}. Remove some."
+        )
+    written = [str(cell).replace("\ufeff", "").strip() for cell in header]
+    taken, names, renamed = set(written), {}, []
+    for place, name in enumerate(written):
+        if not name or name in names:
+            name = f"{name}_{place + 1}" if name else f"Unnamed: {place}"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            renamed.append(name)
+        names[name] = place
+    if renamed:
+        warn(f"Some headers are empty or repeated. Those columns are now called {listed(renamed)}.")
+    return list(names)
+
+
+class ColumnNames:
+    """A table's column names, matched exactly or else regardless of case and spacing."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.places = {name: place for place, name in enumerate(names)}
+
+    @cached_property
+    def _by_folded(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.places:
+            found.setdefault(folded(name), []).append(name)
+        return found
+
+    def find(self, typed: str, purpose: str) -> str:
+        if typed in self.places:
+            return typed
+        matches = self._by_folded.get(folded(typed), [])
+        if len(matches) == 1:
+            return matches[0]
+        raise InputError(f"The table has no column {typed!r} ({purpose}). {self._remedy(typed)}")
+
+    def _remedy(self, typed: str) -> str:
+        if len(self.places) == 1:
+            spaced = " whitespace" if len(next(iter(self.places)).split()) > 1 else ""
+            return f"Its only column is {listed(self.places)}: if it should have more, give --separator{spaced}."
+        if re.fullmatch(r"column\d+", typed) and "column1" not in self.places:
+            return "Columns get such names from --no-header."
+        if 2 * sum(bool(_FIGURES.fullmatch(name.split("_")[0])) for name in self.places) > len(self.places):
+            return f"Its header, {listed(self.places)}, looks like data: if so, give --no-header."
+        return nearest(typed, self.places)
+
+
+def folded(name: str) -> str:
+    """A name without its case, and with any run of spaces or underscores as one space."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()

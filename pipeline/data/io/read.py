@@ -1,0 +1,128 @@
+"""Reading a table from a file, whole or in pieces. Text stays verbatim text; `columns` gives it meaning."""
+
+import csv
+import json
+import lzma
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pyarrow as pa
+
+from pipeline.data.io.csv import COMPRESSIONS, read_delimited
+from pipeline.data.io.parquet import files_in, is_parquet, read_parquet
+from pipeline.data.io.precedent import NO_PRECEDENT, Precedent
+from pipeline.errors import InputError, no_such_file
+from pipeline.messages import Warn
+from pipeline.spec.settings import Reading, flag
+
+_DAMAGE = (OSError, EOFError, pa.ArrowException, csv.Error, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+_OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".json", ".jsonl", ".feather", ".arrow", ".npy", ".npz", ".pkl", ".tar")
+
+
+def read_table(settings: Reading, warn: Warn, precedent: Precedent = NO_PRECEDENT) -> pd.DataFrame:
+    """The whole table, in Arrow-backed columns. `attrs` has a text file's `separator`, and Parquet's `categorical`."""
+    blocks, room = [], psutil.virtual_memory().available // 2
+    for block in _blocks(settings, warn, precedent):
+        blocks.append(block)
+        if (room := room - block.nbytes) < 0:
+            raise InputError(f"{settings.data} does not fit in half of the free memory. Use fewer rows or columns.")
+    table = pa.concat_tables(blocks)
+    frame = table.to_pandas(types_mapper=pd.ArrowDtype, use_threads=False)
+    metadata = table.schema.metadata or {}
+    frame.attrs["separator"] = metadata.get(b"separator", b"").decode()
+    frame.attrs["categorical"] = json.loads(metadata.get(b"categorical", "[]"))
+    return frame
+
+
+def read_pieces(settings: Reading, warn: Warn, rows: int, precedent: Precedent = NO_PRECEDENT) -> Iterator[pa.Table]:
+    """The table in pieces of `rows` rows with one schema. Only the last is shorter, and only a lone one empty."""
+    blocks = _blocks(settings, warn, precedent)
+    waiting, started = next(blocks), False
+    for block in blocks:
+        waiting = pa.concat_tables([waiting, block])
+        while len(waiting) >= rows:
+            # A slice would keep its whole block alive, and be pickled with it.
+            yield _copied(waiting.slice(0, rows))
+            waiting, started = waiting.slice(rows), True
+    if len(waiting) or not started:
+        yield _copied(waiting)
+
+
+def _copied(table: pa.Table) -> pa.Table:
+    columns = [pa.concat_arrays(column.chunks) if column.num_chunks else column for column in table.columns]
+    return pa.Table.from_arrays(columns, schema=table.schema)
+
+
+def _blocks(settings: Reading, warn: Warn, precedent: Precedent) -> Iterator[pa.Table]:
+    path = settings.data
+    if path is None:
+        raise InputError("No table was given. Name a CSV, Parquet or Excel file.")
+    try:
+        if not path.exists():
+            raise no_such_file(path)
+        with _unchanged(path):
+            yield from _by_format(path, settings, warn, precedent)
+    except _DAMAGE as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise InputError(f"Cannot read {path}: {reason}. Check that it is whole, and what its name says.") from None
+
+
+def _by_format(path: Path, settings: Reading, warn: Warn, precedent: Precedent) -> Iterator[pa.Table]:
+    suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
+    if path.is_dir() or is_parquet(path):
+        _refuse_unused(settings, "Parquet", "encoding", "separator", "skip_rows", "sheet")
+        if not settings.header:
+            raise InputError("--no-header would do nothing for Parquet, which names its columns. Remove it.")
+        return read_parquet(path, warn, precedent.int96_unit)
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        from pipeline.data.io.excel import read_excel  # openpyxl is slow to import
+
+        _refuse_unused(settings, "Excel", "encoding", "separator")
+        return read_excel(path, settings, warn, precedent)
+    if suffixes[:1] == [".parquet"] and suffixes[-1] in (*COMPRESSIONS, ".gzip"):
+        raise InputError(f"{path.name} is compressed as a whole, and Parquet is not read so. Decompress it first.")
+    if other := [suffix for suffix in suffixes if suffix in _OTHER_FORMATS]:
+        raise InputError(f"{other[0]} files are not read. Save {path.name} as CSV, Parquet or .xlsx.")
+    _refuse_unused(settings, "a text file", "sheet")
+    return read_delimited(path, settings, warn)
+
+
+@contextmanager
+def _unchanged(path: Path) -> Iterator[None]:
+    """Refuse a table that is written to during the block, which would give some old rows and some new, or too few."""
+
+    def check() -> None:
+        after = _stamps(path)
+        # A file that was replaced or deleted stays whole for as long as we have it open.
+        replaced = not path.is_dir() and after.keys() != before.keys()
+        if after != before and not replaced:
+            raise InputError(f"{path} changed while it was being read. Run again once it is no longer being written.")
+
+    before = _stamps(path)
+    try:
+        yield
+    except (InputError, *_DAMAGE):
+        check()
+        raise
+    check()
+
+
+def _stamps(path: Path) -> dict[tuple[Path, int], tuple[int, int]]:
+    """The size and time of each file, by its path and inode. A pipe has none."""
+    stamps = {}
+    for file in files_in(path) if path.is_dir() else [path]:
+        with suppress(FileNotFoundError):
+            if stat.S_ISREG((found := file.stat()).st_mode):
+                stamps[file, found.st_ino] = found.st_size, found.st_mtime_ns
+    return stamps
+
+
+def _refuse_unused(settings: Reading, kind: str, *names: str) -> None:
+    if unused := settings.given(*names):
+        raise InputError(f"{flag(unused[0])} would do nothing for {kind}. Remove it.")

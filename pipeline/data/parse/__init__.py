@@ -1,0 +1,1 @@
+"""Cells as numbers, dates and labels. Stores depend on these rules, so they are not extended."""

@@ -1,0 +1,82 @@
+"""Deciding whether a column is numbers, dates or labels."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow.compute as pc
+
+from pipeline.data.dataset import ColumnKind
+from pipeline.data.parse.cells import Cells, matches
+from pipeline.data.parse.dates import find_date_format, parse_dates
+from pipeline.data.parse.numbers import Numerals, Spelling, parse_numbers, plain_numbers
+from pipeline.messages import Warn, counted
+
+_MEASUREMENT = r"[<>~]? ?[+-]?\d[\d.,]* ?[^\d.,]{1,12}|[^\d.,]{1,3} ?[+-]?\d+[.,]\d+|[+-]?\d+[.,]\d+"
+
+
+@dataclass(frozen=True, eq=False)
+class Parsed:
+    kind: ColumnKind
+    values: np.ndarray  # numbers, or dates as microseconds; empty for a category
+    spelling: Spelling = Spelling()  # noqa: RUF009 (it is frozen)
+    date_format: str | None = None
+    doubt: str | None = None  # why a column that looks numeric is labels
+
+
+class Interpreter:
+    """Reads the columns of one table, each in the light of how the others write their numbers."""
+
+    def __init__(
+        self, columns: Iterable[Cells], decimal: str | None, date_format: str | None = None, separator: str = ""
+    ) -> None:
+        self._columns, self._decimal, self._date_format, self._separator = columns, decimal, date_format, separator
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        heads = (Cells(cells.name, cells.array[:2000], cells.rows[:2000]) for cells in self._columns)
+        numerals = (Numerals(cells) for cells in heads if not (cells.is_numeric or cells.is_dated))
+        return {mark for each in numerals if each.cells.mostly(each.numeric) for mark in each.marks}
+
+    def spelling(self, numerals: Numerals) -> Spelling:
+        marks = set() if self._decimal or numerals.marks else self._marks
+        return numerals.spelling(self._decimal, marks, self._separator)
+
+    def parse(self, cells: Cells, remedy: str, *, codes: bool = True) -> Parsed:
+        """`remedy` ends the message about text among numbers. With `codes`, 02134 is a label."""
+        if cells.is_boolean:
+            return Parsed("category", np.empty(0))
+        if not self._date_format and (cells.is_numeric or self.is_plain(cells)):
+            return Parsed("number", parse_numbers(cells, Spelling(), remedy))
+        dated, date_format = find_date_format(cells, self._date_format)
+        if dated:
+            return Parsed("date", parse_dates(cells, date_format), date_format=date_format)
+        if cells.is_numeric:
+            return Parsed("number", parse_numbers(cells, Spelling(), remedy))
+        numerals = Numerals(cells)
+        if codes and (padded := numerals.zero_padded) is not None:
+            return Parsed("category", np.empty(0), doubt=f"{cells.where(padded)}, with a leading zero")
+        if cells.mostly(numerals.numeric):
+            spelling = self.spelling(numerals)
+            return Parsed("number", parse_numbers(cells, spelling, remedy), spelling)
+        measured = matches(cells.distinct[0], _MEASUREMENT) | numerals.numeric
+        words = measured & ~numerals.numeric if (measured & ~numerals.numeric).any() else ~measured & ~cells.missing
+        doubtful = (measured.sum() > 5 and cells.mostly(measured)) or numerals.numeric.sum() > 2
+        return Parsed("category", np.empty(0), doubt=f"{cells.where(words)}, not a plain number" if doubtful else None)
+
+    def is_plain(self, cells: Cells) -> bool:
+        """A short cut for the usual column, in which nothing is left to work out."""
+        values = None if self._decimal == "," else plain_numbers(cells)
+        if values is None:
+            return False
+        if not np.any(np.isfinite(values) & (values != np.round(values))):
+            return not pc.any(pc.match_substring_regex(cells.array, r"^0\d|^.?\d{1,3}\.000$")).as_py()
+        return bool(pc.any(pc.match_substring_regex(cells.array[:2000], r"\.(\d\d?|\d{4,})$")).as_py())
+
+
+def without_infinities(name: str, values: np.ndarray, warn: Warn) -> np.ndarray:
+    if not (infinite := np.isinf(values)).any():
+        return values
+    warn(f"Column {name!r} has {counted(int(infinite.sum()), 'infinite value')}, treated as missing.")
+    return np.where(infinite, np.nan, values)

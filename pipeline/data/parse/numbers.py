@@ -1,0 +1,155 @@
+"""Numbers as people write them. A spelling is worked out once, from training's table, and then only applied."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.data.parse.cells import Cells, matches
+from pipeline.errors import InputError
+
+UNITS = "$€£¥₹%"
+_LARGEST = 1e150  # its square, which a variance needs, still fits in a float
+AMBIGUOUS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_ZERO_PADDED = r"0\d+"
+_HEADER_ROWS = 3  # text that is confined to so many first data rows may be a header's units or subtitles
+
+
+@dataclass(frozen=True)
+class Spelling:
+    decimal: str = "."
+    thousands: bool = False
+    unit: str = ""
+    truths: bool = False  # True and False are 1 and 0, as they are in a typed column
+
+
+def _pattern(decimal: str, thousands: bool) -> str:
+    mark, gap = re.escape(decimal), "[, '_]" if decimal == "." else "[. '_]"
+    grouped = rf"|[1-9]\d{{0,2}}(?:(?:{gap}\d{{3}})*|(?:{gap}\d\d)+){gap}\d{{3}}(?:{mark}\d*)?" if thousands else ""
+    return rf"[+-]?(?:(?:\d+{mark}?\d*|{mark}\d+)(?:[eE][+-]?\d+)?|(?i:inf(?:inity)?){grouped})"
+
+
+def _bare(texts: pa.Array, units: str) -> pa.Array:
+    """Without typography, an accountant's way of writing a minus, or any of `units`."""
+    if not pc.any(pc.match_substring_regex(texts, r"[^\w.,-]|.-$")).as_py():
+        return texts
+    for pattern, replacement in respellings(units):
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    return texts
+
+
+def respellings(units: str) -> list[tuple[str, str]]:
+    """The substitutions of `_bare`, in order. An export carries them too."""
+    rules = [("[\u2212\u2013]", "-"), ("[\u00a0\u202f\u2009]", " "), ("\u2019", "'"), ("\u221e", "inf")]
+    if units:
+        rules += [(rf"^([(+-]?)[{units}] *", r"\1"), (rf" *[{units}](\)?)$", r"\1")]
+    return [*rules, (r"^\((.+)\)$", r"-\1"), (r"^(.*\d)-$", r"-\1")]
+
+
+class Numerals:
+    """What a column's cells say about being numbers, and about their decimal mark."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.cells = cells
+        self.texts = _bare(cells.distinct[0], UNITS)
+        self.fits = {mark: matches(self.texts, _pattern(mark, True)) for mark in ".,"}
+        self.numeric = self.fits["."] | self.fits[","]
+
+    @property
+    def marks(self) -> set[str]:
+        """The decimal marks that some cell leaves no doubt about."""
+        return {mark for mark, other in (".,", ",.") if (self.fits[mark] & ~self.fits[other]).any()}
+
+    @property
+    def zero_padded(self) -> np.ndarray | None:
+        """The values with a leading zero, if the column is codes such as 02134 rather than quantities."""
+        texts = self.cells.distinct[0]
+        padded = matches(texts, _ZERO_PADDED)
+        return padded if padded.any() and (matches(texts, r"\d+") | self.cells.missing).all() else None
+
+    def spelling(self, decimal: str | None, table_marks: set[str], separator: str = "") -> Spelling:
+        """By --decimal, else by the column's own cells, else by the table's other columns."""
+        mark = decimal or self._mark(table_marks, separator)
+        thousands = (self.fits[mark] & ~matches(self.texts, _pattern(mark, False))).any()
+        units = pc.extract_regex(self.cells.distinct[0].filter(self.numeric), f"(?P<unit>[{UNITS}])").drop_null()
+        return Spelling(mark, bool(thousands), units[0]["unit"].as_py() if len(units) else "")
+
+    def _mark(self, table_marks: set[str], separator: str) -> str:
+        if self.marks:
+            return max(".,", key=lambda mark: self.fits[mark].sum())
+        doubtful = matches(self.texts, AMBIGUOUS)
+        if len(table_marks) == 1 and (doubtful.any() or table_marks == {"."}):
+            return next(iter(table_marks))
+        if not doubtful.any():
+            return "."
+        # Three decimals in every cell is how programs round; 540 beside 1.040 is how people group thousands.
+        all_points = matches(self.texts, r".*\..*")[self.numeric].all()
+        if all_points and not table_marks and separator != ";":
+            return "."
+        raise InputError(
+            f"{self.cells.where(doubtful)}, where the mark may be a decimal mark or may separate thousands. "
+            "Say which is the decimal mark: --decimal . or --decimal ,"
+        )
+
+
+def plain_numbers(cells: Cells) -> np.ndarray | None:
+    """The values, if the column is typed as numbers or every cell is written as a program would write it."""
+    if not (cells.is_numeric or cells.is_boolean or pa.types.is_large_string(cells.array.type)):
+        return None
+    array = cells.array
+    try:
+        if pa.types.is_large_string(array.type):
+            array = pc.if_else(pc.equal(array, ""), None, array)
+            array[:100].cast(pa.float64())  # a cast that fails is slow, so find out early
+        return np.array(array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    except pa.ArrowInvalid:
+        return None
+
+
+def parse_numbers(cells: Cells, spelling: Spelling, remedy: str) -> np.ndarray:
+    """float64, with NaN for a missing value. Infinities are kept."""
+    typed = cells.is_numeric or cells.is_boolean
+    values = plain_numbers(cells) if typed or spelling.decimal == "." else None
+    if values is None and spelling.truths:
+        written = pc.utf8_lower(pc.utf8_trim_whitespace(cells.array))
+        digits = pc.if_else(pc.equal(written, "true"), "1", pc.if_else(pc.equal(written, "false"), "0", cells.array))
+        cells = replace(cells, array=digits)
+    if values is None:
+        distinct = distinct_numbers(cells, spelling)
+        if (bad := np.isnan(distinct) & ~cells.missing).any():
+            raise InputError(f"{cells.where(bad)}, {_fault(cells, bad, spelling, remedy)}")
+        values = distinct[cells.distinct[1]]
+    if cells.missing_numbers:
+        values[np.isin(values, cells.missing_numbers)] = np.nan
+    if (huge := np.isfinite(values) & (np.abs(values) > _LARGEST)).any():
+        raise InputError(
+            f"Column {cells.name!r} has {values[huge][0]:g} in data row {cells.rows[huge][0] + 1}, which is too "
+            "large to compute with. Rescale the column, or empty the cell if it stands for a missing value."
+        )
+    return values
+
+
+def distinct_numbers(cells: Cells, spelling: Spelling) -> np.ndarray:
+    """Each distinct value as a number, or NaN if it is none in this spelling."""
+    texts = _bare(cells.distinct[0], spelling.unit)
+    texts = pc.if_else(matches(texts, _pattern(spelling.decimal, spelling.thousands)), texts, None)
+    if spelling.thousands:
+        texts = pc.replace_substring_regex(texts, "[, '_]" if spelling.decimal == "." else "[. '_]", "")
+    texts = pc.replace_substring(texts, ",", ".")
+    return np.array(texts.cast(pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def _fault(cells: Cells, bad: np.ndarray, spelling: Spelling, remedy: str) -> str:
+    first, numerals = int(np.argmax(bad)), Numerals(cells)
+    if not numerals.numeric[first]:
+        if cells.rows[bad[cells.distinct[1]]].max() < _HEADER_ROWS < len(cells.rows):
+            remedy = f"If the header has several rows, delete all but the one with the names. Otherwise: {remedy}"
+        return f"which is not a number. {remedy} If it stands for a missing value, give it to --missing."
+    if set(cells.distinct[0][first].as_py()) & set(UNITS) - {spelling.unit}:
+        return "whose currency or percent sign differs from the column's. Write the column in one unit."
+    return (
+        f"which is not a number as the column is being read, with {spelling.decimal!r} as the decimal mark. "
+        "Write all its numbers one way, and name the mark: --decimal . or --decimal ,"
+    )

@@ -1,0 +1,84 @@
+"""A number for each row, by which a store knows the rows that a model has trained on."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.data.features import Frame
+from pipeline.data.io.headers import folded
+from pipeline.data.parse.cells import Cells, Table
+from pipeline.data.parse.column import Interpreter
+from pipeline.data.parse.dates import distinct_dates, find_date_format, parse_dates
+from pipeline.data.parse.numbers import Numerals, Spelling, distinct_numbers, plain_numbers
+from pipeline.errors import InputError
+from pipeline.spec.settings import Reading
+
+
+def row_digests(frame: Frame, columns: Sequence[str], settings: Reading) -> np.ndarray:
+    """A uint64 for each row, from the values in `columns`, however they are ordered, typed or spelled.
+
+    Stores keep these to recognise rows that a model has trained on, so the arithmetic must never change.
+    """
+    table = Table(frame)
+    cells = [table.cells(name, "a column of the model") for name in dict.fromkeys(columns)]
+    interpreter = Interpreter(cells, settings.decimal)
+    total = np.zeros(len(frame), np.uint64)
+    for each in cells:
+        total += _mixed(_value_bits(each, interpreter, settings.date_format) ^ _text_bits([folded(each.name)]))
+    return _mixed(total)
+
+
+def _value_bits(cells: Cells, interpreter: Interpreter, date_format: str | None) -> np.ndarray:
+    """A number or date gives its float, other text its hash, and a gap one fixed value."""
+    if cells.is_dated:
+        return _float_bits(parse_dates(cells, None))
+    if cells.is_boolean or (not date_format and (cells.is_numeric or interpreter.is_plain(cells))):
+        numbers = plain_numbers(cells)
+        assert numbers is not None
+        return _float_bits(numbers)
+    texts, codes = cells.distinct
+    values = _distinct_values(cells, interpreter, date_format)
+    words = np.flatnonzero(np.isnan(values) & ~cells.missing)
+    bits = _float_bits(values)
+    written = texts.take(words).to_pylist()
+    bits[words] = _text_bits(written)
+    for truth, word in enumerate(["false", "true"]):
+        bits[words[np.array([text.lower() == word for text in written], bool)]] = _float_bits(np.array([truth], float))
+    return bits[codes]
+
+
+def _distinct_values(cells: Cells, interpreter: Interpreter, date_format: str | None) -> np.ndarray:
+    """A column of labels may look like ambiguous numbers or dates; then it is left as text."""
+    try:
+        dated, found = find_date_format(cells, date_format)
+        if dated:
+            return distinct_dates(cells, found)
+        return distinct_numbers(cells, Spelling() if cells.is_numeric else interpreter.spelling(Numerals(cells)))
+    except InputError:
+        return distinct_numbers(cells, Spelling())
+
+
+def _float_bits(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values + 0.0, np.inf).view(np.uint64)
+
+
+def _text_bits(texts: list[str]) -> np.ndarray:
+    return np.frombuffer(b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts), "<u8")
+
+
+def _mixed(bits: np.ndarray) -> np.ndarray:
+    """The finaliser of SplitMix64."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def unseen(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Which rows are new. Equal rows are counted: of three, where training had two, the last is new."""
+    order = np.argsort(digests, kind="stable")
+    ordered = digests[order]
+    occurrence = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+    new = np.empty(len(digests), bool)
+    new[order] = occurrence >= np.searchsorted(seen, ordered, "right") - np.searchsorted(seen, ordered)
+    return new

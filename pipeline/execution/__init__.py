@@ -1,0 +1,1 @@
+"""Many fits of a few chains on the workers: planning them, running them and reusing them."""

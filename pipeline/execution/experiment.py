@@ -1,0 +1,91 @@
+"""What the driver tells the workers. Nothing here needs a machine-learning library to unpickle."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from pipeline.data.dataset import Dataset
+from pipeline.data.preprocessing import Statistics, learn_statistics
+from pipeline.hashing import digest
+from pipeline.models.chain import Chain
+from pipeline.spec.settings import Fitting
+from pipeline.stages.base import FitContext, StagePlan
+from pipeline.training.spec import Choice
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """Which rows to fit on and to predict, and with what."""
+
+    split: int
+    by: str | None
+    seed: int
+    train: np.ndarray
+    test: np.ndarray
+    keep: bool = False  # send back the fitted chain, for a store
+    params: Mapping[str, Any] = field(default_factory=dict)  # STAGE.PARAM, epochs or batch_size, in place of the run's
+
+
+@dataclass(frozen=True, eq=False)
+class ChainPlan:
+    """One chain, ready to fit. With an `error` it could not even be inspected, and all its fits fail."""
+
+    chain: int  # its place in the experiment
+    stages: tuple[StagePlan, ...] = ()
+    libraries: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    unscaled: tuple[int, ...] = ()  # encoded columns that the first stage preprocesses by itself
+    error: str = ""
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # no other plan has it, in any run
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [stage.choice for stage in self.stages if stage.choice]
+
+    @property
+    def engine(self) -> str | None:
+        return "+".join(dict.fromkeys(choice.engine for choice in self.choices)) or None
+
+    def with_stage(self, index: int, **changes: Any) -> Self:
+        stages = list(self.stages)
+        stages[index] = replace(stages[index], **changes)
+        return replace(self, stages=tuple(stages))
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    """All that a run's fits have in common. It goes to each worker once."""
+
+    dataset: Dataset
+    chains: tuple[Chain, ...]
+    settings: Fitting
+    raw: Any = None  # the caller's X, one row for each of the dataset's, for chains that take it as it is
+
+    def context(self, plan: ChainPlan, index: int, params: Mapping[str, Any] = {}) -> FitContext:
+        """Stage `index` of a chain, with a fit's own parameters."""
+        stages = self.chains[plan.chain].stages
+        stage = replace(stages[index], params={**stages[index].params, **stages[index].own(params)})
+        overrides = {name: value for name, value in params.items() if "." not in name}
+        settings = self.settings.model_copy(update=overrides) if overrides else self.settings
+        planned = plan.stages[index] if index < len(plan.stages) else StagePlan("PREP", "")
+        owner = digest(plan.token, index, params)
+        last = index == len(stages) - 1
+        return FitContext(stage, index, last, self.dataset.schema, self.dataset, settings, planned, owner)
+
+    def statistics(self, plan: ChainPlan, rows: np.ndarray) -> Statistics | None:
+        """The preprocessing that these training rows give. None for a chain that takes X as it is."""
+        if self.chains[plan.chain].raw:
+            return None
+        features, schema = self.dataset.features, self.dataset.schema
+        return learn_statistics(features, schema, rows, scale=self.settings.scale, unscaled=plan.unscaled)
+
+    def fingerprint(self) -> str:
+        """A digest of the data."""
+        if self.raw is None:
+            return self.dataset.fingerprint()
+        import joblib
+
+        return self.dataset.fingerprint() + joblib.hash(self.raw)

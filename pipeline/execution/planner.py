@@ -1,0 +1,111 @@
+"""Deciding where each stage runs, and on which engine."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from pipeline.cluster.batches import run_each
+from pipeline.cluster.gpus import survey
+from pipeline.cluster.jobs import Shared, Step, WorkerLost
+from pipeline.errors import InputError
+from pipeline.execution.experiment import ChainPlan, Experiment, Fit
+from pipeline.execution.inspection import inspect_chain, select_engine
+from pipeline.execution.session import Session
+from pipeline.runtime import Device, Tag
+from pipeline.spec.settings import flag
+from pipeline.training.spec import Choice, safest
+
+
+class Planner:
+    """Inspects every chain at once, so that bad input is refused before any fit."""
+
+    def __init__(self, session: Session, experiment: Experiment, shared: Shared, sample: Fit) -> None:
+        self._session, self._experiment, self._shared, self._sample = session, experiment, shared, sample
+        plans = self._inspect()
+        _mind_idle_settings(session, experiment, plans)
+        places = session.workers.place({stage.tag for plan in plans for stage in plan.stages if stage.wants_gpu})
+        self._plans = [_placed(plan, places) for plan in plans]
+
+    def plans(self) -> list[ChainPlan]:
+        """A plan for each chain, with its engines selected."""
+        plans = self._with_engines(self._plans)
+        self._announce(plans)
+        return plans
+
+    def _inspect(self) -> list[ChainPlan]:
+        chains = range(len(self._experiment.chains))
+        steps = [Step("inspect", "PREP", "CPU", inspect_chain, (self._shared, chain, self._sample)) for chain in chains]
+        found = dict(run_each(self._session.workers, steps, self._session.notify))
+        return [
+            _failed(chain, found[chain]) if isinstance(found[chain], WorkerLost) else found[chain] for chain in chains
+        ]
+
+    def _with_engines(self, plans: Sequence[ChainPlan]) -> list[ChainPlan]:
+        workers, by_chain = self._session.workers, {plan.chain: plan for plan in plans}
+        networks = [(plan, index) for plan in plans for index, stage in enumerate(plan.stages) if stage.uses_epochs]
+        steps = [
+            Step(
+                "select engine",
+                "TRAIN",
+                plan.stages[index].device,
+                select_engine,
+                (self._shared, plan, index, self._sample),
+            )
+            for plan, index in networks
+        ]
+        # Every worker is about to need the first network's program, so they all compile it now, side by side.
+        first = [each for each in workers.on_each(steps[0]) if isinstance(each, Choice)] if steps else []
+        choices = [safest(first)] if first else []
+        others = dict(run_each(workers, steps[len(choices) :], self._session.notify))
+        choices += [others[place] for place in sorted(others)]
+        for (plan, index), choice in zip(networks, choices, strict=True):
+            if isinstance(choice, WorkerLost):
+                by_chain[plan.chain] = _failed(plan.chain, choice)
+            elif not by_chain[plan.chain].error:
+                by_chain[plan.chain] = by_chain[plan.chain].with_stage(index, choice=choice)
+        return list(by_chain.values())
+
+    def _announce(self, plans: Sequence[ChainPlan]) -> None:
+        session, workers, described = self._session, self._session.workers, {}
+        has_gpus = workers.placement.gpus != "none" and bool(workers.count(None, "GPU") or survey()[0])
+        for plan in plans:
+            chain = self._experiment.chains[plan.chain]
+            for warning in plan.warnings:
+                session.warn(warning)
+            steps = [] if chain.raw else ["preprocess (PREP, CPU)"]
+            for stage, planned in zip(chain.stages, plan.stages, strict=False):
+                choice = planned.choice
+                steps.append(f"{stage.name} ({planned.tag}, {planned.device}{f', {choice.engine}' if choice else ''})")
+                if choice and choice.reason:
+                    session.warn(f"{stage.name} uses the {choice.engine} engine: {choice.reason.rstrip('.')}.")
+                if planned.gpu_obstacle and has_gpus and not chain.is_baseline:
+                    session.notify(f"{stage.name} runs on the CPU: {planned.gpu_obstacle}.")
+            described[chain.name] = plan.error or " > ".join(steps)
+        session.observer.workers(workers.describe(), workers.dashboard_link, described)
+
+
+def _failed(chain: int, lost: WorkerLost) -> ChainPlan:
+    what = "hung" if lost.timed_out else f"ended its worker ({lost.detail})"
+    return ChainPlan(chain, error=f"building the model and taking its first steps {what}")
+
+
+def _placed(plan: ChainPlan, places: dict[Tag, Device]) -> ChainPlan:
+    stages = [replace(stage, device=places[stage.tag]) if stage.wants_gpu else stage for stage in plan.stages]
+    return replace(plan, stages=tuple(stages))
+
+
+def _mind_idle_settings(session: Session, experiment: Experiment, plans: Sequence[ChainPlan]) -> None:
+    if any(plan.error for plan in plans):
+        return
+    settings = experiment.settings
+    stages = [stage for plan in plans if not experiment.chains[plan.chain].is_baseline for stage in plan.stages]
+    networks = [stage for stage in stages if stage.uses_epochs]
+    if not networks and (idle := settings.given("patience", "validation_size")):
+        raise InputError(f"{flag(idle[0])} is for networks, and no model here trains one. Remove it.")
+    if not any(stage.trains for stage in networks):
+        for name in settings.given("engine", *settings.affecting("networks")):
+            if name != "backend":
+                session.warn(f"{flag(name)} is for networks, and no model here trains one, so it has no effect.")
+    if not networks and not any(stage.trains for stage in stages):
+        for name in filter(partial(getattr, settings), ("scale_target", "log_target", "class_weight")):
+            session.warn(f"{flag(name)} is for training, and no model here trains, so it has no effect.")

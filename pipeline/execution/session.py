@@ -1,0 +1,89 @@
+"""What every flow is given: workers, and someone to tell. Light, so that workers start before the rest is imported."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+from pipeline.cluster.jobs import Library, WorkerInfo
+from pipeline.cluster.workers import Workers, open_workers
+from pipeline.records import Closing
+from pipeline.spec.settings import Placement
+
+
+class Observer:
+    """Hears how a flow is going. This one ignores it."""
+
+    earlier_warnings: Sequence[str] = ()  # already shown, and wanted in the summary
+
+    def notice(self, message: str) -> None:
+        """Something to know, such as a fallback to the CPU."""
+
+    def warning(self, message: str) -> None:
+        """Something that bears on whether the results can be trusted."""
+
+    def columns(self, rows: int, task: str, roles: Mapping[str, str]) -> None:
+        """What became of each column."""
+
+    def workers(self, workers: Sequence[WorkerInfo], dashboard: str | None, chains: Mapping[str, str]) -> None:
+        """The workers, and for each model where its stages will run."""
+
+    def progress(self, what: str, done: int, total: int | None) -> None:
+        """`done` of `total` have ended."""
+
+
+class Session:
+    """One run's workers, started when first wanted and always stopped, and all that the run has had to say."""
+
+    def __init__(self, placement: Placement, observer: Observer, client: Any = None) -> None:
+        self.placement, self.observer = placement, observer
+        self.warnings = list(observer.earlier_warnings)
+        self.notices: list[str] = []
+        self._client = client
+        self._exit = ExitStack()
+        self._started = time.perf_counter()
+        self._preload: list[Library] = []
+        self._most_workers: int | None = None
+        self._workers: Workers | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exit.__exit__(*error)
+
+    @property
+    def has_own_workers(self) -> bool:
+        """Whether the workers run in this process's own Python environment."""
+        return self._client is None and self.placement.scheduler is None
+
+    @property
+    def workers(self) -> Workers:
+        return self._workers or self.start()
+
+    def expect(self, library: Library | None, most_workers: int | None = None) -> Self:
+        """Say what the workers will import, and how many the work can use. Fewer workers get more threads each."""
+        self._preload = [library] if library else []
+        self._most_workers = most_workers
+        return self
+
+    def start(self) -> Workers:
+        """Begin starting the workers, without waiting for them."""
+        opening = open_workers(self.placement, self.notify, self._client, self._preload, self._most_workers)
+        self._workers = self._exit.enter_context(opening)
+        return self._workers
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self.observer.warning(message)
+
+    def notify(self, message: str) -> None:
+        if message not in self.notices:
+            self.notices.append(message)
+            self.observer.notice(message)
+
+    def closing_keys(self) -> Closing:
+        """The keys that end every flow's summary."""
+        seconds = round(time.perf_counter() - self._started, 3)
+        return {"warnings": self.warnings, "notices": self.notices, "seconds": seconds}

@@ -1,0 +1,111 @@
+"""The way into each flow, for the command line and the API alike.
+
+Each starts the workers, and only then imports the rest. The workers' import of Keras is the longest part of a short
+run, so it must overlap our own import of pandas.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from pipeline.cluster.jobs import Library
+from pipeline.execution.session import Observer, Session
+from pipeline.models.chain import Chain
+from pipeline.records import Manifest, TrainSummary
+from pipeline.runtime import importing
+from pipeline.spec.settings import TIME_FOLDS, Cv, Export, Placement, Predict, Retrain, Train
+from pipeline.store.model_store import Store, needs_keras
+
+if TYPE_CHECKING:
+    from pipeline.flows.cv.flow import CvResult
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """What a caller gives as Python objects. Without them, the settings name a table."""
+
+    x: Any = None
+    y: Any = None
+    groups: Any = None
+    cv: Any = None  # a splitter, a number of folds, or (train, test) pairs
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    demonstration: bool = False  # use the table that comes with scikit-learn
+
+
+NO_INPUTS = Inputs()
+
+
+def cv(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> "CvResult":
+    splits = (settings.folds or 0) * settings.repeats or (TIME_FOLDS if settings.time else settings.splits)
+    is_countable = not (settings.by or settings.splits_file) and inputs.cv is None
+    session.expect(_library_of(chains), len(chains) * splits if is_countable else None).start()
+    with importing():
+        from pipeline.flows.cv import flow
+
+    return flow.run(settings, chains, session, inputs)
+
+
+def train(settings: Train, chain: Chain, session: Session, inputs: Inputs = NO_INPUTS) -> TrainSummary:
+    with Store.writing(settings.store) as store:
+        _expect_training(settings, chain, session).start()
+        with importing():
+            from pipeline.flows.train import flow
+
+        return flow.train(flow.read_candidate(settings, chain, session, inputs), store)
+
+
+def retrain(settings: Retrain, chain: Chain, session: Session) -> TrainSummary:
+    """Workers start only if there turns out to be something to train."""
+    with Store.writing(settings.store) as store:
+        _expect_training(settings, chain, session)
+        with importing():
+            from pipeline.flows.retrain import flow
+
+        return flow.run(settings, chain, store, session)
+
+
+def predict(settings: Predict, observer: Observer) -> dict[str, Any]:
+    store = Store(settings.store)
+    number = store.resolve(settings.version)  # once, so that a promotion meanwhile changes nothing
+    manifest = store.manifest(number)
+    if not settings.given("backend"):
+        settings = settings.model_copy(update={"backend": backend_for(manifest)})
+    with Session(settings, observer) as session:
+        session.expect("keras" if needs_keras(manifest) else "sklearn").start()
+        with importing():
+            from pipeline.flows.predict import flow
+            from pipeline.store.model_version import Version
+
+        return flow.run(settings, Version.read(store, number), session)
+
+
+def export(settings: Export, observer: Observer) -> dict[str, Any]:
+    store = Store(settings.store)
+    number = store.resolve(settings.version)
+    backend = backend_for(store.manifest(number))
+    placement = Placement.model_validate({"backend": backend, "gpus": "none", "dashboard": "none"})
+    with Session(placement, observer) as session:
+        session.expect(None, 1).start()
+        from pipeline.flows import export
+        from pipeline.store.model_version import Version
+
+        return export.run(settings, Version.read(store, number), session)
+
+
+def backend_for(manifest: Manifest) -> str:
+    """The backend that this process already runs, else the one that trained the version, else what is installed."""
+    if keras := sys.modules.get("keras"):
+        return keras.backend.backend()
+    preferred = [manifest["backend"], "tensorflow", "jax"]
+    return next((name for name in preferred if find_spec(name)), preferred[0])
+
+
+def _expect_training(settings: Train, chain: Chain, session: Session) -> Session:
+    """Without --by there are two fits: on held-out rows, and on all."""
+    return session.expect(_library_of([chain]), None if settings.by else 2)
+
+
+def _library_of(chains: Sequence[Chain]) -> Library:
+    return "keras" if any(stage.uses_keras for chain in chains for stage in chain.stages) else "sklearn"

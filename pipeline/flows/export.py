@@ -1,0 +1,88 @@
+"""`models export`: a version as ordinary files, with a short script that needs no manyfit."""
+
+import json
+import re
+import shutil
+import uuid
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from pipeline import spreadsheets
+from pipeline.cluster.batches import run_each
+from pipeline.cluster.jobs import Step, WorkerLost
+from pipeline.data.io import csv
+from pipeline.data.parse import numbers
+from pipeline.data.parse.cells import MISSING_LABELS, MISSING_VALUES
+from pipeline.errors import InputError, RunError
+from pipeline.execution.session import Session
+from pipeline.messages import nearest
+from pipeline.records import SUMMARY_FORMAT
+from pipeline.serving.predictor import Predictor
+from pipeline.spec.settings import Export
+from pipeline.store.model_store import FORMAT
+from pipeline.store.model_version import Version
+
+
+def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
+    version.require_trust(settings.trust_code)
+    out, groups = settings.out, _chosen(settings, version)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty. Give --out a new folder.")
+    shared = session.workers.share(Predictor(version, session.placement.backend, settings.trust_code))
+    # A --by value is text of any kind, so a folder is known by its number, with the value only as a hint.
+    folders = {
+        by: "." if by is None else f"{n}-{re.sub(r'[^A-Za-z0-9]+', '_', by)[:40]}" for n, by in enumerate(groups)
+    }
+    steps = [Step("export", "PREP", "CPU", Predictor.export, (shared, by)) for by in groups]
+    draft = out.resolve().with_name(f".{out.resolve().name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        for done, (place, written) in enumerate(run_each(session.workers, steps, session.notify), 1):
+            if isinstance(written, WorkerLost):
+                raise RunError(f"Exporting ended its worker: {written.detail}.")
+            _write(draft / folders[groups[place]], written)
+            session.observer.progress("models", done, None)
+        index = _index(version, folders)
+        script = files("pipeline.serving").joinpath("predict_template.py").read_bytes()
+        _write(draft, {"index.json": json.dumps(index, indent=1).encode(), "predict.py": script})
+        if out.exists():
+            out.rmdir()
+        draft.rename(out)
+    except OSError as error:
+        raise RunError(f"Cannot write {out} ({error}). Check its permissions and free space.") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return {"format": SUMMARY_FORMAT, "out": str(out), "version": version.number, "groups": len(groups)}
+
+
+def _index(version: Version, folders: dict[str | None, str]) -> dict[str, Any]:
+    """index.json: where each model is, and the rules by which the script reads cells as `predict` does."""
+    schema, settings = next(iter(version.recipes.values())).schema, version.manifest["settings"]
+    features = [column for recipe in version.recipes.values() for column in recipe.schema.features]
+    return {
+        "format": FORMAT,
+        "by": schema.by_setting,
+        "folders": {by or "": folder for by, folder in folders.items()},
+        "separator": csv.separator_pattern(settings["separator"]),
+        "header": settings.get("header", True),
+        "encoding": settings["encoding"] or "utf-8-sig",
+        "percentages": sorted({each.name for each in features if each.unit == "%"}),
+        "missing_labels": sorted(MISSING_LABELS),
+        "missing_values": sorted(MISSING_VALUES),
+        "respellings": numbers.respellings(numbers.UNITS),
+        "formula": spreadsheets.FORMULA,
+        "signed_number": spreadsheets.NUMBER,
+    }
+
+
+def _chosen(settings: Export, version: Version) -> list[str | None]:
+    if missing := [by for by in settings.by if by not in version.groups]:
+        hint = nearest(missing[0], filter(None, version.groups)) or "It has one model: leave out --by."
+        raise InputError(f"Version {version.number} has no model for {missing[0]!r}. {hint}")
+    return list(dict.fromkeys(settings.by or version.groups))
+
+
+def _write(folder: Path, contents: dict[str, bytes]) -> None:
+    for name, data in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)

@@ -1,0 +1,180 @@
+"""From a table, or a caller's X, y and splitter, to an experiment and its splits."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pipeline.data.build import build_dataset, dataset_from_arrays, given_groups, target_frame
+from pipeline.data.dataset import Dataset, take
+from pipeline.data.frames import without_missing_codes
+from pipeline.data.io.precedent import NO_PRECEDENT, Precedent
+from pipeline.data.io.read import read_table
+from pipeline.data.splits import SplitKind, Splits, given_splits
+from pipeline.errors import InputError
+from pipeline.execution.experiment import Experiment
+from pipeline.flows.commands import Inputs
+from pipeline.messages import Warn, nearest
+from pipeline.models.chain import Chain, with_baseline
+from pipeline.spec.settings import Fitting, flag
+
+_COLUMN_SETTINGS = ("feature", "drop", "categorical", "raw", "by", "group", "time")
+_NOT_FEATURES = ("target", "by", "group", "time", "left out: --drop", "left out: not a --feature")
+_SPLIT_KINDS: dict[str, SplitKind] = {
+    **dict.fromkeys(("KFold", "StratifiedKFold", "RepeatedKFold", "RepeatedStratifiedKFold"), "kfold"),
+    **dict.fromkeys(("ShuffleSplit", "StratifiedShuffleSplit"), "random"),
+    "TimeSeriesSplit": "time",
+}
+
+
+def with_inputs(settings: dict[str, Any], x: Any, y: Any, groups: Any = None) -> dict[str, Any]:
+    """`settings`, and those that the arguments stand for when they are a path or columns' names."""
+    for argument, given, names in (("X", x, ["data"]), ("y", y, ["target"]), ("groups", groups, ["group", "time"])):
+        if given is not None and (other := [name for name in names if settings.get(name) is not None]):
+            raise InputError(f"{argument} and {other[0]}= cannot both be given. Remove one.")
+    implied = {"data": x} if isinstance(x, str | os.PathLike) else {}
+    implied |= {"target": y} if _names_columns(x, y) else {}
+    return settings | implied | ({"group": groups} if isinstance(groups, str) else {})
+
+
+def _names_columns(x: Any, y: Any) -> bool:
+    if not isinstance(y, list | tuple):
+        return isinstance(y, str | int)
+    if not y or not all(isinstance(name, str) for name in y) or len(set(y)) < len(y):  # labels repeat
+        return False
+    return isinstance(x, str | os.PathLike) or (isinstance(x, pd.DataFrame) and set(y) <= set(x))
+
+
+def load_experiment(
+    settings: Fitting,
+    chains: Sequence[Chain],
+    inputs: Inputs,
+    warn: Warn,
+    *,
+    shuffled: bool,
+    precedent: Precedent = NO_PRECEDENT,
+) -> tuple[Experiment, Any]:
+    """The experiment, and its input as a table with the target in it or as an array."""
+    x = _demonstration() if inputs.demonstration else inputs.x
+    y, groups = inputs.y, inputs.groups
+    if x is not None and y is None and not settings.target:
+        raise InputError("There is no target. Give y: the values, or the name of a column of X.")
+    if settings.data or isinstance(x, pd.DataFrame):
+        rows = read_table(settings, warn, precedent) if settings.data else x
+        if y is not None and not settings.target:
+            rows, settings = _with_target(rows, y, settings)
+    else:
+        rows = without_missing_codes(x, settings.missing)
+        rows = rows.tocsr() if hasattr(rows, "tocsr") else np.asarray(rows)
+        if named := [name for name in ("target", *_COLUMN_SETTINGS) if getattr(settings, name)]:
+            raise InputError(f"{flag(named[0])} names a column, and X is an array. Give X as a data frame.")
+        if not rows.ndim:
+            raise InputError(f"X must be an array, a data frame or a path, not a {type(x).__name__}.")
+    chains = [replace(chain, raw=_takes_x_as_it_is(chain, rows, settings)) for chain in chains]
+    encoded = bool(settings.data) or any(not (chain.raw or chain.is_baseline) for chain in chains)
+    if isinstance(rows, pd.DataFrame):
+        dataset = _from_frame(rows, groups, settings, warn, encoded=encoded, shuffled=shuffled)
+    else:
+        dense = (rows.toarray() if hasattr(rows, "toarray") else rows) if encoded else None
+        dataset = _from_arrays(dense, y, groups, settings, warn)
+        if dataset.input_rows != rows.shape[0]:
+            raise InputError(f"X has {rows.shape[0]:,} rows but y has {dataset.input_rows:,}. Give one y for each row.")
+    raw = take(_features_as_given(rows, dataset, settings), dataset.rows) if any(each.raw for each in chains) else None
+    return Experiment(dataset, with_baseline(chains), settings, raw), rows
+
+
+def _demonstration() -> pd.DataFrame:
+    """442 diabetes patients (Efron, Hastie, Johnstone and Tibshirani, 2004), as scikit-learn ships them."""
+    from sklearn.datasets import load_diabetes
+
+    return load_diabetes(as_frame=True, scaled=False).frame.rename(columns={"target": "progression"})
+
+
+def _features_as_given(rows: Any, dataset: Dataset, settings: Fitting) -> Any:
+    if not isinstance(rows, pd.DataFrame):
+        return rows
+    if any(getattr(settings, name) for name in _COLUMN_SETTINGS):
+        kept = [role not in _NOT_FEATURES for role in dataset.roles.values()]
+    else:
+        kept = [str(name) not in dataset.schema.targets and str(name) not in settings.target for name in rows]
+    return without_missing_codes(rows.iloc[:, kept], settings.missing)
+
+
+def _takes_x_as_it_is(chain: Chain, rows: Any, settings: Fitting) -> bool:
+    """Estimators get X as scikit-learn would give it, and users' functions get arrays as they are."""
+    first = chain.stages[0]
+    if first.source == "builtin" or settings.data:
+        return False
+    if settings.given("scale") and settings.scale:
+        if rows.ndim > 2:
+            raise InputError("scale=True is for tables. For arrays of higher rank, start with a Normalization layer.")
+        return False
+    return first.source == "object" or not isinstance(rows, pd.DataFrame)
+
+
+def _with_target(frame: pd.DataFrame, y: Any, settings: Fitting) -> tuple[pd.DataFrame, Fitting]:
+    targets = target_frame(y)
+    if len(targets) != len(frame):
+        raise InputError(f"X has {len(frame):,} rows but y has {len(targets):,}. Give one y for each row.")
+    while taken := [name for name in targets if name in frame]:
+        if isinstance(y, pd.Series | pd.DataFrame) and np.array_equal(frame[taken[0]], targets[taken[0]]):
+            raise InputError(f"X still holds the target {taken[0]!r}. Drop it from X, or give y={taken[0]!r}.")
+        targets = targets.add_prefix("target_")
+    # By position, as scikit-learn does: joining on the index would silently reorder or drop rows.
+    joined = pd.concat([each.reset_index(drop=True) for each in (frame, targets)], axis=1)
+    return joined, settings.model_copy(update={"target": tuple(map(str, targets))})
+
+
+def _from_arrays(x: Any, y: Any, groups: Any, settings: Fitting, warn: Warn) -> Dataset:
+    return dataset_from_arrays(
+        x, y, task=settings.task, positive=settings.positive, groups=groups, warn=warn, missing=settings.missing
+    )
+
+
+def _from_frame(
+    frame: pd.DataFrame, groups: Any, settings: Fitting, warn: Warn, *, encoded: bool, shuffled: bool
+) -> Dataset:
+    by_text = {str(name): name for name in frame}
+    if encoded or any(getattr(settings, name) for name in _COLUMN_SETTINGS):
+        dataset = build_dataset(frame, settings, warn, shuffled=shuffled)
+        if groups is not None:
+            dataset = replace(dataset, groups=given_groups(groups, len(frame), dataset.rows, warn))
+        return dataset
+    if missing := [name for name in settings.target if name not in by_text]:
+        raise InputError(f"X has no column {missing[0]!r}. {nearest(missing[0], by_text)}")
+    targets = [by_text[name] for name in settings.target]
+    return _from_arrays(None, frame[targets], groups, settings, warn)
+
+
+def callers_splits(inputs: Inputs, dataset: Dataset, rows: Any) -> Splits:
+    """Ask the splitter as scikit-learn would, about the rows that have a target."""
+    from sklearn import model_selection
+    from sklearn.model_selection import GroupKFold, PredefinedSplit, check_cv
+
+    cv, groups = inputs.cv, inputs.groups
+    y = dataset.y[:, 0] if dataset.y.ndim == 2 and dataset.y.shape[1] == 1 else dataset.y
+    try:
+        if not hasattr(cv, "split") and not isinstance(cv, int | np.integer):
+            return given_splits(dataset, cv)
+        grouped = dataset.groups is not None
+        # scikit-learn would ignore the groups here, and flatter the score.
+        splitter = GroupKFold(cv) if grouped and not hasattr(cv, "split") else cv
+        splitter = check_cv(splitter, y, classifier=bool(dataset.schema.classes))
+        # Only scikit-learn's own classes are known to split as their names say. All are checked for leaked groups.
+        kinds = {getattr(model_selection, name): kind for name, kind in _SPLIT_KINDS.items()}
+        kind: SplitKind = "grouped" if grouped else kinds.get(type(splitter), "custom")
+        if len(dataset) < rows.shape[0] and isinstance(splitter, PredefinedSplit):
+            return given_splits(dataset, splitter.split())
+        labels = dataset.groups if groups is None else np.asarray(groups)[dataset.rows]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The groups parameter is ignored")  # the check says if that matters
+            pairs = splitter.split(take(rows, dataset.rows), y, labels)
+            return given_splits(dataset, ((dataset.rows[train], dataset.rows[test]) for train, test in pairs), kind)
+    except InputError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise InputError(f"cv={cv!r} cannot split these rows: {error}") from error

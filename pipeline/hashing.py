@@ -1,0 +1,40 @@
+"""Seeds and fingerprints that depend on what is being fitted, never on where or in what order."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def derive_seed(*parts: int | str | None) -> int:
+    """A 31-bit seed from a run's seed and whatever identifies its use, the same in every process."""
+    digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "big") >> 1
+
+
+def digest(*parts: Any) -> str:
+    """A fingerprint of JSON-like values, bytes and arrays, the same in every process."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_summarised).encode()).hexdigest()[:32]
+
+
+def _summarised(value: Any) -> str:
+    if hasattr(value, "tobytes"):
+        value = f"{value.dtype}{value.shape}".encode() + value.tobytes()
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else repr(value)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, which estimators without a `random_state` draw from, and put them back after."""
+    import numpy as np
+
+    before = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])

@@ -1,0 +1,126 @@
+"""What an estimator is given beside X: its labels, class weights and groups."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.dataset import Dataset
+from pipeline.data.parse.labels import TRUTHS
+from pipeline.errors import InputError
+from pipeline.messages import nearest
+from pipeline.models import rapids
+from pipeline.models.chain import Stage
+from pipeline.models.estimators import params_of
+
+
+def label_forms(dataset: Dataset, stage: Stage, estimator: Any, y: np.ndarray, *, from_file: bool) -> list[np.ndarray]:
+    """Arrays that give the label for each of our class codes, in the order in which to try them.
+
+    The user's own labels come first. Some libraries take only 0, 1, 2, ... without a gap. They get such codes, unless
+    a parameter names a class, which would then be another.
+    """
+    classes = dataset.schema.classes
+    codes = np.arange(len(classes), dtype=np.int32)
+    if stage.source == "builtin":
+        return [codes]
+    given = np.array(classes if dataset.labels is None else dataset.labels.tolist())
+    named = set(_keys(params_of(estimator).values()))
+    if from_file and given.dtype.kind == "U" and not named & set(classes):
+        given = _typed(classes)
+    if rapids.is_cuml(estimator):
+        return [given.astype(np.int32) if given.dtype.kind in "iub" else codes]
+    if named & set(given.tolist()) or any(isinstance(key, int | np.integer) for key in named):
+        return [given]
+    present = np.bincount(y, minlength=len(classes)) > 0
+    gapless = np.where(present, np.cumsum(present) - 1, -1).astype(np.int32)
+    distinct = {repr(form[present].tolist()): form for form in (gapless, codes, given)}
+    return [form for form in (given, codes, gapless) if any(form is each for each in distinct.values())]
+
+
+def with_coded_class_weight(stage: Stage, classes: Sequence[str], y: np.ndarray) -> Mapping[str, Any]:
+    """A built-in's parameters. It is given codes, so the labels in its class_weight become codes too."""
+    weights = stage.params.get("class_weight")
+    if not isinstance(weights, Mapping):
+        return stage.params
+    codes = {name.lower() if name.lower() in TRUTHS else name: code for code, name in enumerate(classes)}
+    coded = {}
+    for label, weight in weights.items():
+        name = str(label).lower() if str(label).lower() in TRUTHS else str(label)
+        if name not in codes:
+            raise InputError(f"{stage.name}.class_weight names {label!r}, which is no class. {nearest(name, classes)}")
+        coded[codes[name]] = weight
+    return {**stage.params, "class_weight": {code: coded.get(code, 1.0) for code in np.unique(y).tolist()}}
+
+
+def _typed(classes: Sequence[str]) -> np.ndarray:
+    """A text file's labels as `pandas.read_csv` would give them."""
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in classes):
+        return np.array([int(name) for name in classes])
+    if all(name.lower() in TRUTHS for name in classes):
+        return np.array([name.lower() == "true" for name in classes])
+    return np.array(classes)
+
+
+def _keys(values: Any) -> Iterator[Any]:
+    """The keys of every dictionary among an estimator's parameters, such as those in a search's grid."""
+    for value in values:
+        if isinstance(value, Mapping):
+            yield from value
+            yield from _keys(value.values())
+        elif isinstance(value, list | tuple):
+            yield from _keys(value)
+
+
+def steps_of(estimator: Any, prefix: str = "") -> list[tuple[str, Any]]:
+    """The steps of any nest of pipelines, in order, each with the prefix of its parameters."""
+    if not hasattr(estimator, "steps"):
+        return [(prefix, estimator)]
+    return [each for name, step in estimator.steps for each in steps_of(step, f"{prefix}{name}__")]
+
+
+def weigh_classes(estimator: Any, stage: Stage) -> list[str]:
+    """Balance the classes by the estimator's own parameter, or else name the arguments of `fit` that take weights."""
+    from sklearn.utils.validation import has_fit_parameter
+
+    prefix, final = steps_of(estimator)[-1]
+    if "class_weight" in (params := params_of(final)):
+        if params["class_weight"] not in (None, "balanced"):
+            warnings.warn("--class-weight balanced replaces its own class_weight", stacklevel=1)
+        final.set_params(class_weight="balanced")
+        return []
+    if has_fit_parameter(final, "sample_weight"):
+        return [f"{prefix}sample_weight"]
+    raise InputError(f"{stage.name} cannot weigh its rows. Leave out --class-weight, or use another model.")
+
+
+@contextmanager
+def passing_groups(estimator: Any, groups: np.ndarray | None) -> Iterator[dict[str, np.ndarray]]:
+    """Yields the arguments of `fit` that take the rows' groups to a splitter inside the estimator, if it has one."""
+    if groups is None:
+        yield {}
+        return
+    import sklearn
+    from sklearn.utils.metadata_routing import get_routing_for_object
+
+    direct = [prefix for prefix, step in steps_of(estimator) if _hands_groups_on(step)]
+    if direct and not sklearn.get_config()["enable_metadata_routing"]:
+        yield {f"{prefix}groups": groups for prefix in direct}
+        return
+    routed = set()
+    with sklearn.config_context(enable_metadata_routing=True), suppress(NotImplementedError):
+        routed = get_routing_for_object(estimator).consumes("fit", ["groups"])
+    with sklearn.config_context(enable_metadata_routing=True) if routed else nullcontext():
+        yield dict.fromkeys(routed, groups)
+
+
+def _hands_groups_on(step: Any) -> bool:
+    """Searches and RFECV do so without metadata routing. Only scikit-learn's splitters say if they want groups."""
+    splitter: Any = getattr(step, "cv", None)
+    if not hasattr(splitter, "split") or not (hasattr(step, "refit") or hasattr(step, "min_features_to_select")):
+        return False
+    is_stock = type(splitter).__module__.startswith("sklearn.")
+    return not is_stock or bool(splitter.get_metadata_routing().consumes("split", ["groups"]))

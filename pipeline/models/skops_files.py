@@ -1,0 +1,68 @@
+"""Estimators as skops files, which hold no pickle, and which of the types in one need the user's trust."""
+
+import re
+import sys
+from typing import Any
+
+from pipeline.errors import InputError, gist
+
+# Not whole libraries: NumPy and scikit-learn have functions that read pickles or run text, which a file could name.
+_HARMLESS = re.compile(
+    r"sklearn\.(?!externals\.|utils\._testing\.)([a-z_]\w*\.)+_?[A-Z]\w*"  # its classes
+    r"|sklearn\.(feature_selection|metrics)\.[\w.]+"  # and the scoring functions that they hold
+    r"|numpy\.(dtype|random\.[\w.]+)|scipy\.(interpolate|sparse|spatial)\.([a-z_]\w*\.)*(_?[A-Z]\w*|\w+_(matrix|array))"
+)
+
+
+def foreign_types(types: list[str]) -> list[str]:
+    """Those of the types in a skops file that need the user's trust."""
+    return [name for name in types if not _HARMLESS.fullmatch(name)]
+
+
+def types_in(file: bytes) -> list[str]:
+    import skops.io
+
+    return skops.io.get_untrusted_types(data=file)
+
+
+def from_skops(file: bytes) -> Any:
+    """Use only once the `foreign_types` are trusted."""
+    import skops.io
+
+    return skops.io.loads(file, trusted=types_in(file))
+
+
+def to_skops(estimator: Any) -> bytes:
+    import skops.io
+
+    _list_column_names(estimator)
+    try:
+        return skops.io.dumps(estimator)
+    except (TypeError, skops.io.exceptions.UnsupportedTypeException) as error:
+        raise InputError(
+            f"it holds something that cannot be stored without a pickle ({gist(error)}). If that is a pandas Index, "
+            "Series or DataFrame, keep a list, a dict or a NumPy array in its place."
+        ) from None
+
+
+def _list_column_names(estimator: Any) -> None:
+    """A ColumnTransformer is often given `X.columns`. skops cannot write pandas's Index, and a list means the same."""
+    if not (pandas := sys.modules.get("pandas")):
+        return
+    visited = set()
+
+    def listed(value: Any) -> Any:
+        if isinstance(value, pandas.Index | pandas.Series):
+            return value.tolist()
+        if type(value) in (list, tuple):
+            return type(value)(map(listed, value))
+        if type(value) is dict:
+            return {key: listed(each) for key, each in value.items()}
+        if hasattr(value, "get_params") and not isinstance(value, type) and id(value) not in visited:
+            visited.add(id(value))
+            own = type(value).__module__.startswith("sklearn.")  # another class may rely on pandas's methods
+            converted = {name: listed(each) for name, each in vars(value).items()}
+            vars(value).update(converted if own else {})
+        return value
+
+    listed(estimator)

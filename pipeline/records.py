@@ -1,0 +1,119 @@
+"""The shapes of the JSON that is printed and stored. docs/formats.md says what each key means."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+SUMMARY_FORMAT = 1  # of what the commands print with --json
+Status = Literal["promoted", "added", "kept", "unchanged", "rolled back"]
+
+
+class Figures(TypedDict):
+    mean: float | None
+    std: float | None
+    low: float | None
+    high: float | None
+
+
+class ModelSummary(TypedDict):
+    engine: str | None
+    engines: NotRequired[dict[str, int]]
+    fits: int
+    reused: int
+    failed: int
+    metrics: dict[str, Figures]
+    errors: list[dict[str, Any]]  # `message` and `count`, the commonest first
+
+
+class Scores(TypedDict):
+    """What the scoreboard makes of a run's fits."""
+
+    task: str
+    rows: int
+    splits: int
+    interval: str
+    metric: str
+    best: str | None
+    models: dict[str, ModelSummary]
+    comparisons: list[dict[str, Any]]
+    warnings: list[str]
+    pooled: NotRequired[dict[str, Any]]
+    positive: NotRequired[str]
+    groups: NotRequired[dict[str, dict[str, dict[str, float | None]]]]  # by group, model and metric
+    verdict: str
+
+
+class Timings(TypedDict):
+    stages: list[dict[str, Any]]
+    gpus: list[dict[str, Any]]
+
+
+class Closing(TypedDict):
+    warnings: list[str]
+    notices: list[str]
+    seconds: float
+
+
+class CvSummary(Scores, Timings, Closing):
+    format: int
+    run: str | None
+    data: str | None
+    columns: dict[str, str]
+    skipped_groups: dict[str, str]
+
+
+class HeldOut(TypedDict, total=False):
+    """How a stored model did on rows that it had not trained on. Empty if it had too few."""
+
+    metric: str
+    rows: int
+    score: float | None
+    baseline: float | None
+    lead: dict[str, Any] | None  # a SkillScore
+    ahead: bool
+
+
+class Decision(TypedDict):
+    """What became of a candidate: for one group or, with `groups`, for all."""
+
+    status: Status
+    reason: str
+    held_out: NotRequired[HeldOut]
+    current_score: NotRequired[float | None]
+    p_worse: NotRequired[float | None]
+    groups: NotRequired[dict[str | None, "Decision"]]
+
+
+class TrainSummary(Decision, Timings, Closing):
+    format: int
+    store: str
+    task: str
+    rows: int
+    version: int | None
+    metric: str
+    models: dict[str, ModelSummary]
+    columns: dict[str, str]
+    skipped_groups: dict[str, str]
+    failed_groups: dict[str, str]
+
+
+class Provenance(TypedDict):
+    """How a version's models were made."""
+
+    model: str
+    fingerprint: str | None
+    build: NotRequired[str]  # since format 2
+    data: dict[str, Any]
+    settings: dict[str, Any]
+    backend: str
+    metric: str
+    scores: dict[str, dict[str, float | None]]
+    previous: NotRequired[int | None]
+
+
+class Manifest(Provenance):
+    format: int
+    version: int
+    created: str
+    groups: int
+    needs_code: bool
+    libraries: dict[str, str]
+    files: dict[str, str]  # the SHA-256 of each, by path

@@ -1,0 +1,301 @@
+"""Collecting the scores of a run's fits, and summing them up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pipeline.data.dataset import Dataset
+from pipeline.data.splits import SplitKind
+from pipeline.errors import InputError
+from pipeline.messages import listing
+from pipeline.records import Figures, ModelSummary, Scores
+from pipeline.results import FitResult, Prediction
+from pipeline.scoring import small_splits
+from pipeline.scoring.groups import describe_groups, pooling_warnings
+from pipeline.scoring.metrics import BASELINE, metric_names, score
+from pipeline.scoring.statistics import ALL_PAIRS_UP_TO, compare, corrected_t, number
+from pipeline.scoring.verdict import best_model, far_splits, verdict
+
+Metric = Callable[[np.ndarray, np.ndarray], float]
+KEY_COLUMNS = ("model", "split", "by", "error")
+
+
+class _FitScores(NamedTuple):
+    scores: np.ndarray  # one for each metric
+    error: str
+    engine: str | None
+    reused: bool
+    too_small: bool
+
+
+class _SplitScores(NamedTuple):
+    scores: np.ndarray  # with groups: of all their test rows together
+    n_train: int
+    n_test: int
+    too_small: bool
+
+
+class Scoreboard:
+    """Scores fits as they arrive, in any order, and keeps nothing of them but their scores.
+
+    With groups, a split's predictions wait until those of all `groups` have come, to be scored together.
+    `reread` gives a model's successful fits again, for test sets that turn out to be too small to score one by one.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        models: Sequence[str],
+        *,
+        split_kind: SplitKind,
+        metric: str,
+        grids: Mapping[str, Sequence[str]] = {},
+        custom: Mapping[str, Metric] = {},
+        groups: int | None = None,
+        reread: Callable[[str], Iterable[FitResult]] = lambda model: (),
+    ) -> None:
+        built_in = metric_names(dataset.schema)
+        if taken := [name for name in custom if name in (*built_in, *KEY_COLUMNS)]:
+            raise InputError(f"The scores already have a column {taken[0]!r}. Give your metric another name.")
+        if metric not in built_in:
+            raise InputError(f"Models cannot be ranked by {metric!r}. Choose from {', '.join(built_in)}.")
+        self._dataset, self._models, self._metric = dataset, list(models), metric
+        self._split_kind, self._grids, self._custom, self._groups = split_kind, grids, custom, groups
+        self._reread = reread
+        self._names = [*built_in, *custom]
+        self._undefined = np.full(len(self._names), np.nan)
+        self._fits: dict[str, dict[tuple[str, int], _FitScores]] = {model: {} for model in models}
+        self._splits: dict[str, dict[int, _SplitScores]] = {model: {} for model in models}
+        self._waiting: dict[tuple[str, int], list[FitResult]] = defaultdict(list)
+
+    def add(self, result: FitResult) -> None:
+        scores = self._undefined if result.prediction is None else self._score(result.test, result.prediction)
+        fit = _FitScores(scores, result.error, result.engine, result.reused, self._is_too_small(result.test))
+        self._fits[result.model][result.by or "", result.split] = fit
+        if not self._dataset.schema.by:
+            self._splits[result.model][result.split] = _SplitScores(
+                scores, result.n_train, len(result.test), fit.too_small
+            )
+            return
+        waiting = self._waiting[result.model, result.split]
+        waiting.append(result)
+        if len(waiting) == self._groups:
+            self._pool(self._waiting.pop((result.model, result.split)))
+
+    def scores(self) -> pd.DataFrame:
+        """One row for each fit."""
+        fits = [(model, key, fit) for model in self._models for key, fit in sorted(self._fits[model].items())]
+        keys = pd.DataFrame([(model, split, by, fit.error) for model, (by, split), fit in fits], columns=KEY_COLUMNS)
+        values = np.array([fit.scores for _, _, fit in fits]).reshape(-1, len(self._names))
+        table = keys.join(pd.DataFrame(values, columns=self._names))
+        return table if self._dataset.schema.by else table.drop(columns="by")
+
+    def summarise(self) -> Scores:
+        """The run's figures and what they amount to, as strict JSON."""
+        for waiting in self._waiting.values():  # splits that some groups were too small to take part in
+            self._pool(waiting)
+        numbers = sorted({split for splits in self._splits.values() for split in splits})
+        values, n_train, n_test = self._by_split(numbers)
+        small = {number for splits in self._splits.values() for number, split in splits.items() if split.too_small}
+        too_small = [number in small for number in numbers]
+        pools = small_splits.needs_pooling(too_small)
+        if len(numbers) > 1 and not pools:
+            spoiled = [small_splits.needs_several_rows(name) and name not in self._custom for name in self._names]
+            values[np.ix_(range(len(values)), spoiled, too_small)] = np.nan
+        models = {name: self._describe(name, values[i], n_train[i], n_test[i]) for i, name in enumerate(self._models)}
+        pooled: dict[str, Any] = self._pool_splits(models) if pools else {}
+        headline = values[:, self._names.index(self._metric)]
+        best = best_model(models, self._metric)
+        validated = self._split_kind in ("random", "kfold", "file")
+        summary: Scores = {
+            "task": self._dataset.schema.task,
+            "rows": len(self._dataset.y),
+            "splits": values.shape[-1],
+            "interval": "corrected-t" if validated else "corrected-t-unvalidated",
+            "metric": self._metric,
+            "best": best,
+            "models": models,
+            "comparisons": self._compare(models, best, pooled, values, n_train, n_test),
+            "warnings": self._gaps(headline, pooled=self._metric in pooled.get("metrics", ())),
+            "verdict": "",
+        }
+        if pooled:
+            summary["pooled"] = pooled
+            summary["warnings"].append(small_splits.explanation(self._dataset.schema, too_small, pooled["metrics"]))
+        else:
+            for model, scores in zip(self._models, headline, strict=True):
+                if model == best or (model != BASELINE and len(self._models) <= ALL_PAIRS_UP_TO):
+                    summary["warnings"] += far_splits(model, self._metric, scores, numbers)
+        if self._dataset.schema.positive is not None:
+            summary["positive"] = self._dataset.schema.classes[self._dataset.schema.positive]
+        if self._dataset.schema.by:
+            summary["groups"] = describe_groups(self.scores(), summary, self._pool_groups(summary["warnings"]))
+            summary["warnings"] += pooling_warnings(summary)
+        summary["verdict"] = verdict(summary, self._dataset, self._grids)
+        return summary
+
+    def _is_too_small(self, test: np.ndarray) -> bool:
+        return small_splits.is_too_small(self._dataset.schema, self._dataset.y[test])
+
+    def _pooled_scores(self, model: str, results: Sequence[FitResult]) -> dict[str, float]:
+        """The metrics that need several rows, on all these fits' predictions together."""
+        if not results:
+            return dict.fromkeys(filter(small_splits.needs_several_rows, self._names), np.nan)
+        test, prediction = small_splits.together(results)
+        scores = dict(zip(self._names, self._score(test, prediction), strict=True))
+        if model == BASELINE:
+            scores |= small_splits.ranks_at_chance(self._dataset.schema, self._dataset.y[test])
+        return {name: value for name, value in scores.items() if small_splits.needs_several_rows(name)}
+
+    def _pool_splits(self, models: dict[str, ModelSummary]) -> dict[str, Any]:
+        """Put pooled figures in place of the means over splits, and return the summary's account of that."""
+        pooled: dict[str, Any] = {"metrics": list(filter(small_splits.needs_several_rows, self._names))}
+        for model, described in models.items():
+            failed = {split for (_, split), fit in self._fits[model].items() if fit.error}
+            results = [result for result in self._reread(model) if result.split not in failed]
+            for name, value in self._pooled_scores(model, results).items():
+                described["metrics"][name] = {"mean": number(value), "std": None, "low": None, "high": None}
+            if results and self._dataset.schema.classes:
+                chance = small_splits.chance(self._dataset.schema, self._dataset.y[small_splits.together(results)[0]])
+                pooled["chance"] = {name: number(value) for name, value in chance.items()}
+        return pooled
+
+    def _pool_groups(self, warnings: list[str]) -> dict[tuple[str, str], dict[str, float]]:
+        """By group and model: the pooled figures of the groups whose own test sets are too small."""
+        too_small = defaultdict(list)
+        for (by, _), fit in self._fits[self._models[0]].items():
+            too_small[by].append(fit.too_small)
+        groups = {by for by, flags in too_small.items() if len(flags) > 1 and any(flags)}
+        pooled: dict[tuple[str, str], dict[str, float]] = {}
+        for model in self._models if groups else ():
+            results: dict[str, list[FitResult]] = {by: [] for by in groups}
+            for result in self._reread(model):
+                if result.by in groups:
+                    results[result.by].append(result)
+            pooled |= {(by, model): self._pooled_scores(model, own) for by, own in results.items()}
+        if groups:
+            warnings.append(
+                f"In {len(groups):,} of {len(too_small):,} groups, test sets have one row or one class. The figures "
+                "of each such group come from the pooled held-out predictions of all its splits."
+            )
+        return pooled
+
+    def _compare(
+        self,
+        models: dict[str, ModelSummary],
+        best: str | None,
+        pooled: dict[str, Any],
+        values: np.ndarray,
+        n_train: np.ndarray,
+        n_test: np.ndarray,
+    ) -> list[dict[str, Any]]:
+        def on(metric: str) -> list[dict[str, Any]]:
+            scores = values[:, self._names.index(metric)]
+            return compare(self._models, metric, scores, n_train, n_test, of_interest={best or BASELINE, BASELINE})
+
+        if not pooled:
+            return on(self._metric)
+        schema, is_pooled = self._dataset.schema, self._metric in pooled["metrics"]
+        # On single rows, one model has the better rmse or r2 exactly when it has the better mse, which can be tested.
+        like_mse = not schema.classes and len(schema.targets) == 1 and n_test.max() == 1
+        tests = on(("accuracy" if schema.classes else "mse") if is_pooled else self._metric)
+        for test in tests:
+            if is_pooled:
+                a, b = (models[test[side]]["metrics"][self._metric]["mean"] for side in "ab")
+                test |= {"metric": self._metric, "difference": None if a is None or b is None else a - b}
+                test |= dict.fromkeys(("low", "high", "low_adjusted", "high_adjusted"))
+            if (
+                (is_pooled and not like_mse)
+                or test["difference"] is None
+                or (schema.classes and BASELINE in (test["a"], test["b"]))
+            ):
+                test |= dict.fromkeys(("low", "high", "low_adjusted", "high_adjusted", "p", "p_adjusted"))
+        return tests
+
+    def _score(self, test: np.ndarray, prediction: Prediction) -> np.ndarray:
+        actual = self._dataset.y[test]
+        scores = list(score(self._dataset.schema, actual, prediction).values())
+        for name, metric in self._custom.items():
+            try:
+                scores.append(float(metric(self._as_given(actual), self._as_given(prediction.values))))
+            except Exception as error:
+                raise InputError(
+                    f"The metric {name!r} failed ({type(error).__name__}: {error}). "
+                    "It must take (y_true, y_pred) and return one number."
+                ) from error
+        return np.array(scores)
+
+    def _as_given(self, values: np.ndarray) -> np.ndarray:
+        """A copy of targets or predictions in the form that scikit-learn hands to a metric."""
+        if self._dataset.schema.task == "classification":
+            labels = self._dataset.labels
+            return np.asarray(self._dataset.schema.classes if labels is None else labels)[values]
+        return values.flatten() if len(self._dataset.schema.targets) == 1 else values.copy()
+
+    def _pool(self, results: list[FitResult]) -> None:
+        """Score one split's groups together. If any failed there is no figure: it may be the hard one."""
+        test, scores = np.concatenate([result.test for result in results]), self._undefined
+        if all(result.prediction is not None for result in results):
+            scores = self._score(*small_splits.together(results))
+        n_train = sum(result.n_train for result in results)
+        self._splits[results[0].model][results[0].split] = _SplitScores(
+            scores, n_train, len(test), self._is_too_small(test)
+        )
+
+    def _by_split(self, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The scores, (models, metrics, splits), and the training and test sizes, (models, splits)."""
+        values = np.full((len(self._models), len(self._names), len(numbers)), np.nan)
+        n_train, n_test = np.zeros((2, len(self._models), len(numbers)))
+        for row, model in enumerate(self._models):
+            for column, split in enumerate(numbers):
+                if split in self._splits[model]:
+                    values[row, :, column], n_train[row, column], n_test[row, column], _ = self._splits[model][split]
+        return values, n_train, n_test
+
+    def _describe(self, model: str, values: np.ndarray, n_train: np.ndarray, n_test: np.ndarray) -> ModelSummary:
+        fits = self._fits[model].values()
+        estimate = corrected_t(values, n_train, n_test)
+        figures = zip(self._names, estimate.mean, estimate.std, estimate.low, estimate.high, strict=True)
+        engines = _commonest_first(Counter(fit.engine for fit in fits if fit.engine))
+        errors = _commonest_first(Counter(fit.error for fit in fits if fit.error))
+        return {
+            "engine": engines[0][0] if engines else None,
+            "engines": dict(engines),
+            "fits": len(fits),
+            "reused": sum(fit.reused for fit in fits),
+            "failed": sum(count for _, count in errors),
+            "metrics": {
+                name: Figures(mean=number(mean), std=number(std), low=number(low), high=number(high))
+                for name, mean, std, low, high in figures
+            },
+            "errors": [{"message": message, "count": count} for message, count in errors],
+        }
+
+    def _gaps(self, headline: np.ndarray, *, pooled: bool) -> list[str]:
+        """Warnings about headline figures that rest on fewer splits than were run."""
+        gaps: dict[str, list[str]] = defaultdict(list)
+        total = headline.shape[1]
+        for model, missing in zip(self._models, np.isnan(headline).sum(axis=1), strict=True):
+            failed = len({split for (_, split), fit in self._fits[model].items() if fit.error})
+            if failed and self._dataset.schema.by:
+                gaps[
+                    f"a group's fit failed in {failed} of {total} splits, which the pooled figures leave out whole: "
+                    "without that group they could flatter"
+                ].append(model)
+            elif 0 < failed < total:
+                gaps[f"{failed} of {total} splits failed, so the figures cover the rest and may flatter"].append(model)
+            if missing > failed and not pooled:
+                gaps[
+                    f"{self._metric} is undefined in {missing - failed} of {total} splits, which its figures leave "
+                    "out: the test rows are one or do not vary, or the model gives no probabilities. "
+                    "Try another --metric"
+                ].append(model)
+        return [f"{listing(models)}: {gap}." for gap, models in gaps.items()]
+
+
+def _commonest_first(counts: Counter[str]) -> list[tuple[str, int]]:
+    """Unlike `most_common`, breaks ties without regard to the order of arrival."""
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))

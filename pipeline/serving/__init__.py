@@ -1,0 +1,1 @@
+"""Predicting with a stored version, and exporting one."""

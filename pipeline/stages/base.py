@@ -1,0 +1,155 @@
+"""The protocol that every kind of stage follows, and the records that it is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from pipeline.data.dataset import Dataset, Schema
+from pipeline.errors import InputError
+from pipeline.models import user_code
+from pipeline.models.chain import Stage
+from pipeline.models.estimator_checks import fingerprint
+from pipeline.results import Curve, Prediction, SavedStage
+from pipeline.runtime import Device, Tag
+from pipeline.spec.settings import Fitting
+from pipeline.stages.factory import maker
+from pipeline.stages.sample import Sample
+from pipeline.stages.target_transform import TargetTransform
+from pipeline.training.keras_setup import load_keras
+from pipeline.training.spec import Choice
+
+
+@dataclass(frozen=True, eq=False)
+class FitData:
+    """The training rows of one fit, as one stage sees them."""
+
+    x: Any
+    y: np.ndarray  # regression: (rows, targets), already transformed; classification: (rows,) class codes
+    rows: np.ndarray  # positions in the dataset
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class StagePlan:
+    """What inspection found a stage to be, and then where and how it will run. It travels to the driver."""
+
+    tag: Tag
+    build: str  # a digest of what was built, so that changed pretrained weights are a changed model
+    wants_gpu: bool = False
+    gpu_obstacle: str = ""
+    trains: bool = True
+    uses_epochs: bool = False  # --epochs and its like shape the fit, and an engine is selected for it
+    details: Any = None  # for the kind's own use
+    kind: str = ""  # this and the rest are filled in by the planner
+    device: Device = "CPU"
+    choice: Choice | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class StageContext:
+    """A stage at its place in a chain."""
+
+    stage: Stage
+    index: int
+    last: bool  # it predicts; any other stage transforms
+    schema: Schema
+
+    def builder(self, input_shape: tuple[int, ...], *, seed: int = 0, gpu: bool = False) -> Callable[[], Any]:
+        """A function that makes the user's or the built-in object afresh, unfitted."""
+        return maker(self.stage, input_shape, self.schema.task, self.schema.n_outputs, seed=seed, gpu=gpu)
+
+
+@dataclass(frozen=True, eq=False)
+class FitContext(StageContext):
+    dataset: Dataset
+    settings: Fitting
+    plan: StagePlan
+    owner: str  # the same for this stage throughout a run, and for no other
+
+
+@dataclass(frozen=True, eq=False)
+class LoadContext(StageContext):
+    trusted: bool
+    cache: dict[Any, Any]  # shared by all groups of a version
+
+    def users_names(self) -> dict[str, Any]:
+        """What the stored code defines. Refuses if the store is not trusted."""
+        if not self.trusted:
+            raise InputError(
+                f"The stored {self.stage.name} needs code that is not Keras's or scikit-learn's. "
+                "If you trust whoever wrote this store, add --trust-code."
+            )
+        return vars(user_code.load(self.stage.code)) if self.stage.code else {}
+
+
+class FittedStage(Protocol):
+    """One fit of one stage. Only the last of a chain predicts, and only the others transform."""
+
+    library: str = "python"
+    on_gpu: bool = False
+    curve: Curve | None = None
+    engine: str | None = None
+
+    def predict(self, x: Any) -> Prediction:
+        """For regression, on the scale of the `y` that it was fitted to."""
+
+    def transform(self, x: Any) -> np.ndarray:
+        raise InputError("it can only end a chain")
+
+    def transform_training_rows(self, x: Any) -> np.ndarray:
+        """A stage that must not see its own rows as new ones, such as a target encoder, answers differently here."""
+        return self.transform(x)
+
+    def save(self) -> SavedStage: ...
+
+
+class StageKind(Protocol):
+    """A kind needs `recognises`, `fit` and `load`. The other methods have defaults.
+
+    All run on a worker, inside `isolated`. Import a heavy library inside the methods that need it.
+    """
+
+    def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
+        """Whether this kind fits the stage. `built()` is what the user's function returns."""
+
+    def fit(self, context: FitContext, data: FitData) -> FittedStage: ...
+
+    def load(self, context: LoadContext, saved: SavedStage) -> FittedStage: ...
+
+    def start(self, stage: Stage, backend: str) -> None:
+        """Load libraries that must be set up before the user's code imports them. Called outside `isolated`."""
+        if stage.uses_keras:
+            load_keras(backend)
+
+    def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
+        """Refuse what cannot work, before any fit. Unless it is last, a stage leaves its output in `sample.x`."""
+        if not context.last:
+            sample.x = self.fit(context, self.training_data(context, sample.x, sample.rows, 0)[0]).transform(sample.x)
+        return StagePlan("ESTIMATE" if context.last else "PREP", fingerprint(built))
+
+    def select_engine(self, context: FitContext, data: FitData) -> Choice | None:
+        """For a plan that `uses_epochs`: choose how to train, on the device that will."""
+        return None
+
+    def fit_many(self, context: FitContext, fits: Sequence[FitData]) -> Sequence[FittedStage | Exception]:
+        """As many fits as the engine's width, which is one unless `select_engine` says otherwise."""
+        return [self.fit(context, data) for data in fits]
+
+    def target_transform(self, context: FitContext, y: np.ndarray) -> TargetTransform:
+        asked = not context.stage.is_builtin("baseline")
+        standardise = (asked and context.settings.scale_target) or context.stage.scales_target
+        return TargetTransform.learn(y, log=asked and context.settings.log_target, standardise=standardise)
+
+    def training_data(
+        self, context: FitContext, x: Any, rows: np.ndarray, seed: int
+    ) -> tuple[FitData, TargetTransform | None]:
+        """The rows with their target and, for regression, the way back to the target's own units."""
+        y = context.dataset.y[rows]
+        transform = None if context.schema.classes else self.target_transform(context, y)
+        return FitData(x, transform.apply(y) if transform else y, rows, seed), transform
+
+    def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
+        """The stage's entry in an export's model.json, which names its `file`, and that file's content."""
+        raise InputError(f"{context.stage.name} is a kind of stage that cannot be exported. Use `manyfit predict`.")

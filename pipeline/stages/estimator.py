@@ -1,0 +1,222 @@
+"""Stages that follow scikit-learn's protocol: estimators, and transformers ahead of them."""
+
+import copy
+import random
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError, is_out_of_memory
+from pipeline.hashing import digest
+from pipeline.models import estimator_checks, rapids
+from pipeline.models.chain import Stage
+from pipeline.models.estimators import cpu_equivalent, gpu_obstacle, make_estimator, params_of
+from pipeline.models.fit_arguments import label_forms, passing_groups, weigh_classes, with_coded_class_weight
+from pipeline.models.skops_files import foreign_types, from_skops, to_skops, types_in
+from pipeline.results import Prediction, SavedStage
+from pipeline.runtime import undisturbed
+from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StageKind, StagePlan
+from pipeline.stages.factory import given_object
+from pipeline.stages.isolation import sklearn_settings
+from pipeline.stages.sample import Sample
+from pipeline.stages.target_transform import balanced_weights
+
+
+class EstimatorKind(StageKind):
+    """The plan's `details` say whether the user's function returns shared objects, of which a fit takes a copy."""
+
+    def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
+        return True  # so that `inspect` can say why anything else is refused
+
+    def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
+        stage, schema = context.stage, context.schema
+        _refuse_unfit(context, built)
+        packages = {type(part).__module__.partition(".")[0] for part in estimator_checks.parts_of(built)}
+        sample.libraries |= {"scikit-learn", *packages} - {"sklearn"}
+        if context.settings.given("epochs") and estimator_checks.counts_its_own_epochs(built):
+            sample.warnings.append("is an estimator with its own number of epochs; --epochs is not for it.")
+        is_function = stage.source in ("file", "function")
+        shares = is_function and estimator_checks.shares_state(built, context.builder(sample.x.shape[1:])())
+        build = estimator_checks.fingerprint(built)
+        if shares or schema.classes:  # 0.1 fitted some of these wrongly, so the fits that it saved do not serve
+            build = digest(build)
+        plan = StagePlan("ESTIMATE", build, wants_gpu=rapids.is_cuml(built), details=shares)
+        if not context.last:
+            data, _ = self.training_data(context, sample.x, sample.rows, 0)
+            sample.x = self.fit(replace(context, plan=plan), data).transform_training_rows(sample.x)
+            return replace(plan, tag="PREP")
+        if context.settings.class_weight and not stage.is_builtin("baseline"):
+            weigh_classes(copy.deepcopy(built) if shares else built, stage)
+        if stage.source != "builtin":
+            return plan
+        with_coded_class_weight(stage, schema.classes, context.dataset.y[sample.rows])
+        estimator_checks.check_parameters(stage.name, built)
+        obstacle = gpu_obstacle(stage.name, stage.params, schema.task, schema.n_outputs)
+        return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle)
+
+    def fit(self, context: FitContext, data: FitData) -> "FittedEstimator":
+        """A classifier is given the classes in the first form that it accepts."""
+        estimator = _new_estimator(context, data)
+        if not context.schema.classes:
+            return _fit(context, estimator, data, data.y[:, 0] if data.y.shape[1] == 1 else data.y)
+        from_file = context.settings.data is not None
+        *preferred, last_resort = label_forms(context.dataset, context.stage, estimator, data.y, from_file=from_file)
+        for labels in preferred:
+            try:
+                return _fit(context, estimator, data, labels[data.y], labels)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+            np.random.seed(data.seed)
+            estimator = _new_estimator(context, data)
+        return _fit(context, estimator, data, last_resort[data.y], last_resort)
+
+    def load(self, context: LoadContext, saved: SavedStage) -> "FittedEstimator":
+        file = saved.files["skops"]
+        if foreign_types(types_in(file)):  # by the file's content, not by what the manifest says of it
+            context.users_names()
+        return FittedEstimator(context, from_skops(file), saved.arrays.get("classes"))
+
+    def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
+        classes = {"classes": saved.arrays["classes"].tolist()} if "classes" in saved.arrays else {}
+        return {"file": f"{context.index}.skops", **classes}, saved.files["skops"]
+
+
+@dataclass(eq=False)
+class FittedEstimator(FittedStage):
+    context: StageContext
+    estimator: Any
+    codes: np.ndarray | None  # a classifier: our code for each of its `classes_`
+    training_output: Any = None  # a transformer: what `fit_transform` gave
+
+    def __post_init__(self) -> None:
+        self.on_gpu = rapids.is_cuml(self.estimator)
+        self.library = "cuml" if self.on_gpu else "scikit-learn"
+
+    def transform(self, x: Any) -> np.ndarray:
+        return _dense(self.estimator.transform(x))
+
+    def transform_training_rows(self, x: Any) -> np.ndarray:
+        return _dense(self.training_output)
+
+    def predict(self, x: Any) -> Prediction:
+        rows = x.shape[0]
+        x = rapids.placed(self.estimator, x)
+        output = rapids.to_host(self.estimator.predict(x))
+        if len(output) != rows:
+            raise ValueError(f"it gave {len(output):,} predictions for {rows:,} rows")
+        if self.codes is None:
+            return Prediction(output)
+        probabilities = None
+        if hasattr(self.estimator, "predict_proba"):
+            probabilities = self._by_class(rapids.to_host(self.estimator.predict_proba(x)), absent=0.0)
+        # Probabilities that have rounded to 0 or 1 tie rows that scikit-learn's roc_auc tells apart.
+        ranks_well = probabilities is not None and (probabilities.shape[1] > 2 or probabilities.max() <= 1 - 1e-12)
+        predicted = self.codes[self._places(output.reshape(rows))]
+        return Prediction(predicted, probabilities, None if ranks_well else self._decisions(x))
+
+    def save(self) -> SavedStage:
+        file = to_skops(rapids.to_sklearn(self.estimator) if self.on_gpu else self.estimator)
+        foreign = [] if self.context.stage.source == "builtin" else foreign_types(types_in(file))
+        if lost := [name for name in foreign if "<" in name or name.startswith("__main__.")]:
+            raise InputError(
+                f"it holds {lost[0]}, which another process could not find. Define that by name at the top level of a "
+                "file, and give the model as file.py:function."
+            )
+        arrays = {} if self.codes is None else {"classes": self.codes}
+        return SavedStage({"sklearn": sklearn_settings()}, arrays, {"skops": file}, needs_code=bool(foreign))
+
+    def _places(self, labels: np.ndarray) -> np.ndarray:
+        """Where each label stands in the estimator's `classes_`."""
+        classes = rapids.to_host(self.estimator.classes_)
+        order = np.argsort(classes)
+        places = order[np.searchsorted(classes, labels, sorter=order).clip(max=len(classes) - 1)]
+        if (foreign := classes[places] != labels).any():
+            raise ValueError(f"it predicted {labels[foreign][0]!r}, which is not one of its classes_")
+        return places
+
+    def _by_class(self, columns: np.ndarray, absent: float) -> np.ndarray:
+        """A column for each of our classes, from one for each of the estimator's."""
+        spread = np.full((len(columns), self.context.schema.n_outputs), absent)
+        spread[:, self.codes] = columns
+        return spread
+
+    def _decisions(self, x: Any) -> np.ndarray | None:
+        """The confidence in each class, if the estimator has a decision function with a column for each."""
+        if not hasattr(self.estimator, "decision_function"):
+            return None
+        found = rapids.to_host(self.estimator.decision_function(x))
+        found = found.reshape(len(found), -1)
+        shapes = [value for key, value in params_of(self.estimator).items() if key.endswith("decision_function_shape")]
+        if found.shape[1] == 1:
+            found = np.hstack([-found, found])
+        elif "ovo" in shapes:
+            return None
+        return self._by_class(found, absent=-np.inf) if found.shape[1] == len(self.estimator.classes_) else None
+
+
+def _refuse_unfit(context: FitContext, built: Any) -> None:
+    stage = context.stage
+    estimator_checks.check_protocol(stage.name, built, context.schema.task, last=context.last)
+    if stage.source == "object":
+        estimator_checks.check_clone(stage.name, given_object(stage))
+    if part := rapids.cuml_part(built) or (type(built).__name__ if rapids.is_cuml(built) and not context.last else ""):
+        raise InputError(
+            f"{stage.name} has cuML's {part} where only the CPU is used. Return cuML's estimator by itself, as the "
+            "last stage, with scikit-learn's transformers ahead of it: file.py:transformer+file.py:estimator."
+        )
+
+
+def _new_estimator(context: FitContext, data: FitData) -> Any:
+    stage, classes, gpu = context.stage, context.schema.classes, context.plan.device == "GPU"
+    if gpu:
+        rapids.load()
+    if stage.source != "builtin":
+        with undisturbed():  # the function may choose its parameters at random
+            random.seed(data.seed)
+            estimator = context.builder(data.x.shape[1:])()
+        if rapids.is_cuml(estimator):
+            return estimator if gpu else cpu_equivalent(estimator)
+        return copy.deepcopy(estimator) if context.plan.details else estimator
+    name, params = stage.name, with_coded_class_weight(stage, classes, data.y)
+    if classes and name != "baseline" and data.y.min() == data.y.max():
+        warnings.warn("some fits had one class among their training rows, and predict that class", stacklevel=1)
+        name, params, gpu = "baseline", {}, False
+    return make_estimator(name, params, context.schema.task, context.schema.n_outputs, seed=data.seed, gpu=gpu)
+
+
+def _fit(
+    context: FitContext, estimator: Any, data: FitData, target: np.ndarray, labels: np.ndarray | None = None
+) -> FittedEstimator:
+    """`labels` has the label that `target` uses for each of our class codes."""
+    stage, groups = context.stage, context.dataset.groups
+    weights = {}
+    if context.last and context.settings.class_weight and not stage.is_builtin("baseline"):
+        weights = dict.fromkeys(weigh_classes(estimator, stage), balanced_weights(data.y))
+    x, y = rapids.placed(estimator, data.x), rapids.placed(estimator, target)
+    with passing_groups(
+        estimator, None if groups is None or stage.source == "builtin" else groups[data.rows]
+    ) as routed:
+        if not context.last:
+            return FittedEstimator(context, estimator, None, estimator.fit_transform(x, y, **routed))
+        estimator.fit(x, y, **weights, **routed)
+    return FittedEstimator(context, estimator, None if labels is None else _class_codes(estimator, labels))
+
+
+def _class_codes(estimator: Any, labels: np.ndarray) -> np.ndarray:
+    """Our code for each of the estimator's classes, which lack any that the training rows lacked."""
+    codes = {label: code for code, label in enumerate(labels.tolist())}
+    classes = rapids.to_host(estimator.classes_).tolist()
+    if unknown := [each for each in classes if each not in codes]:
+        raise ValueError(f"its classes_ has {unknown[0]!r}, which is not one of the labels that it was given")
+    return np.array([codes[each] for each in classes], np.int64)
+
+
+def _dense(output: Any) -> np.ndarray:
+    return output.toarray() if hasattr(output, "toarray") else rapids.to_host(output)
+
+
+KIND = EstimatorKind()

@@ -1,0 +1,59 @@
+"""Stages that are a trained `.keras` file, which is applied and never trained."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.models.chain import Stage
+from pipeline.stages.base import FitContext, FitData, FittedStage, StagePlan
+from pipeline.stages.network import FittedNetwork, NetworkKind, explaining_the_width, suit_inputs
+from pipeline.stages.sample import Sample
+from pipeline.stages.target_transform import TargetTransform
+
+
+class FrozenKind(NetworkKind):
+    def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
+        return stage.source == "saved"
+
+    def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
+        from pipeline.training.validation import check_input, check_output_order
+
+        name, schema, fitted = context.stage.name, context.schema, _opened(context)
+        model = fitted.network.model
+        with explaining_the_width(context, sample):
+            check_input(model, sample.x.shape[1:], "Give it the columns that it was trained on, with --feature.")
+        suit_inputs(context, model, sample)
+        if context.last and schema.task == "regression":
+            check_output_order(model, schema.targets)
+        sample.x = fitted.transform(sample.x)
+        width = sample.x.shape[1]
+        if context.last and width != schema.n_outputs:
+            raise InputError(
+                f"{name} gives {width} outputs, and the target needs {schema.n_outputs}. "
+                f"If it is an encoder, follow it with an estimator: {name}.keras+ridge."
+            )
+        warning = "is frozen: if it trained on these rows, the scores flatter."
+        if not context.last:
+            warning += f" It hands on its {fitted.network.form}, {width} numbers."
+        if context.settings.scale and not sample.unscaled:
+            warning += " It is given standardised features; --no-scale leaves them as they are."
+        sample.warnings.append(warning)
+        return StagePlan("TRAIN", "", wants_gpu=True, trains=False)
+
+    def target_transform(self, context: FitContext, y: np.ndarray) -> TargetTransform:
+        """It learns nothing from these rows, so its output is taken to be in the target's own units."""
+        return TargetTransform.learn(y, log=False, standardise=False)
+
+    def fit_many(self, context: FitContext, fits: Sequence[FitData]) -> list[FittedStage | Exception]:
+        return [_opened(context) for _ in fits]
+
+
+def _opened(context: FitContext) -> FittedNetwork:
+    from pipeline.training.serialization import frozen
+
+    return FittedNetwork(context, frozen(context.stage.payload, context.schema.task, not context.last))
+
+
+KIND = FrozenKind()

@@ -1,0 +1,269 @@
+"""Stages that are Keras networks. `pipeline.training` does the work, and is imported once Keras is loaded."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.splits import hold_out
+from pipeline.errors import InputError
+from pipeline.hashing import derive_seed
+from pipeline.messages import listed
+from pipeline.models import user_code
+from pipeline.models.chain import NETWORKS, Stage
+from pipeline.results import Prediction, SavedStage
+from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StageKind, StagePlan
+from pipeline.stages.isolation import isolated
+from pipeline.stages.sample import Sample
+from pipeline.stages.target_transform import balanced_weights, require_finite
+from pipeline.training.keras_setup import load_keras
+from pipeline.training.spec import Choice, Network, NetworkFacts, Replica, Rows, TrainingSettings
+
+_VALIDATION_SHARE = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class _Details:
+    facts: NetworkFacts
+    sample: np.ndarray | None  # a few input rows, for a network whose input comes from an earlier stage
+
+
+class NetworkKind(StageKind):
+    def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
+        if stage.source in ("builtin", "object"):
+            return stage.is_builtin(*NETWORKS)
+        candidate = built()  # which may be what imports Keras
+        if "keras" not in sys.modules:
+            return False
+        from pipeline.training.build import is_network
+
+        return is_network(candidate)
+
+    def start(self, stage: Stage, backend: str) -> None:
+        load_keras(backend)
+
+    def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
+        from pipeline.training import serialization, validation
+
+        schema, shape, encodes = context.schema, sample.x.shape[1:], not context.last
+        build = context.builder(shape)
+        with explaining_the_width(context, sample):
+            facts = validation.examine(build, shape, schema.task, schema.n_outputs, encodes)
+        if context.stage.is_builtin("autoencoder"):  # with as many features as targets, its shape would not tell
+            facts = replace(facts, goal="reconstruction")
+        fingerprint, untrained = serialization.first_build(build, shape, facts.goal, encodes)
+        if facts.goal == "regression":
+            validation.check_output_order(untrained.model, schema.targets)
+        suit_inputs(context, untrained.model, sample)
+        sample.warnings += validation.callback_warnings(built)
+        if facts.goal == "regression" and facts.trainable and not context.stage.scales_target:
+            sample.warnings += _target_scale_warnings(context, sample)
+        x = network_input(sample.x)
+        if encodes:
+            sample.x = FittedNetwork(context, untrained).transform(x)
+        details = _Details(facts, x[:64] if context.index else None)
+        return StagePlan("TRAIN", fingerprint, True, trains=facts.trainable, uses_epochs=True, details=details)
+
+    def select_engine(self, context: FitContext, data: FitData) -> Choice:
+        from pipeline.training.engines.select import choose_engine
+
+        if (sample := context.plan.details.sample) is not None:
+            data = replace(data, x=sample[np.arange(len(data.rows)) % len(sample)])
+        return choose_engine(_network(context, data.x.shape[1:]), context.settings.engine, _replica(context, data))
+
+    def fit(self, context: FitContext, data: FitData) -> FittedStage:
+        if isinstance(fitted := self.fit_many(context, [data])[0], Exception):
+            raise fitted
+        return fitted
+
+    def fit_many(self, context: FitContext, fits: Sequence[FitData]) -> list[FittedStage | Exception]:
+        """One call of the engine for each input shape."""
+        from pipeline.training.engines.select import fit_networks
+
+        choice = context.plan.choice
+        assert choice
+        results: dict[int, FittedStage | Exception] = {}
+        by_shape: dict[tuple[int, ...], dict[int, Replica]] = defaultdict(dict)
+        for place, data in enumerate(fits):
+            try:
+                by_shape[data.x.shape[1:]][place] = _replica(context, data)
+            except InputError as error:
+                results[place] = error
+        for shape, replicas in by_shape.items():
+            networks = fit_networks(_network(context, shape), choice, list(replicas.values()))
+            for (place, replica), network in zip(replicas.items(), networks, strict=True):
+                results[place] = network if isinstance(network, Exception) else _Trained(context, network, replica)
+        return [results[place] for place in range(len(fits))]
+
+    def load(self, context: LoadContext, saved: SavedStage) -> "FittedNetwork":
+        """Each architecture is loaded once, however many groups share it."""
+        from pipeline.training import serialization
+
+        about, code = saved.about, context.stage.code
+        if (key := (about["network"], about["form"], code and code.digest)) not in context.cache:
+            names = context.users_names() if saved.needs_code or not saved.architecture else {}
+            if saved.architecture:
+                model = serialization.from_bytes(saved.architecture, names)
+            else:
+                shape = tuple(about["input_shape"])
+                model = serialization.rebuild(context.builder(shape), shape, about["seed"])
+            context.cache[key] = serialization.FrozenModel(model, about["form"])
+        network = context.cache[key]
+        if "weights" in about:
+            network = network.with_weights([saved.arrays[f"weights/{place}"] for place in range(about["weights"])])
+        if (expected := saved.arrays.get("probe")) is not None:
+            probe = serialization.probe_rows(tuple(about["input_shape"]), about["input_type"])
+            if not serialization.agree(network.apply(probe), expected):
+                raise ValueError("it does not predict what it did when it was trained")
+        return FittedNetwork(context, network)
+
+    def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
+        network = self.load(context, saved).network
+        return {"file": f"{context.index}.keras", "output": network.form}, network.standalone()
+
+
+class FittedNetwork(FittedStage):
+    """`network` has `apply(x)`, and the `form` of what that gives."""
+
+    def __init__(self, context: StageContext, network: Any) -> None:
+        from pipeline.training.backends import NAME, backend
+
+        self.context, self.network = context, network
+        self.library, self.on_gpu = NAME, isinstance(context, FitContext) and backend.observed_device() == "GPU"
+
+    def transform(self, x: Any) -> np.ndarray:
+        encoding = self.network.apply(network_input(x))
+        return encoding.reshape(len(encoding), -1).astype(np.float64)
+
+    def predict(self, x: Any) -> Prediction:
+        output = self.network.apply(network_input(x))
+        if not self.context.schema.classes:
+            return Prediction(output)
+        require_finite(output)
+        if self.network.form == "scores":
+            return Prediction(output.argmax(axis=1), decisions=output)
+        return Prediction(output.argmax(axis=1), output / output.sum(axis=1, keepdims=True))
+
+    def save(self) -> SavedStage:
+        """As the file that the user gave."""
+        stage = self.context.stage
+        return SavedStage({"network": stage.fingerprint, "form": self.network.form}, architecture=stage.payload)
+
+
+class _Trained(FittedNetwork):
+    def __init__(self, context: FitContext, network: Any, replica: Replica) -> None:
+        super().__init__(context, network)
+        self.curve, self._replica = network.curve, replica
+        self.engine = context.plan.choice.engine if context.plan.choice else None
+
+    def save(self) -> SavedStage:
+        from pipeline.training import serialization
+
+        stage, network, x = self.context.stage, self.network, self._replica.train.x
+        probe = serialization.probe_rows(x.shape[1:], x.dtype.name)
+        with isolated(replace(stage, source="file")):  # for a function, the copy of its source that a store would run
+            saved = serialization.architecture(network, probe, vars(user_code.load(stage.code)) if stage.code else {})
+        if saved.needs_code and not stage.code:
+            raise InputError(
+                "it has custom layers or functions, and their source could not be copied for the store. "
+                "Put them in a file, and give the model as file.py:function."
+            )
+        about = {
+            "network": network.signature,
+            "form": network.form,
+            "seed": self._replica.seed,
+            "input_shape": list(x.shape[1:]),
+            "input_type": x.dtype.name,
+            "weights": len(network.weights),
+        }
+        arrays = {f"weights/{place}": np.asarray(each) for place, each in enumerate(network.weights)}
+        if saved.repeatable:
+            arrays["probe"] = np.asarray(network.apply(probe))
+        return SavedStage(about, arrays, needs_code=saved.needs_code, architecture=saved.file)
+
+
+def network_input(x: Any) -> np.ndarray:
+    """An array of numbers, of any type: each model converts it to its own."""
+    array = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
+    try:
+        return array if array.dtype.kind in "iuf" else array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A network takes numbers ({error}). Give X as a data frame, whose text is encoded.") from None
+
+
+@contextmanager
+def explaining_the_width(context: FitContext, sample: Sample) -> Iterator[None]:
+    """Add to a complaint about the rows' shape what became of the table's columns."""
+    from pipeline.training.validation import ShapeError
+
+    try:
+        yield
+    except ShapeError as error:
+        if context.index or not sample.is_preprocessed:
+            raise
+        raise InputError(f"{error} {context.dataset.explain_width()}".strip()) from None
+
+
+def suit_inputs(context: FitContext, model: Any, sample: Sample) -> None:
+    """Stop standardising the columns that the network preprocesses by itself, and check its codes."""
+    from pipeline.training.raw_inputs import check_codes, raw_columns
+
+    settings, first = context.settings, context.index == 0
+    sample.libraries |= {"keras", settings.backend}
+    if context.stage.source == "builtin":
+        return
+    if first and sample.is_preprocessed and settings.scale:
+        raw = sample.first_input(sample.rows, scale=False)
+        for layer, columns in raw_columns(model, raw, sample.x, own_code=not settings.given("scale")).items():
+            sample.stop_scaling(columns)
+            names = listed(dict.fromkeys(context.schema.scalable[column] for column in sorted(columns)))
+            sample.warnings.append(
+                f"is given {names} unscaled, because {layer} expects raw values. "
+                "To ask for that yourself, name them with --raw, or use --no-scale."
+            )
+    sample.warnings += check_codes(model, lambda: network_input(sample.extreme_rows() if first else sample.x))
+
+
+def _target_scale_warnings(context: FitContext, sample: Sample) -> Iterator[str]:
+    y = context.dataset.y[sample.rows]
+    size = np.sqrt(np.mean((np.log1p(y) if context.settings.log_target else y) ** 2, axis=0))
+    if not context.settings.scale_target and ((size > 10) | (size < 0.01)).any():
+        yield (
+            f"sees the target as it is, with values around {size.max():.3g}. Networks learn "
+            "slowly that far from unit scale; unless its output or loss needs these units, add --scale-target."
+        )
+
+
+def _network(context: FitContext, input_shape: tuple[int, ...]) -> Network:
+    settings, stage = context.settings, context.stage
+    return Network(
+        stage.name,
+        context.builder(input_shape),
+        input_shape,
+        context.plan.details.facts.goal,
+        context.schema.n_outputs,
+        encodes=not context.last,
+        schedule=TrainingSettings(settings.epochs, settings.batch_size, settings.patience),
+        owner="" if stage.source == "builtin" else context.owner,
+    )
+
+
+def _replica(context: FitContext, data: FitData) -> Replica:
+    """The fit as an engine takes it, with validation rows cut from the training rows if anything watches them."""
+    settings, facts = context.settings, context.plan.details.facts
+    weights = balanced_weights(data.y) if settings.class_weight and facts.goal == "classification" else None
+    rows = Rows(network_input(data.x), data.y, weights)
+    seed = derive_seed(data.seed, context.index)
+    if not (settings.patience or settings.validation_size or facts.wants_validation):
+        return Replica(seed, rows)
+    share = settings.validation_size or _VALIDATION_SHARE
+    _, validation = hold_out(context.dataset, data.rows, share, derive_seed(seed, "validation"))
+    held = np.isin(data.rows, validation)
+    return Replica(seed, rows.take(~held), rows.take(held))
+
+
+KIND = NetworkKind()

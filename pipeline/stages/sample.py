@@ -1,0 +1,54 @@
+"""The input of a chain's first stage, and the few rows of it that inspection passes down the chain."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.dataset import Dataset, take
+from pipeline.data.preprocessing import Statistics, learn_statistics, preprocess
+
+_SAMPLE_ROWS = 2_000
+
+
+def first_input(dataset: Dataset, given: Any, statistics: Statistics | None, rows: np.ndarray) -> Any:
+    """These rows preprocessed or, without statistics, as the caller has `given` them."""
+    if statistics is None:
+        return take(given, rows)
+    return preprocess(dataset.features, dataset.schema, statistics, rows)
+
+
+class Sample:
+    """`x` is the input of the stage that is being inspected. The sample also collects what the stages find."""
+
+    def __init__(self, dataset: Dataset, given: Any, train: np.ndarray, *, scale: bool) -> None:
+        self.rows = np.sort(np.random.default_rng(0).permutation(train)[:_SAMPLE_ROWS])
+        self.is_preprocessed = given is None
+        self.unscaled: tuple[int, ...] = ()
+        self.warnings: list[str] = []
+        self.libraries: set[str] = set()
+        self._dataset, self._given, self._scale = dataset, given, scale
+        self.x = self.first_input(self.rows)
+
+    def first_input(self, rows: np.ndarray, *, scale: bool = True) -> Any:
+        dataset, statistics = self._dataset, None
+        if self.is_preprocessed:
+            options: dict[str, Any] = {"scale": scale and self._scale, "unscaled": self.unscaled}
+            statistics = learn_statistics(dataset.features, dataset.schema, self.rows, **options)
+        return first_input(dataset, self._given, statistics, rows)
+
+    def stop_scaling(self, columns: Sequence[int]) -> None:
+        """Give the first stage these encoded columns as they are, now and in every fit."""
+        self.unscaled += tuple(columns)
+        self.x = self.first_input(self.rows)
+
+    def extreme_rows(self) -> Any:
+        """The first stage's input for some rows, and for those in which any column is at its least or greatest."""
+        values = self._dataset.features.numbers if self.is_preprocessed else self._given
+        if hasattr(values, "toarray"):
+            return self.x
+        values = np.asarray(values, np.float64).reshape(len(values), -1)
+        gaps = np.isnan(values)
+        least = np.where(gaps, np.inf, values).argmin(axis=0)
+        greatest = np.where(gaps, -np.inf, values).argmax(axis=0)
+        return self.first_input(np.unique(np.concatenate([self.rows[:256], least, greatest])))

@@ -1,0 +1,47 @@
+"""The target as a model trains on it, and the way back to its own units."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pipeline.results import Prediction
+
+
+@dataclass(frozen=True, eq=False)
+class TargetTransform:
+    log: bool | np.ndarray  # an array when it comes from a store
+    mean: np.ndarray  # (targets,)
+    scale: np.ndarray
+
+    @classmethod
+    def learn(cls, y: np.ndarray, *, log: bool, standardise: bool) -> Self:
+        y = np.log1p(y) if log else y
+        if not standardise:
+            return cls(log, np.zeros(y.shape[1]), np.ones(y.shape[1]))
+        return cls(log, y.mean(axis=0), np.where(np.ptp(y, axis=0) > 0, y.std(axis=0), 1.0))
+
+    def apply(self, y: np.ndarray) -> np.ndarray:
+        return ((np.log1p(y) if self.log else y) - self.mean) / self.scale
+
+    def undo(self, prediction: Prediction) -> Prediction:
+        values = np.asarray(prediction.values, np.float64).reshape(len(prediction.values), len(self.mean))
+        values = values * self.scale + self.mean
+        with np.errstate(over="ignore"):
+            values = np.expm1(values) if self.log else values
+        require_finite(values)
+        return Prediction(values)
+
+
+def balanced_weights(codes: np.ndarray) -> np.ndarray:
+    """Row weights under which every class that is present counts alike, as scikit-learn's `balanced`."""
+    counts = np.bincount(codes)
+    return len(codes) / (np.count_nonzero(counts) * counts[codes])
+
+
+def require_finite(values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise FloatingPointError(
+            "the model predicted NaN or infinity; look for extreme feature values, or a column that "
+            "it needs unscaled (--raw)"
+        )

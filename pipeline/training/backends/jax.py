@@ -1,0 +1,166 @@
+"""Everything specific to JAX."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from pipeline.errors import RunError
+from pipeline.runtime import Device
+from pipeline.training.engines.loop import Carry, Logs, Tensor, reported
+from pipeline.training.introspection import read_state, variables_of, write_state
+from pipeline.training.outputs import ModelRows
+
+place = jax.device_put
+fetch = jax.device_get
+creating_variables = nullcontext
+_FEWEST_ROWS = 256
+
+
+@cache
+def observed_device() -> Device:
+    return "CPU" if {device.platform for device in jax.device_put(np.ones(1)).devices()} == {"cpu"} else "GPU"
+
+
+def multiply_on_gpu(size: int) -> float:
+    try:
+        gpu = jax.devices("gpu")[0]
+    except RuntimeError as error:
+        raise RunError(f"JAX sees no GPU; install its CUDA build with `pip install 'jax[cuda12]'` ({error})") from None
+    ones = jax.device_put(np.ones((size, size), np.float32), gpu)
+    return float((ones @ ones).sum())
+
+
+def build_metrics(model: keras.Model, sample: ModelRows) -> None:
+    """Create the variables of the model's loss and metrics, without running anything."""
+
+    def measure(x: Tensor, y: Tensor, weights: Tensor) -> None:
+        # A weight's regulariser reads it from the scope alone.
+        with keras.StatelessScope([(weight, weight.value) for weight in model.weights], collect_losses=True):
+            predicted = model(x)
+            if model.loss is not None:
+                keras.Model.compute_loss(model, x, y, predicted, weights)
+            model.compute_metrics(x, y, predicted, weights)
+
+    with keras.StatelessScope():  # new variables get their values as this closes
+        jax.eval_shape(measure, *sample)
+
+
+def plain_step(model: keras.Model, training: bool) -> Callable[[ModelRows], float]:
+    """One step of `fit` or `evaluate` on the model's own variables, which gives its loss."""
+    steps, variables = JaxSteps(model, fused=False, stacked=False), variables_of(model)
+
+    @jax.jit
+    def compiled(state: list[Tensor], batch: tuple[Tensor, ...]) -> tuple[list[Tensor], Tensor]:
+        carry, logs = (steps.train if training else steps.test)(steps.enter(state), batch)
+        return steps.leave(carry), reported(logs, steps.metrics(carry))["loss"]
+
+    def step(batch: ModelRows) -> float:
+        state, loss = compiled(read_state(variables), batch.batch())
+        write_state(variables, state)
+        return float(loss)
+
+    return step
+
+
+def compile_forward(forward: Callable[[list[Tensor], Tensor], Tensor]) -> Callable[..., np.ndarray]:
+    compiled = jax.jit(forward)
+
+    def run(weights: list[Tensor], x: np.ndarray) -> np.ndarray:
+        rows = max(_FEWEST_ROWS, 1 << (len(x) - 1).bit_length())  # few sizes, so few compilations
+        return np.asarray(compiled(weights, np.resize(x, (rows, *x.shape[1:]))))[: len(x)]
+
+    return run
+
+
+def ordered_batches(columns: tuple[Any, ...], batch_size: int) -> tuple[Any, Callable[[np.ndarray], None]]:
+    """Batches for `fit`, and a function that sets the order of their rows."""
+    batches = _Batches(columns, batch_size)
+    return batches, batches.reorder
+
+
+class _Batches(keras.utils.PyDataset):
+    def __init__(self, columns: tuple[Any, ...], batch_size: int) -> None:
+        super().__init__()
+        self._columns = columns
+        self._size = batch_size
+        self._order = np.arange(len(columns[0]))
+
+    def reorder(self, order: np.ndarray) -> None:
+        self._order = order
+
+    def __len__(self) -> int:
+        return -(-len(self._order) // self._size)
+
+    def __getitem__(self, index: int) -> Any:
+        rows = self._order[index * self._size : (index + 1) * self._size]
+        return jax.tree.map(lambda column: column[rows], self._columns)
+
+
+def steps_for(model: keras.Model, fused: bool, width: int | None) -> "JaxSteps":
+    return JaxSteps(model, fused, stacked=width is not None)
+
+
+class JaxSteps:
+    """Keras's own stateless steps. The carry is (trainable, non-trainable, optimiser, metrics)."""
+
+    def __init__(self, model: keras.Model, fused: bool, stacked: bool) -> None:
+        self._model = model
+        self._fused = fused
+        self._stacked = stacked
+        model.reset_metrics()
+        self._blank_metrics = [variable.numpy() for variable in model.metrics_variables]
+
+    def enter(self, state: list[Tensor]) -> Carry:
+        trainable, variables = len(self._model.trainable_variables), len(self._model.variables)
+        return self.reset_metrics((state[:trainable], state[trainable:variables], state[variables:], None))
+
+    def leave(self, carry: Carry) -> list[Tensor]:
+        return [*carry[0], *carry[1], *carry[2]]
+
+    def train(self, carry: Carry, batch: tuple[Tensor, ...]) -> tuple[Carry, Logs]:
+        logs, carry = self._model.train_step(carry, batch)
+        return tuple(list(part) for part in carry), logs
+
+    def test(self, carry: Carry, batch: tuple[Tensor, ...]) -> tuple[Carry, Logs]:
+        logs, (trainable, others, metrics) = self._model.test_step((carry[0], carry[1], carry[3]), batch)
+        return (list(trainable), list(others), carry[2], list(metrics)), logs
+
+    def reset_metrics(self, carry: Carry) -> Carry:
+        return (*carry[:3], [jnp.asarray(blank) for blank in self._blank_metrics])
+
+    def metrics(self, carry: Carry) -> Logs:
+        with keras.StatelessScope(list(zip(self._model.metrics_variables, carry[3], strict=True))):
+            return self._model.get_metrics_result()
+
+    def take(self, array: Tensor, positions: Tensor) -> Tensor:
+        return jnp.take(array, positions, axis=0, mode="clip")
+
+    def loop(self, going: Callable[..., Tensor], body: Callable[..., Any], start: tuple[Any, ...]) -> Any:
+        if self._fused:
+            return jax.lax.while_loop(lambda values: going(*values), lambda values: body(*values), start)
+        while going(*start):
+            start = body(*start)
+        return start
+
+    def compile_step(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if self._fused else jax.jit(function)
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not self._stacked:
+            return jax.jit(function) if self._fused else lambda *arguments: function(*place(arguments))
+        # Under vmap, a loop whose length differs between replicas selects old or new state after every step.
+        unequal = jax.jit(jax.vmap(function))
+        equal = jax.jit(lambda counts, *rest: jax.vmap(lambda *own: function(counts, *own))(*rest))
+
+        def run(counts: list[np.ndarray], *rest: Any) -> Any:
+            if all((count == count[0]).all() for count in counts):
+                return equal([count[0] for count in counts], *rest)
+            return unequal(counts, *rest)
+
+        return run

@@ -1,0 +1,1 @@
+"""The ways to train a network. `select.ENGINES` lists them."""

@@ -1,0 +1,105 @@
+"""A few steps of the user's own model on a fast engine, against the same steps by Keras itself."""
+
+from itertools import islice
+
+import keras
+import numpy as np
+
+from pipeline.training.backends import backend
+from pipeline.training.build import Built
+from pipeline.training.engines.dropout import hashed_calls
+from pipeline.training.engines.program import Layout, Program, ReplicaArrays, head, select
+from pipeline.training.introspection import State, build_optimizer, calling, layers_of, read_state, variables_of
+from pipeline.training.order import row_orders
+from pipeline.training.outputs import ModelRows
+from pipeline.training.spec import Replica
+
+_EPOCHS = 2
+_NUDGE = 1e-6  # some ten roundings of a float32
+_SHARE_OF_CHANGE = 3e-3
+
+
+def find_difference(program: Program, built: Built, sample: Replica, width: int | None) -> str:
+    """What `program` computes differently from Keras for the model `built`, which this uses up; empty if nothing.
+
+    Rounding alone can move a variable far: Adam magnifies the noise that is all the gradient of a bias before
+    BatchNorm. So the program also runs from two starts nudged by about a rounding error, and each variable is
+    allowed a multiple of the spread that this causes.
+    """
+    tables = program.tables(sample)
+    layout = program.layout(tables)
+    tables = [_few_rows(table, *sizes) for table, sizes in zip(tables, layout.passes, strict=True)]
+    start = program.starting_state(built.model)
+    starts = [start, _nudged(start, built.model, 1), _nudged(start, built.model, 2)]
+    jobs = [ReplicaArrays(state, tables, row_orders(sample.seed, len(tables[0].x))) for state in starts]
+    together = width or 1
+    ends = [
+        end
+        for first in range(0, len(jobs), together)
+        for end in _run_fast(program, jobs[first : first + together], layout, width, bool(built.callbacks))
+    ]
+    with calling(hashed_calls(layers_of(built.model)) if program.mode.fused else {}):
+        expected = _run_plainly(built.model, tables, layout, sample.seed)
+    names = [f"the variable {variable.name!r}" for variable in built.model.variables]
+    names = ["the loss", *names, *["the optimizer's state"] * (len(start) - len(names))]
+    for name, before, wanted, *found in zip(names, [expected[0], *start], expected, *ends, strict=True):
+        if not _agree(before, wanted, *found):
+            return name
+    return ""
+
+
+def _few_rows(table: ModelRows, batch_size: int, tail: int | None) -> ModelRows:
+    """A short batch where it is padded; otherwise a full batch and the real tail, which keeps the compilation."""
+    rows = max(1, batch_size * 2 // 3) if tail is None else batch_size + tail
+    return select(table, np.arange(rows if len(table.x) > batch_size or tail is None else tail) % len(table.x))
+
+
+def _nudged(state: State, model: keras.Model, seed: int) -> State:
+    generator = np.random.default_rng(seed)
+    count = len(model.trainable_variables)
+    nudged = [value * (1 + _NUDGE * generator.standard_normal(value.shape)) for value in state[:count]]
+    return [np.asarray(new, old.dtype) for new, old in zip(nudged, state, strict=False)] + state[count:]
+
+
+def _run_fast(
+    program: Program, jobs: list[ReplicaArrays], layout: Layout, width: int | None, by_epoch: bool
+) -> list[State]:
+    """For each job, its losses and then its state."""
+    if by_epoch:
+        ends = zip(jobs, *islice(program.epochs(jobs, layout, width), _EPOCHS), strict=True)
+        names = ("loss", "val_loss")[: len(layout.passes)]
+        return [[np.array([logs[name] for name in names for logs in epochs]), *job.state] for job, *epochs in ends]
+    results = []
+    for state, _, curve in program.train(jobs, layout, width, _EPOCHS):
+        held = np.empty(0) if curve.validation_loss is None else curve.validation_loss
+        results.append([np.concatenate([curve.loss, held]), *state])
+    return results
+
+
+def _run_plainly(model: keras.Model, tables: list[ModelRows], layout: Layout, seed: int) -> State:
+    backend.build_metrics(model, head(tables[0], 2))
+    build_optimizer(model)
+    steps = [backend.plain_step(model, training) for training in (True, False)]
+    losses = np.zeros((len(tables), _EPOCHS))
+    for epoch, shuffled in enumerate(islice(row_orders(seed, len(tables[0].x)), _EPOCHS)):
+        for side, (table, (size, _)) in enumerate(zip(tables, layout.passes, strict=True)):
+            order = np.arange(len(table.x)) if side else shuffled
+            for rows in np.split(order, range(size, len(order), size)):
+                losses[side, epoch] += steps[side](select(table, rows)) * len(rows) / len(order)
+    return [losses.ravel(), *read_state(variables_of(model))]
+
+
+def _agree(before: np.ndarray, wanted: np.ndarray, found: np.ndarray, *nudged: np.ndarray) -> bool:
+    if not np.isfinite(wanted).all():  # a sample that diverges must do so on both; its fit will say so
+        return not np.isfinite(found).all()
+    if any(value.shape != wanted.shape for value in (found, *nudged)):
+        return False
+    if wanted.dtype.kind in "iub":
+        return np.array_equal(wanted, found)
+    spread = max(_length(other - found) for other in nudged)
+    allowed = _SHARE_OF_CHANGE * _length(wanted - before) + 10 * spread + _NUDGE * _length(wanted)
+    return _length(found - wanted) <= allowed
+
+
+def _length(array: np.ndarray) -> float:
+    return float(np.linalg.norm(np.asarray(array, np.float64).ravel()))

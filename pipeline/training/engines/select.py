@@ -1,0 +1,171 @@
+"""Choosing the fastest engine that is exact for a network, and fitting with it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import keras
+import numpy as np
+
+from pipeline.errors import InputError, gist, is_out_of_memory
+from pipeline.runtime import Device, current_role
+from pipeline.spec.settings import Engine
+from pipeline.training.backends import backend
+from pipeline.training.build import Built, build_model
+from pipeline.training.engines.eligibility import best_mode, why_not_compiled, why_not_stacked
+from pipeline.training.engines.equivalence import find_difference
+from pipeline.training.engines.keras_fit import fit_plainly
+from pipeline.training.engines.program import forget_program, head, program_for
+from pipeline.training.engines.xla import NARROWEST_STACK, fit_compiled, fit_stacked, stack_width
+from pipeline.training.inference import TrainedNetwork, unless_diverged
+from pipeline.training.introspection import layers_of, read_state, variables_of
+from pipeline.training.outputs import columns_for, outputs_of
+from pipeline.training.signature import signature
+from pipeline.training.spec import Choice, Mode, Network, Replica
+
+_WIDEST_STACK = 1024
+_ASSUMED_GPU_MEMORY = 2 << 30  # on a worker that was given no cap
+
+
+FitMany = Callable[[Network, Choice, Sequence[Replica]], list[TrainedNetwork | Exception]]
+
+
+@dataclass(frozen=True)
+class EngineRow:
+    fit: FitMany
+    check: Callable[["EngineTrial", bool], Choice | str]  # given whether it was asked for: a choice, or why not
+    default_on: tuple[Device, ...]  # where `auto` tries it
+
+
+def _one_by_one(fit: Callable[[Network, Choice, Replica], TrainedNetwork]) -> FitMany:
+    def attempt(network: Network, choice: Choice, replica: Replica) -> TrainedNetwork | Exception:
+        try:
+            return fit(network, choice, replica)
+        except Exception as error:
+            return error
+
+    return lambda network, choice, replicas: [attempt(network, choice, replica) for replica in replicas]
+
+
+# `auto` takes the first that passes its check.
+ENGINES: dict[Engine, EngineRow] = {
+    "stacked": EngineRow(fit_stacked, lambda trial, named: trial.attempt("stacked", named), ("GPU",)),
+    "compiled": EngineRow(
+        _one_by_one(fit_compiled), lambda trial, named: trial.attempt("compiled", named), ("GPU", "CPU")
+    ),
+    "keras": EngineRow(_one_by_one(fit_plainly), lambda trial, named: trial.check_keras_fit(), ("GPU", "CPU")),
+}
+
+
+def choose_engine(network: Network, requested: Engine | Literal["auto"], sample: Replica) -> Choice:
+    """The engine for `network`, checked on `sample`. One that is named is used or refused, never swapped."""
+    trial = EngineTrial(network, sample)
+    if not trial.built.model.trainable_weights:
+        return Choice("keras" if requested == "auto" else requested, quick_seeds=trial.quick_seeds, trains=False)
+    defaults = [name for name, row in ENGINES.items() if backend.observed_device() in row.default_on]
+    reasons: list[str] = []
+    for name in defaults if requested == "auto" else [requested]:
+        outcome = ENGINES[name].check(trial, name == requested)
+        if isinstance(outcome, Choice):
+            return replace(outcome, reason=_explain(*reasons, outcome.reason))
+        reasons.append(outcome)
+    trial.check_keras_fit()  # a model that cannot train at all is told so
+    raise InputError(f"{network.name} cannot use --engine {requested}: {reasons[-1]}. Use --engine auto.")
+
+
+def fit_networks(network: Network, choice: Choice, replicas: Sequence[Replica]) -> list[TrainedNetwork | Exception]:
+    """A trained network for each replica, or in its place the error that stopped it."""
+    results = ENGINES[choice.engine if choice.trains else "keras"].fit(network, choice, replicas)
+    return [unless_diverged(result) if isinstance(result, TrainedNetwork) else result for result in results]
+
+
+def _explain(*reasons: str) -> str:
+    return "; ".join(dict.fromkeys(filter(None, reasons)))
+
+
+class EngineTrial:
+    """Builds of one network, on which the engines are tried."""
+
+    def __init__(self, network: Network, sample: Replica) -> None:
+        self._network = network
+        self._sample = sample
+        self.built, again = (build_model(network, sample.seed, quick=True) for _ in range(2))
+        self._signature = signature(self.built.model)
+        states = [read_state(variables_of(built.model)) for built in (self.built, again)]
+        self.quick_seeds = signature(again.model) == self._signature and all(map(np.array_equal, *states))
+        self._outputs = outputs_of(again.model, network.input_shape)
+
+    def attempt(self, engine: Engine, insist: bool) -> Choice | str:
+        """A choice that passed the check, or the reason that there is none."""
+        stacked = engine == "stacked"
+        other = self._build(self._sample.seed ^ 1)
+        if reason := why_not_compiled(other) or (why_not_stacked(self.built, other) if stacked else ""):
+            return reason
+        if not insist and signature(other.model) != self._signature:
+            return "each build has other constants in its code, so no compilation could be reused"
+        best = best_mode(other, self._outputs, stacked)
+        choice = Choice(engine, width=self._width() if stacked else 1, quick_seeds=self.quick_seeds)
+        for mode in dict.fromkeys([best, Mode(fused=best.fused), Mode(fused=stacked)]):
+            outcome = self._check(replace(choice, mode=mode), other)
+            if isinstance(outcome, Choice):
+                return outcome if mode.fused == best.fused else replace(outcome, reason=f"a slower loop: {reason}")
+            reason = reason or outcome
+            other = self._build(self._sample.seed ^ 1)
+        return reason
+
+    def check_keras_fit(self) -> Choice:
+        network, model = self._network, self._build(self._sample.seed).model
+        try:
+            size = network.schedule.batch_size
+            x, y, weights = head(columns_for(network, model, self._outputs, self._sample.train), size)
+            model.fit(x, y, sample_weight=weights, batch_size=size, verbose=0)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{network.name} cannot take a training step: {gist(error)} "
+                "Check that its loss and metrics suit its output and the target."
+            ) from error
+        return Choice("keras", quick_seeds=self.quick_seeds)
+
+    def _check(self, choice: Choice, other: Built) -> Choice | str:
+        """The program is traced from the sample's build and run on another's state, as it will be in the fits."""
+        try:
+            same = signature(other.model) == self._signature
+            source, digest = (self.built, self._signature) if same else (other, signature(other.model))
+            seed = self._sample.seed if same else self._sample.seed ^ 1
+            program = program_for(self._network, choice, replace(self._sample, seed=seed), source, digest)
+            width = stack_width(1, choice.width) if choice.engine == "stacked" else None
+            difference = find_difference(program, other, self._sample, width)
+        except Exception as error:
+            if is_out_of_memory(error) and choice.width > 1:
+                narrower = replace(choice, width=stack_width(1, choice.width) // 2)
+                return self._check(narrower, self._build(self._sample.seed ^ 1))
+            return f"it does not run as one {choice.engine} program ({gist(error)})"
+        if difference and self._network.owner not in program.proven:  # another model's code, under the same signature
+            forget_program(program)
+            return self._check(choice, self._build(self._sample.seed ^ 1))
+        program.proven.add(self._network.owner)
+        return f"after a few {choice.engine} steps, {difference} differs from Keras's" if difference else choice
+
+    def _build(self, seed: int) -> Built:
+        return build_model(self._network, seed, quick=self.quick_seeds)
+
+    def _width(self) -> int:
+        """The largest power of two whose replicas fill at most half of the memory budget."""
+        if backend.observed_device() == "CPU":
+            return NARROWEST_STACK
+        sample, model = self._sample, self.built.model
+        data = sum(2 * rows.x.nbytes for rows in (sample.train, sample.validation) if rows)  # a target may be as large
+        units = sum(_row_size(layer) for layer in layers_of(model))
+        # Weights come with gradients, slots, a best copy and temporaries; tables are padded up to twice their size.
+        replica = 4 * (12 * model.count_params() + 4 * units * self._network.schedule.batch_size) + 2 * data + (1 << 20)
+        budget = (current_role().network_memory or _ASSUMED_GPU_MEMORY) // 2
+        return min(_WIDEST_STACK, 1 << (max(1, budget // replica).bit_length() - 1))
+
+
+def _row_size(layer: keras.Layer) -> int:
+    """The numbers that a layer puts out for one row, where its graph says so."""
+    outputs = keras.tree.flatten(getattr(layer, "output", []))
+    return sum(math.prod(size or 1 for size in output.shape[1:]) for output in outputs)

@@ -1,0 +1,147 @@
+"""Starting Keras, in a worker or in the caller's own process. Threads, memory caps and caches must be set first."""
+
+import gc
+import logging
+import os
+import platform
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from platformdirs import user_cache_path
+
+from pipeline.errors import InputError, RunError
+from pipeline.installed import installed_version
+from pipeline.runtime import current_role, importing
+
+CACHE_VARIABLE = "MANYFIT_CACHE"
+_REMEDIES = {"tensorflow": "pip install tensorflow", "jax": "pip install jax"}
+
+_loaded: set[str] = set()
+
+
+def load_keras(backend: str) -> None:
+    """Import Keras on `backend`, within this worker's share of the machine. Later calls do nothing."""
+    if backend in _loaded:
+        return
+    if "keras" in sys.modules and (running := sys.modules["keras"].backend.backend()) != backend:
+        raise InputError(
+            f"This process already runs Keras on {running}, and Keras cannot switch to {backend}. "
+            f"Use --backend {running}, or start new workers."
+        )
+    if backend not in _REMEDIES:
+        raise InputError(f"There is no backend {backend!r}. Choose from {' and '.join(_REMEDIES)}.")
+    if find_spec(backend) is None:
+        raise InputError(f"The {backend} backend is not installed. Run `{_REMEDIES[backend]}`, or change --backend.")
+    os.environ["KERAS_BACKEND"] = backend
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with importing():
+        _start_tensorflow() if backend == "tensorflow" else _start_jax()
+        import keras  # noqa: F401
+
+        gc.freeze()  # a million objects that live for ever, which the collector would scan again and again
+    _loaded.add(backend)
+
+
+def limit_tensorflow_memory() -> None:
+    """Hold TensorFlow to this worker's GPU memory cap. It must not have used the GPU yet."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # set_memory_growth does not combine with a limit
+    if (cap := current_role().network_memory) is None:
+        return
+    import tensorflow as tf
+
+    limit = [tf.config.LogicalDeviceConfiguration(memory_limit=cap >> 20)]
+    for gpu in tf.config.list_physical_devices("GPU"):
+        if tf.config.get_logical_device_configuration(gpu) != limit:
+            tf.config.set_logical_device_configuration(gpu, limit)
+
+
+def check_gpu(name: str) -> None:
+    """Multiply two matrices on the GPU, or raise an error that says why that is not possible."""
+    load_keras(name)
+
+    from pipeline.training.backends import backend
+
+    if (total := backend.multiply_on_gpu(64)) != 64**3:
+        raise RunError(f"the GPU gave {total} for a product that is {64**3}")
+
+
+def release_programs() -> None:
+    """Drop every compiled program, and the device memory that it holds."""
+    if program := sys.modules.get("pipeline.training.engines.program"):
+        program.forget_programs()
+    if inference := sys.modules.get("pipeline.training.inference"):
+        inference.forget_forward_passes()
+    gc.collect()
+
+
+def _cache_folder(backend: str) -> Path | None:
+    """One folder for each version and host, because the entries are machine code and home folders are often shared."""
+    name = f"{backend}-{installed_version(backend)}-{platform.node()}"
+    folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("manyfit")) / name
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _start_tensorflow() -> None:
+    flags = os.environ.get("TF_XLA_FLAGS", "")
+    if "tf_xla_persistent_cache_directory" not in flags and (cache := _cache_folder("tensorflow")):
+        os.environ["TF_XLA_FLAGS"] = f'{flags} --tf_xla_persistent_cache_directory="{cache.as_posix()}"'
+    started = "tensorflow" in sys.modules
+    import tensorflow as tf
+
+    tf.get_logger().setLevel(logging.ERROR)
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    limit_tensorflow_memory()
+    if (threads := current_role().threads) is not None:
+        try:
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+            tf.config.threading.set_inter_op_parallelism_threads(threads)
+        except RuntimeError:
+            if not started:  # otherwise a user's own code has run TensorFlow here, and its pools are fixed
+                raise
+
+
+def _start_jax() -> None:
+    if (threads := current_role().threads) is not None:
+        os.environ["PJRT_NPROC"] = str(threads)
+    import jax
+
+    jax.config.update("jax_default_matmul_precision", "highest")
+    if jax.config.values["jax_compilation_cache_dir"] is None and (cache := _cache_folder("jax")):
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # No size limit: with one, JAX scans the whole folder for every entry that it writes.
+        # It compiles afresh when it meets an entry that another process has half written.
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+@contextmanager
+def borrowed_keras(backend: str) -> Iterator[None]:
+    """Run the block on the CPU, with the caller's Keras if there is one."""
+    environment, states = dict(os.environ), (random.getstate(), np.random.get_state())
+    try:
+        if "keras" not in sys.modules:
+            # Left to themselves, both backends would claim a GPU's memory without using it.
+            quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+            os.environ.update(
+                quiet | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | environment | {"KERAS_BACKEND": backend}
+            )
+        import keras
+
+        with keras.device("cpu:0"):
+            yield
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+        random.setstate(states[0])
+        np.random.set_state(states[1])

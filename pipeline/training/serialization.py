@@ -1,0 +1,148 @@
+"""Networks as `.keras` files: an architecture on its way into a store or back out, and a user's frozen network."""
+
+import copy
+import io
+import json
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import keras
+import numpy as np
+from cachetools import LRUCache
+
+from pipeline.errors import InputError, gist
+from pipeline.hashing import digest
+from pipeline.training.build import build_model
+from pipeline.training.inference import ForwardPass, TrainedNetwork
+from pipeline.training.outputs import as_input, encoding_layer, output_form
+from pipeline.training.signature import signature
+from pipeline.training.spec import Goal, Network, TrainingSettings
+
+
+@dataclass(frozen=True)
+class Architecture:
+    file: bytes  # empty if Keras cannot read back what it writes of this model, which is then rebuilt by its function
+    needs_code: bool
+    repeatable: bool  # no layer stays random at inference
+
+
+class FrozenModel:
+    """A network whose weights never change."""
+
+    def __init__(self, model: keras.Model, form: str) -> None:
+        self.model, self.form = model, form
+        self._forward_pass, self._weights = ForwardPass(model, form), model.get_weights()
+
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        return self._forward_pass.apply(self._weights, x)
+
+    def with_weights(self, weights: list[np.ndarray]) -> Self:
+        """Another network of the same architecture, which shares this one's compiled forward pass."""
+        other = copy.copy(self)
+        other._weights = weights
+        return other
+
+    def standalone(self) -> bytes:
+        """A `.keras` file whose output is what the stage hands on, with no loss or optimiser to be found on loading."""
+        self.model.set_weights(self._weights)
+        if self.form != "encoding":
+            return to_bytes(self.model)
+        layer, wants_output = encoding_layer(self.model)
+        return to_bytes(keras.Model(self.model.inputs[0], layer.output if wants_output else layer.input))
+
+
+_architectures: LRUCache[tuple[str, str], Architecture] = LRUCache(16)
+
+
+def probe_rows(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Two made-up rows in [0, 1), which an Embedding accepts too. Stores keep the answers, so they never change."""
+    return (np.arange(2 * int(np.prod(shape))) * 0.618034 % 1).reshape(2, *shape).astype(dtype)
+
+
+def agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether two answers differ by no more than another device's or backend's rounding."""
+    size = float(np.nan_to_num(np.abs(expected), posinf=0).max())
+    return found.shape == expected.shape and np.allclose(found, expected, 1e-2, 1e-3 * size + 1e-4, equal_nan=True)
+
+
+def architecture(trained: TrainedNetwork, probe: np.ndarray, names: Mapping[str, Any]) -> Architecture:
+    """How networks like this one are stored. Found once, by saving it and loading it back with the user's `names`."""
+    if (key := (trained.signature, trained.owner)) not in _architectures:
+        model, repeatable = trained.to_model(), False
+        with suppress(Exception):  # a strict lookup rejects the made-up rows
+            repeatable = np.array_equal(_call(model, probe), _call(model, probe), equal_nan=True)
+        try:
+            file = to_bytes(model)
+            custom = _is_custom(json.loads(zipfile.ZipFile(io.BytesIO(file)).read("config.json")))
+            loaded = from_bytes(file, names if custom else {})
+            if repeatable and not agree(_call(loaded, probe), _call(model, probe)):
+                raise ValueError("the copy differs")
+            _architectures[key] = Architecture(file, custom, repeatable)
+        except Exception:  # a Lambda, or a layer without get_config: Keras raises all sorts
+            _architectures[key] = Architecture(b"", True, repeatable)
+    return _architectures[key]
+
+
+def _call(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    return keras.ops.convert_to_numpy(keras.tree.flatten(model(as_input(model, x), training=False))[0])
+
+
+def _is_custom(config: Any) -> bool:
+    """Whether loading would need anything but Keras. The loss is not loaded, so it may be anyone's."""
+    if isinstance(config, list):
+        return any(map(_is_custom, config))
+    if not isinstance(config, dict):
+        return False
+    if "class_name" in config and (config.get("module", "keras") or "").partition(".")[0] != "keras":
+        return True
+    return any(_is_custom(value) for key, value in config.items() if key != "compile_config")
+
+
+def to_bytes(model: keras.Model) -> bytes:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        model.save(path := Path(folder, "model.keras"))
+        return path.read_bytes()
+
+
+def from_bytes(file: bytes, names: Mapping[str, Any] = {}, *, with_loss: bool = False) -> keras.Model:
+    custom = {name: value for name, value in names.items() if callable(value)}
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        (path := Path(folder, "model.keras")).write_bytes(file)
+        return keras.saving.load_model(path, custom, compile=with_loss, safe_mode=True)
+
+
+def rebuild(build: Callable[[], Any], input_shape: tuple[int, ...], seed: int) -> keras.Model:
+    """The model that a fit with this seed started from."""
+    return build_model(
+        Network("", build, input_shape, "regression", 1, False, TrainingSettings(1, 1)), seed, device="cpu:0"
+    ).model
+
+
+def first_build(
+    build: Callable[[], Any], input_shape: tuple[int, ...], goal: Goal, encodes: bool
+) -> tuple[str, FrozenModel]:
+    """A digest of what `build` makes under a fixed seed, pretrained weights included, and that untrained network."""
+    model = rebuild(build, input_shape, 0)
+    return digest(signature(model), model.get_weights()), FrozenModel(model, output_form(model, goal, encodes))
+
+
+@lru_cache(maxsize=8)
+def frozen(file: bytes, task: Goal, encodes: bool) -> FrozenModel:
+    """A user's trained network."""
+    try:
+        model = from_bytes(file)
+        if json.loads(zipfile.ZipFile(io.BytesIO(file)).read("config.json")).get("compile_config"):
+            model = from_bytes(file, with_loss=True)
+    except Exception as error:
+        raise InputError(
+            f"Keras cannot load this file by itself ({gist(error)[:160]}). If it has custom parts, "
+            "load it in a function that sets `model.trainable = False`, and give the model as file.py:function."
+        ) from None
+    return FrozenModel(model, output_form(model, task, encodes))

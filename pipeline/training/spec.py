@@ -1,0 +1,95 @@
+"""What the engines are asked to do. Imports no Keras, so the driver may hold these records."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from pipeline.spec.settings import Engine
+
+Goal = Literal["regression", "classification", "reconstruction"]
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    epochs: int
+    batch_size: int
+    patience: int | None = None
+
+
+@dataclass(frozen=True)
+class Network:
+    """A network to fit many times."""
+
+    name: str
+    build: Callable[[], Any]  # returns a compiled model, or (model, callbacks)
+    input_shape: tuple[int, ...]
+    goal: Goal
+    n_outputs: int  # targets, or classes
+    encodes: bool  # hands its encoding to a later stage, instead of predicting
+    schedule: TrainingSettings
+    # One model in one run. What another owner compiled is checked before it is used. Empty for a built-in.
+    owner: str = ""
+
+
+@dataclass(frozen=True)
+class Rows:
+    x: np.ndarray  # (rows, *input_shape)
+    y: np.ndarray  # regression: (rows, targets) floats; classification: (rows,) class codes; unused in reconstruction
+    weights: np.ndarray | None = None  # (rows,)
+
+    def take(self, chosen: np.ndarray) -> "Rows":
+        return Rows(self.x[chosen], self.y[chosen], None if self.weights is None else self.weights[chosen])
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One fit of a network. The seed fixes its starting weights, its row order and its random layers."""
+
+    seed: int
+    train: Rows
+    validation: Rows | None = None
+
+
+@dataclass(frozen=True)
+class NetworkFacts:
+    """What building a network shows about it."""
+
+    goal: Goal
+    trainable: bool
+    wants_validation: bool  # one of its callbacks monitors a validation metric
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a fast engine runs one model."""
+
+    fused: bool = True  # whole epochs are one XLA program
+    pads_training: bool = False  # the last batch is filled up with rows of zero weight
+    pads_validation: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The engine for a network, with all that any worker needs in order to use it."""
+
+    engine: Engine
+    reason: str = ""  # why it is not the device's default, or runs in a slower loop than usual
+    width: int = 1  # the most replicas worth fitting at once
+    mode: Mode = Mode()
+    quick_seeds: bool = False  # seeding `random` and NumPy is enough to fix what the builder returns
+    trains: bool = True  # false for a frozen network
+
+
+def safest(choices: Sequence[Choice]) -> Choice:
+    """One choice for all workers. Each has checked its own, so one that had to step down is never overruled."""
+
+    def boldness(choice: Choice) -> tuple[int, ...]:
+        return get_args(Engine).index(choice.engine), *astuple(choice.mode), choice.width
+
+    choice = replace(min(choices, key=boldness), quick_seeds=all(each.quick_seeds for each in choices))
+    if fewer := sum((each.engine, each.mode) != (choice.engine, choice.mode) for each in choices):
+        stepped = f"{len(choices) - fewer} of {len(choices)} workers failed the check of a faster way"
+        return replace(choice, reason="; ".join(filter(None, (stepped, choice.reason))))
+    return choice
