@@ -10,6 +10,7 @@ import pandas as pd
 
 from pipeline.api.session import in_callers_process
 from pipeline.data.frames import as_pandas
+from pipeline.data.io.headers import numbered_names
 from pipeline.errors import InputError
 from pipeline.flows.commands import backend_for
 from pipeline.flows.predict.writer import kept_names
@@ -27,6 +28,7 @@ class StoredModel:
     def __init__(self, version: Version, trust_code: bool) -> None:
         self.version: int = version.number
         self._manifest, self._backend = version.manifest, backend_for(version.manifest)
+        self._has_header = version.manifest["settings"].get("header", True)
         self._predictor = Predictor(version, None, trust_code=trust_code)
 
     def predict(self, frame: Any, *, unknown: Literal["error", "blank"] = "error") -> pd.DataFrame:
@@ -36,6 +38,8 @@ class StoredModel:
         if (converted := as_pandas(frame)) is not frame:
             frame = converted.to_numpy() if self._takes_positions(converted) else converted
         rows = frame if hasattr(frame, "shape") else np.asarray(frame)
+        if isinstance(rows, pd.DataFrame) and isinstance(rows.columns, pd.RangeIndex) and not self._has_header:
+            rows = rows.set_axis(numbered_names(rows.shape[1]), axis=1)
         uses_keras = needs_keras(self._manifest)
         with in_callers_process(), borrowed_keras(self._backend) if uses_keras else nullcontext():
             predictions = self._predictor.predict(rows, 0, unknown == "blank")

@@ -12,6 +12,7 @@ from pipeline import limits
 from pipeline.data import leakage
 from pipeline.data.dataset import MISSING, Column, Dataset, Features, Schema
 from pipeline.data.features import Feature, read_feature, stack_features
+from pipeline.data.io.precedent import holds_fractions
 from pipeline.data.keys import group_codes, members_of, read_by, time_ranks
 from pipeline.data.parse.cells import Cells, Table
 from pipeline.data.parse.column import Interpreter, without_infinities
@@ -103,6 +104,7 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
         settings.missing,
         target.percentages,
     )
+    schema = _with_fractions(schema, y, frame.attrs.get("fractions", ()))
     _check_size(len(rows), schema.width)
     dataset = Dataset(
         schema,
@@ -146,8 +148,9 @@ def dataset_from_arrays(
     gaps = np.isnan(numbers).sum(axis=0)
     features = tuple(Column(f"x{i}", "number", bool(count)) for i, count in enumerate(gaps))
     code = positive_class(target.classes, target.y[rows], None if positive is None else str(positive))
+    schema = Schema(features, tuple(names), target.task, target.classes, code, missing=tuple(missing))
     return Dataset(
-        Schema(features, tuple(names), target.task, target.classes, code, missing=tuple(missing)),
+        _with_fractions(schema, target.y[rows]),
         Features(numbers, np.empty((len(rows), 0), np.int32)),
         target.y[rows],
         rows,
@@ -245,6 +248,13 @@ def _with_one_decimal_mark(features: list[Feature]) -> tuple[Column, ...]:
         else each.column
         for each in features
     )
+
+
+def _with_fractions(schema: Schema, y: np.ndarray, read_as_fractions: Sequence[str] = ()) -> Schema:
+    numbers = {each.name: np.array([each.low, each.high]) for each in schema.features if each.low is not None}
+    numbers |= {} if schema.classes else dict(zip(schema.targets, y.T, strict=True))
+    small = [name for name, values in numbers.items() if name in read_as_fractions or holds_fractions(values)]
+    return replace(schema, fractions=tuple(name for name in small if name not in schema.percentages))
 
 
 def _described(found: Feature | str) -> str:

@@ -48,6 +48,12 @@ class Schema:
     by: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()  # the spellings given with --missing
     percent_targets: tuple[str, ...] = ()  # those that were written with a % sign
+    fractions: tuple[str, ...] | None = None  # numbers among which a sheet's 27% is 0.27. Format 1 does not say
+
+    @property
+    def percentages(self) -> set[str]:
+        """The features and targets in which 27% is 27."""
+        return {*self.percent_targets, *(column.name for column in self.features if column.unit == "%")}
 
     @property
     def n_outputs(self) -> int:

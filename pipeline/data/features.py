@@ -154,7 +154,9 @@ def encode(
 
 
 def _looks_like_fractions(column: Column, cells: Cells, numbers: np.ndarray) -> bool:
-    if column.unit != "%" or (column.high or 0) <= 2 or np.any(np.abs(numbers) > 1) or not np.any(numbers % 1 > 0):
+    """Whether a hundred times these numbers would be about what training saw."""
+    largest = max(abs(column.low or 0), abs(column.high or 0))
+    if column.unit != "%" or np.any(np.abs(numbers) > largest / 50) or not np.any(numbers % 1 > 0):
         return False
     return not matches(cells.distinct[0], ".*%.*").any()
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pipeline.data.dataset import MISSING
+from pipeline.data.io.precedent import holds_fractions
 from pipeline.data.parse.cells import Cells, Table
 from pipeline.data.parse.dates import parse_dates
 from pipeline.data.parse.labels import match_labels, read_labels
@@ -16,8 +17,10 @@ from pipeline.data.parse.missing import is_code, without_codes
 from pipeline.data.parse.numbers import Spelling, parse_numbers
 from pipeline.errors import InputError
 
+_EXACT = 2**53  # a float holds every whole number up to here
 _MOST_LABELS = 1_000  # of a text column, to be remembered
 _HOLDS = {"string": "text", "boolean": "boolean", "date": "day", "datetime": "date", "datetime64": "date"}
+_HOLDS["mixed-integer"] = "mixed"  # such as 1, 2 and "3+"
 _HOLDS |= dict.fromkeys(("integer", "floating", "mixed-integer-float"), "number")
 
 
@@ -26,12 +29,19 @@ def as_pandas(x: Any) -> Any:
     library = type(x).__module__.partition(".")[0]
     if library != "pandas" and hasattr(x, "dask") and hasattr(x, "iloc" if hasattr(x, "columns") else "loc"):
         return x.compute()
-    if hasattr(x, "to_pandas") and not hasattr(x, "dims"):  # polars, Arrow and cuDF; xarray's are arrays
-        return x.to_pandas()
-    return x
+    if library == "polars" and hasattr(x, "collect"):
+        x = x.collect()
+    if not hasattr(x, "to_pandas") or hasattr(x, "dims"):  # polars, Arrow and cuDF; xarray's are arrays
+        return x
+    converted = x.to_pandas()
+    for name in converted.select_dtypes(float) if isinstance(converted, pd.DataFrame) else ():
+        if np.any(converted[name].abs() > _EXACT):  # integers with a gap have become floats, and lost digits
+            exact = pa.table(x).column(name)
+            converted[name] = pd.array(exact.to_pylist()) if pa.types.is_integer(exact.type) else converted[name]
+    return converted
 
 
-def without_missing_codes(x: Any, codes: Sequence[str]) -> Any:
+def without_missing_codes(x: Any, codes: Sequence[str], *, keep_text: bool = False) -> Any:
     """A data frame or an array with NaN for each --missing code, and for whatever a masked array hides."""
     if np.ma.is_masked(x):
         x = x.astype(float).filled(np.nan)
@@ -47,11 +57,18 @@ def without_missing_codes(x: Any, codes: Sequence[str]) -> Any:
         kept = without_codes(cells, codes).array
         if kept.null_count > cells.array.null_count:
             column = column.mask(kept.is_null().to_numpy(zero_copy_only=False))
-            if pd.api.types.is_object_dtype(column) or pd.api.types.is_string_dtype(column.dtype):
-                with suppress(ValueError, TypeError):  # numbers that were text only because of the code
-                    column = pd.to_numeric(column)
-            cleaned.isetitem(place, column)
+            is_text = pd.api.types.is_object_dtype(column) or pd.api.types.is_string_dtype(column.dtype)
+            cleaned.isetitem(place, _as_numbers(column) if is_text and not keep_text else column)
     return cleaned
+
+
+def _as_numbers(column: pd.Series) -> pd.Series:
+    """Numbers that were text only because of a code. Labels such as 01, or 1.1 beside 1.10, stay as they are."""
+    with suppress(ValueError, TypeError):
+        numbers = pd.to_numeric(column)
+        if numbers.nunique() == column.nunique() and not column.astype(str).str.match(r"0\d").any():
+            return numbers
+    return column
 
 
 def describe_frame(frame: pd.DataFrame) -> dict[str, Any]:
@@ -66,10 +83,13 @@ def _describe(column: pd.Series) -> dict[str, Any]:
         described = {"holds": _holds(categories), "dtype": str(categories.dtype), "ordered": bool(column.dtype.ordered)}
         return described | {"labels": categories.tolist()}
     described = {"holds": _holds(column)}
+    if described["holds"] == "number":
+        described["fractions"] = holds_fractions(column.dropna())
     if column.dtype == object and any(value is None for value in column[column.isna()]):
         described["none"] = True  # scikit-learn's encoders tell None from NaN
-    if described["holds"] == "text" and len(labels := column.dropna().unique()) <= min(_MOST_LABELS, len(column) / 2):
-        described["labels"] = sorted(labels)
+    labels = column.dropna().unique() if described["holds"] in ("text", "mixed") else None
+    if labels is not None and len(labels) <= min(_MOST_LABELS, len(column) / 2):
+        described["labels"] = sorted(labels, key=str)
     return described
 
 
@@ -93,12 +113,16 @@ def as_trained(
         about = raw["values"][place] if "values" in raw else {"holds": _format_1_holds(dtype)}
         given = table.original(found).reset_index(drop=True) if isinstance(rows, pd.DataFrame) else None
         if given is not None and ("values" not in raw or _is_ready(given, dtype, about)):
-            typed.append(without_missing_codes(given.to_frame(), missing).iloc[:, 0])
+            typed.append(
+                without_missing_codes(given.to_frame(), missing, keep_text=about["holds"] == "text").iloc[:, 0]
+            )
             continue
         cells = without_codes(table.cells(found), missing)
         try:
             if about["holds"] == "other":
                 column = rows.column(table.names.places[found]).to_pandas() if given is None else given
+                if "values" in raw and dtype in ("object", "category") and _holds(column) == "text":
+                    raise ValueError("it held objects, such as intervals or times of day, and now holds text")
                 typed.append(column.replace("", None).astype(dtype))
             else:
                 typed.append(_in_dtype(_values(cells, about, decimal, date_format), dtype, about))
@@ -135,9 +159,11 @@ def _format_1_holds(dtype: str) -> str:
 def _is_ready(given: pd.Series, dtype: str, about: dict[str, Any]) -> bool:
     """Whether the column is one that scikit-learn's user would pass as it is."""
     if about["holds"] == "other":
-        return True
-    if dtype == "category" or isinstance(given.dtype, pd.CategoricalDtype):
+        return _holds(given) != "text"
+    if dtype == "category" or isinstance(given.dtype, pd.CategoricalDtype) or str(given.dtype) == "string" != dtype:
         return False
+    if about["holds"] == "number" and str(given.dtype) != dtype and _holds(given) == "number":
+        return not np.any(given.dropna().abs() > _EXACT)  # scikit-learn would turn Int64 into floats
     return _holds(given) == about["holds"] and (about["holds"] != "date" or str(given.dtype) == dtype)
 
 
@@ -145,6 +171,9 @@ def _values(cells: Cells, about: dict[str, Any], decimal: str | None, date_forma
     holds = about["holds"]
     if holds == "text":
         return _texts(cells, about.get("labels", ()))
+    if holds == "mixed":
+        known = {str(label): label for label in about.get("labels", ())}
+        return _texts(cells, list(known)).map(lambda text: known.get(text, text)).astype(object)
     if holds in ("date", "day"):
         dates = pd.Series(pd.to_datetime(parse_dates(cells, date_format), unit="us", utc=True))
         return dates.dt.date if holds == "day" else dates
@@ -154,7 +183,12 @@ def _values(cells: Cells, about: dict[str, Any], decimal: str | None, date_forma
         if not numbers.dropna().isin((0, 1)).all():
             raise ValueError("it holds more than True and False")
         return numbers.map({0.0: False, 1.0: True})
-    return pd.to_numeric(cells.array.to_pandas()) if numbers.abs().max() > 2**53 else numbers  # a float drops digits
+    if numbers.abs().max() > _EXACT:
+        texts, codes = cells.distinct
+        return pd.to_numeric(
+            pd.Series(texts.take(codes).to_pylist()).mask(numbers.isna()), dtype_backend="numpy_nullable"
+        )
+    return numbers
 
 
 def _texts(cells: Cells, known: Sequence[str]) -> pd.Series:
@@ -177,10 +211,11 @@ def _in_dtype(values: pd.Series, dtype: str, about: dict[str, Any]) -> pd.Series
             labels = pd.to_datetime(labels, utc=True, format="ISO8601")
             labels = labels.dt.date if about["holds"] == "day" else labels
         known = pd.Index(_in_dtype(labels, about["dtype"], {}))
-        values = _in_dtype(values.dropna(), about["dtype"], {}).reindex(values.index)
+        present = _in_dtype(values.dropna(), about["dtype"], {})
         # Training's order is kept, because some libraries go by a category's position.
-        new = pd.Index(values.dropna().unique()).difference(known)
-        return values.astype(pd.CategoricalDtype(known.append(new) if len(new) else known, about["ordered"]))
+        new = pd.Index(present.unique()).difference(known)
+        kind = pd.CategoricalDtype(known.append(new) if len(new) else known, about["ordered"])
+        return present.astype(kind).reindex(values.index)
     if dtype == "object":
         return values.astype(object).where(values.notna(), None if about.get("none") else np.nan)
     if isinstance(values.dtype, pd.DatetimeTZDtype):

@@ -58,7 +58,6 @@ def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
 def _index(version: Version, folders: dict[str | None, str]) -> dict[str, Any]:
     """index.json: where each model is, and the rules by which the script reads cells as `predict` does."""
     schema, settings = next(iter(version.recipes.values())).schema, version.manifest["settings"]
-    features = [column for recipe in version.recipes.values() for column in recipe.schema.features]
     return {
         "format": FORMAT,
         "by": schema.by_setting,
@@ -66,7 +65,7 @@ def _index(version: Version, folders: dict[str | None, str]) -> dict[str, Any]:
         "separator": csv.separator_pattern(settings["separator"]),
         "header": settings.get("header", True),
         "encoding": settings["encoding"] or "utf-8-sig",
-        "percentages": sorted({each.name for each in features if each.unit == "%"}),
+        "fractions": sorted(version.precedent.fractions),
         "missing_labels": sorted(MISSING_LABELS),
         "missing_values": sorted(MISSING_VALUES),
         "respellings": numbers.respellings(numbers.UNITS),

@@ -12,6 +12,7 @@ import numpy as np
 from pipeline.errors import InputError
 from pipeline.hashing import digest
 from pipeline.models.estimators import params_of
+from pipeline.models.fit_arguments import steps_of
 from pipeline.spec.settings import Task
 
 _PASS_THE_BUILDER = "Pass the function that builds and compiles a Keras 3 model (`import keras`), without a wrapper."
@@ -34,7 +35,8 @@ def check_protocol(name: str, built: Any, task: Task, *, last: bool) -> None:
                 f"its fit(X, y) would stop after one epoch. {_PASS_THE_BUILDER}"
             )
     needed = ("fit", "predict") if last else ("fit_transform", "transform")
-    if isinstance(built, type) or not all(hasattr(built, method) for method in needed):
+    final = type(steps_of(built)[-1][1])  # a stacking ensemble has `predict` only once it is fitted
+    if isinstance(built, type) or not all(hasattr(built, method) or hasattr(final, method) for method in needed):
         wanted = "an estimator, which has fit and predict" if last else "a transformer, which has fit_transform"
         found = "nothing" if built is None else f"a {type(built).__name__}"
         raise InputError(f"{name} returned {found}. Return a compiled Keras model or {wanted}.")

@@ -1,9 +1,10 @@
 """What an estimator is given beside X: its labels, class weights and groups."""
 
+import ast
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def label_forms(dataset: Dataset, stage: Stage, estimator: Any, y: np.ndarray, *
     if stage.source == "builtin":
         return [codes]
     given = np.array(classes if dataset.labels is None else dataset.labels.tolist())
-    named = set(_keys(params_of(estimator).values()))
+    named = {*_keys(params_of(estimator).values()), *_positive_labels(params_of(estimator))}
     if from_file and given.dtype.kind == "U" and not named & set(classes):
         given = _typed(classes)
     if rapids.is_cuml(estimator):
@@ -75,6 +76,24 @@ def _keys(values: Any) -> Iterator[Any]:
             yield from _keys(value)
 
 
+def _positive_labels(params: Mapping[str, Any]) -> Iterator[Any]:
+    """Each `pos_label`: an estimator's own, or that of a scorer, which shows it only in its repr."""
+    for name, value in params.items():
+        if name.endswith("pos_label") and value is not None:
+            yield value
+        elif name.endswith("scoring"):
+            yield from map(ast.literal_eval, re.findall(r"pos_label=(-?\d+|'[^'\\]*'|True|False)", repr(value)))
+
+
+def row_order(estimator: Any, times: np.ndarray | None) -> np.ndarray | None:
+    """The order in which an inner TimeSeriesSplit needs the rows, since it goes by their positions."""
+    from sklearn.model_selection import TimeSeriesSplit
+
+    if times is None or not any(isinstance(value, TimeSeriesSplit) for value in params_of(estimator).values()):
+        return None
+    return np.argsort(times, kind="stable")
+
+
 def steps_of(estimator: Any, prefix: str = "") -> list[tuple[str, Any]]:
     """The steps of any nest of pipelines, in order, each with the prefix of its parameters."""
     if not hasattr(estimator, "steps"):
@@ -87,7 +106,10 @@ def weigh_classes(estimator: Any, stage: Stage) -> list[str]:
     from sklearn.utils.validation import has_fit_parameter
 
     prefix, final = steps_of(estimator)[-1]
-    if "class_weight" in (params := params_of(final)):
+    params = params_of(final)
+    if "estimator" in params and {"param_grid", "param_distributions"} & params.keys():  # a search hands them on
+        return [prefix + argument for argument in weigh_classes(final.estimator, stage)]
+    if "class_weight" in params:
         if params["class_weight"] not in (None, "balanced"):
             warnings.warn("--class-weight balanced replaces its own class_weight", stacklevel=1)
         final.set_params(class_weight="balanced")
@@ -107,20 +129,29 @@ def passing_groups(estimator: Any, groups: np.ndarray | None) -> Iterator[dict[s
     from sklearn.utils.metadata_routing import get_routing_for_object
 
     direct = [prefix for prefix, step in steps_of(estimator) if _hands_groups_on(step)]
-    if direct and not sklearn.get_config()["enable_metadata_routing"]:
+    splitters = [value for value in params_of(estimator).values() if _wants_groups(value)]
+    if direct and len(direct) >= len(splitters) and not sklearn.get_config()["enable_metadata_routing"]:
         yield {f"{prefix}groups": groups for prefix in direct}
         return
     routed = set()
     with sklearn.config_context(enable_metadata_routing=True), suppress(NotImplementedError):
         routed = get_routing_for_object(estimator).consumes("fit", ["groups"])
-    with sklearn.config_context(enable_metadata_routing=True) if routed else nullcontext():
+    if not routed:
+        yield {f"{prefix}groups": groups for prefix in direct}
+        return
+    with sklearn.config_context(enable_metadata_routing=True):
         yield dict.fromkeys(routed, groups)
 
 
 def _hands_groups_on(step: Any) -> bool:
-    """Searches and RFECV do so without metadata routing. Only scikit-learn's splitters say if they want groups."""
-    splitter: Any = getattr(step, "cv", None)
-    if not hasattr(splitter, "split") or not (hasattr(step, "refit") or hasattr(step, "min_features_to_select")):
+    """Searches and RFECV do so without metadata routing."""
+    passes = hasattr(step, "refit") or hasattr(step, "min_features_to_select")
+    return passes and _wants_groups(getattr(step, "cv", None))
+
+
+def _wants_groups(splitter: Any) -> bool:
+    """Only scikit-learn's splitters say whether they do."""
+    if not hasattr(splitter, "split") or isinstance(splitter, str | bytes | type):
         return False
     is_stock = type(splitter).__module__.startswith("sklearn.")
     return not is_stock or bool(splitter.get_metadata_routing().consumes("split", ["groups"]))

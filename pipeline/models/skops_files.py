@@ -1,7 +1,9 @@
 """Estimators as skops files, which hold no pickle, and which of the types in one need the user's trust."""
 
+import io
 import re
 import sys
+import zipfile
 from typing import Any
 
 from pipeline.errors import InputError, gist
@@ -12,6 +14,10 @@ _HARMLESS = re.compile(
     r"|sklearn\.(feature_selection|metrics)\.[\w.]+"  # and the scoring functions that they hold
     r"|numpy\.(dtype|random\.[\w.]+)|scipy\.(interpolate|sparse|spatial)\.([a-z_]\w*\.)*(_?[A-Z]\w*|\w+_(matrix|array))"
 )
+
+
+# Attributes that scikit-learn reads by position. Elsewhere a Series may be aligned by name, which a list is not.
+_LISTS = {"transformers", "transformers_", "_columns", "categories", "categorical_features"}
 
 
 def foreign_types(types: list[str]) -> list[str]:
@@ -37,7 +43,10 @@ def to_skops(estimator: Any) -> bytes:
 
     _list_column_names(estimator)
     try:
-        return skops.io.dumps(estimator)
+        file = skops.io.dumps(estimator)
+        if b'"pyarrow.' in zipfile.ZipFile(io.BytesIO(file)).read("schema.json"):
+            raise TypeError("an Arrow array")  # skops writes these, and the process that reads them crashes
+        return file
     except (TypeError, skops.io.exceptions.UnsupportedTypeException) as error:
         raise InputError(
             f"it holds something that cannot be stored without a pickle ({gist(error)}). If that is a pandas Index, "
@@ -46,23 +55,25 @@ def to_skops(estimator: Any) -> bytes:
 
 
 def _list_column_names(estimator: Any) -> None:
-    """A ColumnTransformer is often given `X.columns`. skops cannot write pandas's Index, and a list means the same."""
+    """A step is often given `X.columns` or `x.unique()`. skops cannot write these, and there a list means the same."""
     if not (pandas := sys.modules.get("pandas")):
         return
     visited = set()
 
-    def listed(value: Any) -> Any:
-        if isinstance(value, pandas.Index | pandas.Series):
+    def listed(value: Any, is_list: bool) -> Any:
+        if is_list and isinstance(value, pandas.Index | pandas.Series | pandas.api.extensions.ExtensionArray):
             return value.tolist()
         if type(value) in (list, tuple):
-            return type(value)(map(listed, value))
+            return type(value)(listed(each, is_list) for each in value)
         if type(value) is dict:
-            return {key: listed(each) for key, each in value.items()}
+            return {key: listed(each, is_list) for key, each in value.items()}
         if hasattr(value, "get_params") and not isinstance(value, type) and id(value) not in visited:
             visited.add(id(value))
-            own = type(value).__module__.startswith("sklearn.")  # another class may rely on pandas's methods
-            converted = {name: listed(each) for name, each in vars(value).items()}
-            vars(value).update(converted if own else {})
+            is_stock = type(value).__module__.startswith("sklearn.")
+            for name, each in vars(value).items():
+                converted = listed(each, is_stock and name in _LISTS)
+                if is_stock and name in _LISTS:
+                    vars(value)[name] = converted
         return value
 
-    listed(estimator)
+    listed(estimator, False)

@@ -5,10 +5,12 @@ that use them. It loads the exported models and any code beside them: trust thei
 """
 
 import importlib.util
+import inspect
 import json
 import re
 import sys
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
@@ -119,17 +121,26 @@ def date_parts(column: pd.Series, feature: Spec) -> np.ndarray:
 
 def as_trained(column: pd.Series, name: Any, dtype: str, about: Spec) -> pd.Series:
     """A column in the type that it had, for a model that took its data frame as it was."""
-    holds, known = (
-        about.get("holds", "text" if dtype in ("object", "str", "category") else "number"),
-        about.get("labels"),
-    )
+    holds = about.get("holds", "text" if dtype in ("object", "str") else "number")
+    known = about.get("labels")
+    if dtype == "category" and not about:  # an old store does not say what its categories were
+        column = column.mask(column == "")
+        is_numeric = column.dropna().astype(str).str.fullmatch(DECIMAL).all()
+        return (pd.to_numeric(column) if is_numeric else column).astype("category")
     if holds in ("date", "day"):
         own = about.get("dtype", dtype)
         values = dates(column, None)
         values = values.dt.date if holds == "day" else values if "," in own else values.dt.tz_localize(None)
     elif holds in ("number", "boolean"):
         values = pd.Series(numbers(column, {"name": name}, ()))
+        if values.abs().max() > 2**53 and "int" in about.get("dtype", dtype).lower():  # a float drops digits
+            values = pd.Series(
+                pd.array([None if gap else int(each) for each, gap in zip(column, values.isna(), strict=True)])
+            )
         values = values.map({0.0: False, 1.0: True}) if holds == "boolean" else values
+    elif holds == "mixed":
+        own = {str(each): each for each in known or ()}
+        values = pd.Series([own.get(each, each or np.nan) for each in labels(column, list(own))], dtype=object)
     elif holds == "text":
         matched = (
             labels(column, known) if known else [value if isinstance(value, str) else label(value) for value in column]
@@ -137,10 +148,13 @@ def as_trained(column: pd.Series, name: Any, dtype: str, about: Spec) -> pd.Seri
         exact = set(known or ())
         texts = [value if value in exact else match or np.nan for value, match in zip(column, matched, strict=True)]
         values = pd.Series(texts, dtype=object)
+    elif dtype in ("object", "category") and pd.api.types.infer_dtype(column) == "string":
+        raise ValueError(f"{name!r} held objects in training, such as intervals or times of day, and now holds text")
     else:
         values = column
     if dtype == "category" and known and holds != "other":
-        order = as_trained(pd.Series(known, dtype=object), name, about["dtype"], {"holds": holds})
+        own = {"holds": holds, "labels": known if holds == "mixed" else None}
+        order = as_trained(pd.Series(known, dtype=object), name, about["dtype"], own)
         order = pd.Index(pd.concat([order, values.dropna().astype(order.dtype)]).unique(), order.dtype)
         return values.astype(pd.CategoricalDtype(order, about["ordered"]))
     if dtype == "object":
@@ -186,10 +200,26 @@ def load(folder: Path, stage: Spec) -> Any:
         spec.loader.exec_module(module)
         names = vars(module)
     path = folder / stage["file"]
+    if "rebuild" in stage:
+        return rebuilt(names[stage["name"]], path, **stage["rebuild"])
     if path.suffix == ".keras":
         return importlib.import_module("keras").saving.load_model(path, names, compile=False, safe_mode=not code)
     skops = importlib.import_module("skops.io")
     return skops.load(path, trusted=skops.get_untrusted_types(file=path))
+
+
+def rebuilt(function: Any, weights: Path, offered: Spec, params: Spec, seed: int) -> Any:
+    """A network that its .keras file cannot hold whole, such as one with a Lambda, from the function that builds it."""
+    importlib.import_module("keras").utils.set_random_seed(seed)
+    offered = offered | {"input_shape": tuple(offered["input_shape"])}
+    built = function(
+        **{key: offered[key] for key in inspect.signature(function).parameters if key in offered}, **params
+    )
+    network = built[0] if isinstance(built, tuple | list) else built
+    network.predict(np.zeros((1, *offered["input_shape"])), verbose=0)  # this creates the weights
+    with warnings.catch_warnings(action="ignore"):  # about the optimiser's state, which is not needed
+        network.load_weights(weights)
+    return network
 
 
 def call(estimator: Any, method: str, x: Any, stage: Spec) -> np.ndarray:
@@ -250,10 +280,17 @@ def predict(frame: pd.DataFrame) -> pd.DataFrame:
 
 def read(path: Path) -> pd.DataFrame:
     """Text stays text, so that it is read as training read it."""
-    if path.is_dir() or path.suffix.lower() == ".parquet":
+    if path.is_dir():
+        parquet = importlib.import_module("pyarrow.parquet")
+        files = sorted(
+            parquet.ParquetDataset(path).files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file)
+        )
+        return parquet.read_table(files).to_pandas()
+    if path.suffix.lower() == ".parquet":
         return pd.read_parquet(path)
     if path.suffix.lower() in (".xlsx", ".xlsm"):
-        sheet = importlib.import_module("openpyxl").load_workbook(path, data_only=True).worksheets[0]
+        sheets = importlib.import_module("openpyxl").load_workbook(path, data_only=True).worksheets
+        sheet = next((each for each in sheets if each.sheet_state == "visible"), sheets[0])
         rows = [row for row in sheet.iter_rows() if any(cell.value is not None for cell in row)]
         names = [cell.value if INDEX["header"] else f"column{place + 1}" for place, cell in enumerate(rows[0])]
         body = [list(map(shown, row, names)) for row in rows[INDEX["header"] :]]
@@ -265,9 +302,13 @@ def read(path: Path) -> pd.DataFrame:
 
 
 def shown(cell: Any, name: str) -> Any:
-    """A sheet's 27% is 27 in the columns where training read it so."""
+    """A cell as the sheet shows it, if that is 02134 or 27%. But 27% is 0.27 where training saw fractions."""
+    if type(cell.value) is int and re.fullmatch("00+", cell.number_format):
+        return str(cell.value).zfill(len(cell.number_format))
     is_percentage = type(cell.value) in (int, float) and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format)
-    return float(Decimal(str(cell.value)).scaleb(2)) if is_percentage and name in INDEX["percentages"] else cell.value
+    if is_percentage and " ".join(str(name).replace("_", " ").split()).casefold() not in INDEX["fractions"]:
+        return f"{Decimal(str(cell.value)).scaleb(2):f}%"
+    return cell.value
 
 
 def inert(value: Any) -> Any:

@@ -17,6 +17,12 @@ from pipeline.stages.target_transform import TargetTransform
 from pipeline.store.model_store import FORMAT
 from pipeline.store.model_version import Version
 
+_REINSTALL = "Install the library versions that `manyfit models list --json` shows, or train it again."
+_SIMPLIFY = (
+    "So the store is as it was. If it holds your own code, give the model as file.py:function; "
+    "if it holds pandas objects, such as time stamps, use numbers or text in their place."
+)
+
 
 class StoredChain:
     """`cache` is shared by the groups of a version. No `backend` means that Keras is already loaded."""
@@ -26,6 +32,7 @@ class StoredChain:
     ) -> None:
         self.recipe = version.recipes[version.groups[by].recipe]
         self._artifact, self._backend = version.artifact(by), backend
+        self._remedy = _SIMPLIFY if version.is_draft else _REINSTALL
         self.statistics = Statistics(**self._artifact.statistics) if self._artifact.statistics else None
         self._contexts = []
         for index, (stage, saved) in enumerate(zip(self.recipe.stages, self._artifact.stages, strict=True)):
@@ -77,7 +84,5 @@ class StoredChain:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(
-                f"The stored {context.stage.name} cannot be loaded here: {describe(error)}. Install the library "
-                "versions that `manyfit models list --json` shows, or train it again."
-            ) from None
+            problem = f"The stored {context.stage.name} cannot be loaded here: {describe(error)}."
+            raise InputError(f"{problem} {self._remedy}") from None

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.dataset import take
 from pipeline.errors import InputError, is_out_of_memory
 from pipeline.hashing import digest
 from pipeline.models import estimator_checks, rapids
 from pipeline.models.chain import Stage
 from pipeline.models.estimators import cpu_equivalent, gpu_obstacle, make_estimator, params_of
-from pipeline.models.fit_arguments import label_forms, passing_groups, weigh_classes, with_coded_class_weight
+from pipeline.models.fit_arguments import label_forms, passing_groups, row_order, weigh_classes, with_coded_class_weight
 from pipeline.models.skops_files import foreign_types, from_skops, to_skops, types_in
 from pipeline.results import Prediction, SavedStage
 from pipeline.runtime import undisturbed
@@ -100,7 +101,7 @@ class FittedEstimator(FittedStage):
         return _dense(self.estimator.transform(x))
 
     def transform_training_rows(self, x: Any) -> np.ndarray:
-        return _dense(self.training_output)
+        return self.training_output
 
     def predict(self, x: Any) -> Prediction:
         rows = x.shape[0]
@@ -193,6 +194,9 @@ def _fit(
 ) -> FittedEstimator:
     """`labels` has the label that `target` uses for each of our class codes."""
     stage, groups = context.stage, context.dataset.groups
+    order = row_order(estimator, None if context.dataset.times is None else context.dataset.times[data.rows])
+    if order is not None:
+        data, target = FitData(take(data.x, order), data.y[order], data.rows[order], data.seed), target[order]
     weights = {}
     if context.last and context.settings.class_weight and not stage.is_builtin("baseline"):
         weights = dict.fromkeys(weigh_classes(estimator, stage), balanced_weights(data.y))
@@ -201,7 +205,8 @@ def _fit(
         estimator, None if groups is None or stage.source == "builtin" else groups[data.rows]
     ) as routed:
         if not context.last:
-            return FittedEstimator(context, estimator, None, estimator.fit_transform(x, y, **routed))
+            output = _dense(estimator.fit_transform(x, y, **routed))
+            return FittedEstimator(context, estimator, None, output if order is None else output[np.argsort(order)])
         estimator.fit(x, y, **weights, **routed)
     return FittedEstimator(context, estimator, None if labels is None else _class_codes(estimator, labels))
 

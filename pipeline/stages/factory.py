@@ -35,7 +35,7 @@ def maker(
         return lambda: clone(given_object(stage)).set_params(**stage.params)
     if stage.source == "builtin" and stage.name not in NETWORKS:
         return lambda: make_estimator(stage.name, stage.params, task, n_outputs, seed=seed, gpu=gpu)
-    offered = {"n_features": input_shape[-1] if input_shape else 1, "input_shape": input_shape, "n_outputs": n_outputs}
+    offered = offered_arguments(input_shape, n_outputs)
     if stage.source == "function":
         function = given_object(stage)
     elif stage.code:
@@ -51,6 +51,11 @@ def maker(
         return function(**arguments)
 
     return make
+
+
+def offered_arguments(input_shape: tuple[int, ...], n_outputs: int) -> dict[str, Any]:
+    """What a model's function is given, if it has a parameter of that name."""
+    return {"n_features": input_shape[-1] if input_shape else 1, "input_shape": input_shape, "n_outputs": n_outputs}
 
 
 def _arguments(function: Callable[..., Any], stage: Stage, offered: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from pipeline.models import user_code
 from pipeline.models.chain import NETWORKS, Stage
 from pipeline.results import Prediction, SavedStage
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StageKind, StagePlan
+from pipeline.stages.factory import offered_arguments
 from pipeline.stages.isolation import isolated
 from pipeline.stages.sample import Sample
 from pipeline.stages.target_transform import balanced_weights, require_finite
@@ -123,7 +124,16 @@ class NetworkKind(StageKind):
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
         network = self.load(context, saved).network
-        return {"file": f"{context.index}.keras", "output": network.form}, network.standalone()
+        entry: dict[str, Any] = {"file": f"{context.index}.keras", "output": network.form}
+        if not saved.architecture:
+            if network.form == "encoding":
+                raise InputError(
+                    f"Keras cannot read back the encoder {context.stage.name}, so it cannot be exported. Replace its "
+                    "Lambdas with layers that have get_config, or use `manyfit predict`."
+                )
+            offered = offered_arguments(saved.about["input_shape"], context.schema.n_outputs)
+            entry["rebuild"] = {"offered": offered, "params": context.stage.params, "seed": saved.about["seed"]}
+        return entry, network.standalone()
 
 
 class FittedNetwork(FittedStage):
@@ -210,7 +220,7 @@ def explaining_the_width(context: FitContext, sample: Sample) -> Iterator[None]:
 
 def suit_inputs(context: FitContext, model: Any, sample: Sample) -> None:
     """Stop standardising the columns that the network preprocesses by itself, and check its codes."""
-    from pipeline.training.raw_inputs import check_codes, raw_columns
+    from pipeline.training.raw_inputs import check_codes, may_scale_itself, raw_columns
 
     settings, first = context.settings, context.index == 0
     sample.libraries |= {"keras", settings.backend}
@@ -224,6 +234,11 @@ def suit_inputs(context: FitContext, model: Any, sample: Sample) -> None:
             sample.warnings.append(
                 f"is given {names} unscaled, because {layer} expects raw values. "
                 "To ask for that yourself, name them with --raw, or use --no-scale."
+            )
+        if not sample.unscaled and not settings.given("scale") and may_scale_itself(model, raw, sample.x):
+            sample.warnings.append(
+                "answers nearly the same for all standardised rows, so it may scale its input by itself. "
+                "If it does, add --no-scale; if not, --scale silences this."
             )
     sample.warnings += check_codes(model, lambda: network_input(sample.extreme_rows() if first else sample.x))
 

@@ -83,8 +83,9 @@ class GroupModel:
 class Version:
     """A whole version in memory, checked against its manifest. It can travel to workers that have no store."""
 
-    def __init__(self, manifest: Manifest, files: dict[str, bytes]) -> None:
+    def __init__(self, manifest: Manifest, files: dict[str, bytes], is_draft: bool = False) -> None:
         self.manifest, self.files, self.number = manifest, files, manifest["version"]
+        self.is_draft = is_draft
         self.recipes = {key: Recipe.from_json(saved, files) for key, saved in json.loads(files[_RECIPES]).items()}
         self.groups = {saved["by"]: GroupModel(**saved) for saved in json.loads(files[_GROUPS])}
         self._places = {by: place for place, by in enumerate(self.groups)}
@@ -98,7 +99,7 @@ class Version:
             raise store.damaged(f"in version {number}, {error}") from None
 
     @classmethod
-    def at(cls, folder: Path, manifest: Manifest) -> Self:
+    def at(cls, folder: Path, manifest: Manifest, *, is_draft: bool = False) -> Self:
         files = {}
         for name, checksum in manifest["files"].items():
             if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -106,16 +107,17 @@ class Version:
             files[name] = (folder / name).read_bytes()
             if hashlib.sha256(files[name]).hexdigest() != checksum:
                 raise OSError(f"{name} has changed since it was written")
-        return cls(manifest, files)
+        return cls(manifest, files, is_draft)
 
     @property
     def precedent(self) -> Precedent:
         """How to read a table for this version."""
         recipes = self.recipes.values()
-        plain = [str(name) for recipe in recipes for name, _ in (recipe.raw or {}).get("columns", ())]
-        return Precedent.of(
-            [recipe.schema for recipe in recipes], plain, "ns" if self.manifest["format"] == 1 else "us"
-        )
+        plain = [name for recipe in recipes for name in fraction_columns(recipe.raw or {})]
+        if "%" not in "".join(filter(None, self.groups)):
+            plain += next(iter(recipes)).schema.by
+        int96_unit = "ns" if self.manifest["format"] == 1 else "us"
+        return Precedent.of([recipe.schema for recipe in recipes], plain, int96_unit)
 
     def require_trust(self, trusted: bool) -> None:
         if self.manifest["needs_code"] and not trusted:
@@ -125,7 +127,7 @@ class Version:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Version, (self.manifest, self.files)
+        return Version, (self.manifest, self.files, self.is_draft)
 
     @cached_property
     def _fits(self) -> zipfile.ZipFile:
@@ -160,6 +162,13 @@ class Version:
     def seen(self, by: str | None) -> np.ndarray:
         """A digest of each row that the group's model was trained on, sorted."""
         return np.load(io.BytesIO(self._fits.read(f"{self._places[by]}/seen.npy")))
+
+
+def fraction_columns(raw: dict[str, Any]) -> list[str]:
+    """Of the columns that a chain took as they were, those in which a sheet's 27% is 0.27."""
+    names = [str(name) for name, _ in raw.get("columns", ())]
+    described = zip(names, raw.get("values") or [{}] * len(names), strict=True)
+    return [name for name, about in described if about.get("fractions", "%" not in str(about.get("labels")))]
 
 
 class Draft:
@@ -215,7 +224,7 @@ class Draft:
             "files": {path.relative_to(self.folder).as_posix(): _checksum(path) for path in paths},
         }
         write_json(self.folder / MANIFEST, manifest)
-        return Version.at(self.folder, manifest)
+        return Version.at(self.folder, manifest, is_draft=True)
 
     def close(self) -> None:
         self._fits.close()

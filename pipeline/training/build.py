@@ -18,6 +18,9 @@ from pipeline.training.outputs import outputs_of
 from pipeline.training.signature import keras_objects_in
 from pipeline.training.spec import Network
 
+T = TypeVar("T")
+_RENAMINGS = 8  # kinds of layer whose automatic names may clash with a loaded model's
+
 
 @dataclass(frozen=True)
 class Built:
@@ -78,9 +81,6 @@ def create_weights(model: keras.Model, input_shape: tuple[int, ...]) -> None:
         outputs_of(model, input_shape)
 
 
-T = TypeVar("T")
-
-
 def as_first_build(work: Callable[[], T], builder: Callable[[], Any]) -> T:
     """Run `work`, which calls `builder`. Names that it can already reach, such as a pretrained base's, stay taken."""
     taken = {
@@ -95,6 +95,14 @@ def as_first_build(work: Callable[[], T], builder: Callable[[], Any]) -> T:
                 keras.backend.get_uid(prefix)
         return work()
 
+    for _ in range(_RENAMINGS):
+        try:
+            return in_new_thread(run)
+        except ValueError as error:  # the builder has loaded a model, whose layers have the first names already
+            clash = re.search(r"""name ['"](\w+?)(_\d+)?['"] is (already|used)""", str(error), re.IGNORECASE)
+            if not clash or f"{clash[1]}_999" in taken:
+                raise
+            taken.add(f"{clash[1]}_999")
     return in_new_thread(run)
 
 

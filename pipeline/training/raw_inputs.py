@@ -60,6 +60,27 @@ def raw_columns(model: keras.Model, raw: np.ndarray, scaled: np.ndarray, *, own_
     return needs
 
 
+def may_scale_itself(model: keras.Model, raw: np.ndarray, scaled: np.ndarray) -> bool:
+    """For code that scales and learns in one `call`, where no listener hears what its weights are given.
+
+    Scaled twice, all rows are nearly one row, far from zero. A large bias can look the same, so this is only a hint.
+    """
+
+    def offset(rows: np.ndarray) -> float:
+        rows = rows[:_ROWS_AT_ONCE]
+        output = _by_row(model(ops.convert_to_tensor(as_input(model, rows)), training=False), len(rows))
+        with np.errstate(all="ignore"):
+            return float(np.median(np.log1p(np.abs(output.mean(axis=0)) / output.std(axis=0))))
+
+    def learns_by_itself(layer: keras.Layer) -> bool:
+        inner = {id(weight) for part in layers_of(layer)[1:] for weight in part.weights}
+        return not is_stock(layer) and any(id(weight) not in inner for weight in layer.trainable_weights)
+
+    with keras.StatelessScope(), suppress(Exception):  # it may reject the raw values
+        return any(map(learns_by_itself, layers_of(model))) and offset(scaled) - offset(raw) > _MARGIN_FOR_OWN_CODE
+    return False
+
+
 def check_codes(model: keras.Model, rows: Callable[[], np.ndarray]) -> Iterator[str]:
     """Refuse codes that an Embedding lacks, for which XLA would answer without complaint. Yields warnings."""
     takes_integers = "int" in getattr(declared_input(model), "dtype", "")
@@ -94,7 +115,9 @@ def _is_learner(layer: keras.Layer) -> bool:
     parts = layers_of(layer)
     if not layer.weights or any(isinstance(part, _PREPROCESSING) for part in parts):
         return False
-    return len(parts) == 1 or (is_stock(layer) and not isinstance(layer, keras.Model))
+    if is_stock(layer):
+        return len(parts) == 1 or not isinstance(layer, keras.Model)
+    return len(parts) == 1 and bool(layer.trainable_weights)  # a user's fixed weights may be a mean and a deviation
 
 
 def _listen(model: keras.Model, x: np.ndarray, *, blind: bool = True) -> Hearing:

@@ -1,6 +1,7 @@
 """Networks that no engine could fit, or that would train on something other than what their author meant."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -115,6 +116,8 @@ def _output_shapes(model: keras.Model, input_shape: tuple[int, ...]) -> list[tup
         create_weights(model, input_shape)
         return row_shapes(outputs_of(model, input_shape))
     except Exception as error:
+        if not re.search("shape|dimension|ndim|axis|size", gist(error), re.IGNORECASE):
+            remedy = "Check that plain `model.fit` runs it."
         if len(input_shape) == 1 and any(isinstance(layer, _SEQUENCE_LAYERS) for layer in layers_of(model)):
             remedy = "A table's row is flat: to make a sequence of it, start the network with `Reshape((-1, 1))`."
         raise ShapeError(f"The network fails on rows of shape {input_shape}: {gist(error)} {remedy}") from error

@@ -198,3 +198,103 @@ def test_missing_codes_reach_an_estimator_as_nan(cluster, form):
     result = pipeline.cross_validate(model, given, frame.y, cv=splits, missing=codes, client=cluster)
     clean = x.replace(-200, np.nan)
     np.testing.assert_allclose(result.predictions.predicted, model.fit(clean[:60], frame.y[:60]).predict(clean[60:]))
+
+
+def sheet_of(frame, path, **formats):
+    with pd.ExcelWriter(path) as book:
+        frame[::-1].to_excel(book, sheet_name="old", index=False)
+        frame.to_excel(book, sheet_name="now", index=False)
+        book.book["old"].sheet_state = "hidden"
+        book.book.active = 1
+        for header, *cells in book.book["now"].iter_cols():
+            for cell in cells:
+                cell.number_format = formats.get(header.value, cell.number_format)
+    return path
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_fractions_stay_fractions_when_a_retrained_sheet_passes_200_percent(cli, cluster, tmp_path):
+    frame = pd.DataFrame({"share": np.random.default_rng(0).permutation(ROWS) / 30}).eval("y = 5 * share + 0.01")
+    pipeline.train("ridge", frame[frame.share < 1.5], "y", store="store", client=cluster)
+    for rows in (70, ROWS):
+        sheet = sheet_of(frame[:rows], tmp_path / "table.xlsx", share="0%")
+        assert (
+            cli("retrain", sheet, "--target", "y", "--model", "ridge", "--store", "store").summary["status"]
+            == "promoted"
+        )
+        np.testing.assert_allclose(pipeline.load("store").predict(frame).predicted, frame.y, atol=0.2)
+
+
+def test_a_sheets_percentages_are_not_fractions_for_a_model_that_learnt_points(cli, cluster, tmp_path, monkeypatch):
+    frame = pd.DataFrame({"share": np.random.default_rng(0).permutation(ROWS) + 0.5}).eval("y = 5 * share")
+    pipeline.train(linear_model.Ridge(), frame, "y", store="store", client=cluster)
+    sheet = sheet_of(frame / 100, tmp_path / "table.xlsx", share="0%")
+    assert "one unit" in cli("predict", sheet, "--store", "store", "--out", "out.csv", code=2).err
+    cli("models", "export", "--store", "store", "--out", "exported")
+    with pytest.raises(ValueError, match="not a number as training"):
+        exported("exported", sheet, monkeypatch)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_sheets_numbers_keep_their_spelling_as_labels(cli, cluster, tmp_path, monkeypatch):
+    kind = np.arange(ROWS) % 3
+    frame = pd.DataFrame(
+        {"dose": np.array([1.125, 2.375])[np.arange(ROWS) % 2], "rate": np.array([0.05, 0.1, 0.2])[kind]}
+    )
+    frame = frame.assign(postcode=np.where(np.arange(ROWS) < 48, 2134, 501), y=frame.dose + kind**2)
+    sheet = sheet_of(frame, tmp_path / "table.xlsx", rate="0%", postcode="00000")
+    settings = {"by": ["dose", "postcode"], "categorical": "rate", "task": "regression", "set": {"ridge.alpha": 1e-9}}
+    pipeline.train("ridge", sheet, "y", store="store", client=cluster, **settings)
+    cli("models", "export", "--store", "store", "--by", "2.375/02134", "--out", "one")
+    cli("models", "export", "--store", "store", "--out", "all")
+    cli("predict", sheet, "--store", "store", "--out", "out.csv")
+    for predicted in (pd.read_csv("out.csv").predicted, exported("all", sheet, monkeypatch).predicted):
+        np.testing.assert_allclose(predicted, frame.y, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("labels", "dtype", "missing"),
+    [
+        ([2**60, 2**60 + 1, 2**60 + 2], "int64", ()),
+        ([2**60, 2**60 + 1, None], "category", ()),
+        ([1, 2, "3+"], "category", ()),
+        ([1, 2, "3+"], "object", ()),
+        (["1.1", "1.10", "UNK"], "str", "UNK"),
+    ],
+)
+def test_labels_that_look_like_numbers_stay_apart(cli, cluster, tmp_path, monkeypatch, labels, dtype, missing):
+    kind = np.arange(ROWS) % 3
+    frame = pd.DataFrame({"label": pd.Series([labels[each] for each in kind], dtype=object).astype(dtype)})
+    is_mixed = "3+" in labels
+    model = make_pipeline(preprocessing.OneHotEncoder(), linear_model.LinearRegression())
+    if is_mixed or dtype == "category":
+        model = make_pipeline(preprocessing.FunctionTransformer(pd.get_dummies, kw_args={"dummy_na": True}), model[-1])
+    pipeline.train(model, frame, kind**2 + 0.5, store="store", task="regression", missing=missing, client=cluster)
+    frame.astype(object).assign(row=1).to_csv("table.csv", index=False)
+    cli("predict", "table.csv", "--store", "store", "--out", "out.csv", "--trust-code")
+    cli("models", "export", "--store", "store", "--out", "exported", "--trust-code")
+    loaded = pipeline.load("store", trust_code=True)
+    for found in (
+        pd.read_csv("out.csv"),
+        exported("exported", "table.csv", monkeypatch),
+        loaded.predict(frame.convert_dtypes()),
+    ):
+        np.testing.assert_allclose(found.predicted, kind**2 + 0.5, atol=1e-6)
+
+
+def test_intervals_are_not_taken_from_their_text(cli, cluster):
+    frame = pd.DataFrame({"band": pd.cut(np.arange(ROWS), 3)})
+    model = make_pipeline(preprocessing.FunctionTransformer(pd.get_dummies), linear_model.Ridge())
+    pipeline.train(model, frame, np.arange(ROWS) / 7, store="store", client=cluster)
+    frame.to_csv("table.csv", index=False)
+    assert (
+        "intervals" in cli("predict", "table.csv", "--store", "store", "--out", "out.csv", "--trust-code", code=2).err
+    )
+
+
+def test_a_lazy_polars_frame_keeps_its_large_integers(cluster):
+    kind = np.arange(ROWS) % 3
+    frame = polars.LazyFrame({"label": [[2**60, 2**60 + 1, None][each] for each in kind], "y": kind**2 + 0.5})
+    settings = {"categorical": "label", "task": "regression", "folds": 2, "client": cluster}
+    assert pipeline.cross_validate("ridge", frame, "y", **settings).scores.r2.min() > 0.98

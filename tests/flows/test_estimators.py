@@ -250,3 +250,68 @@ np.testing.assert_allclose(found, model_selection.cross_val_score(linear_model.R
 
 def test_workers_may_be_threads_of_the_callers_process(tmp_path):
     assert "Traceback" not in command("-c", IN_THREADS, cwd=tmp_path).stderr
+
+
+def test_a_positive_label_is_never_taken_for_a_code(cluster):
+    model = model_selection.FixedThresholdClassifier(XGBClassifier(**SMALL), threshold=0.15, pos_label=1)
+    with pytest.raises(pipeline.RunError, match="Invalid classes"):  # as XGBoost itself does
+        pipeline.cross_validate(model, X, HIGH + 1, cv=2, client=cluster)
+
+
+@pytest.mark.parametrize(
+    ("model", "groups"),
+    [
+        (ensemble.StackingRegressor([("ridge", linear_model.Ridge())]), None),
+        (
+            make_pipeline(
+                feature_selection.SequentialFeatureSelector(
+                    linear_model.Ridge(), n_features_to_select=2, cv=GroupKFold(2)
+                ),
+                GridSearchCV(linear_model.Ridge(), {"alpha": [0.1, 30]}, cv=GroupKFold(2)),
+            ),
+            GROUPS,
+        ),
+    ],
+)
+def test_ensembles_and_nested_splitters_match_scikit_learn(cluster, model, groups):
+    outer = model_selection.KFold(2) if groups is None else GroupKFold(2)
+    found = pipeline.cross_validate(model, X, Y, cv=outer, groups=groups, client=cluster).scores.r2
+    with sklearn.config_context(enable_metadata_routing=groups is not None):
+        params = None if groups is None else {"groups": groups}
+        assert list(found) == pytest.approx(list(model_selection.cross_val_score(model, X, Y, cv=outer, params=params)))
+
+
+def test_class_weights_reach_the_estimator_inside_a_search(cluster):
+    def search(**weights):
+        return GridSearchCV(linear_model.LogisticRegression(**weights), {"C": [0.01, 1]}, cv=2)
+
+    rare, folds = (Y.quantile(0.85) < Y).astype(int), model_selection.StratifiedKFold(2)
+    found = pipeline.cross_validate(search(), X, rare, cv=folds, class_weight="balanced", client=cluster).scores
+    expected = model_selection.cross_val_score(
+        search(class_weight="balanced"), X, rare, cv=folds, scoring="neg_log_loss"
+    )
+    assert list(found.log_loss) == pytest.approx(list(-expected))
+
+
+def test_an_inner_time_series_split_gets_rows_in_time_order(cluster):
+    model = ensemble.StackingRegressor([("lasso", linear_model.LassoCV(cv=model_selection.TimeSeriesSplit(2)))], cv=2)
+    table = X.assign(day=np.arange(120), y=Y)
+    shuffled = table.sample(frac=1, random_state=0)
+    found = pipeline.cross_validate(model, shuffled, "y", time="day", folds=2, client=cluster).scores.r2
+    assert list(found) == pytest.approx(
+        list(model_selection.cross_val_score(model, X, Y, cv=model_selection.TimeSeriesSplit(2)))
+    )
+
+
+def test_pandas_objects_are_stored_only_where_a_list_means_the_same(cluster, tmp_path):
+    towns = pd.DataFrame({"town": np.array(["a", "b", "c"])[GROUPS % 3]})
+    model = make_pipeline(preprocessing.OneHotEncoder(categories=[towns.town.unique()]), linear_model.Ridge())
+    pipeline.train(model, towns, Y, store=tmp_path / "listed", client=cluster)
+    assert list(pipeline.load(tmp_path / "listed").predict(towns).predicted) == pytest.approx(
+        model.fit(towns, Y).predict(towns)
+    )
+    by_name = preprocessing.FunctionTransformer(
+        pd.DataFrame.mul, kw_args={"other": pd.Series({"c": 1.0, "b": 2.0, "a": 9.0})}
+    )
+    with pytest.raises(pipeline.RunError, match="keep a list, a dict or a NumPy array"):
+        pipeline.train(make_pipeline(by_name, linear_model.Ridge()), X, Y, store=tmp_path / "aligned", client=cluster)

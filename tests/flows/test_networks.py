@@ -1,5 +1,7 @@
 """Networks that Keras would train without complaint, on something other than what their author meant."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -148,3 +150,43 @@ def test_the_autoencoder_ignores_the_target_even_with_as_many_features_as_target
         run = cli("cv", "table.csv", "--target", "y", "--model", "autoencoder+ridge", "--splits", 1, "--epochs", 3)
         curves.append(pd.read_parquet(f"{run.summary['run']}/curves.parquet").loss[0].tolist())
     assert curves[0] == curves[1]
+
+
+TRANSFER = """
+import os
+import keras
+from keras import layers
+
+SCALE = 2.0
+
+def transfer(n_features, path):
+    path = f"{path}/{os.getpid()}.keras"
+    keras.Sequential([keras.Input((n_features,)), layers.Dense(4, name="dense")]).save(path)
+    model = keras.saving.load_model(path)
+    model.add(layers.Dense(1))
+    model.compile("adam", "mse")
+    return model
+
+def build(n_features, units=3):
+    squashed = layers.Lambda(lambda x: keras.ops.tanh(x) * SCALE)
+    model = keras.Sequential([keras.Input((n_features,)), layers.Dense(units), squashed, layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model
+"""
+
+
+def test_a_function_may_load_a_base_and_add_a_head(cli, table, tmp_path):
+    Path("transfer.py").write_text(TRANSFER)
+    flags = "--model", "m=transfer.py:transfer", "--set", f"transfer.path='{tmp_path}'", "--epochs", 2, "--splits", 2
+    model = cli("cv", "table.csv", "--target", "y", *flags).summary["models"]["m"]
+    assert (model["fits"], model["failed"]) == (2, 0)
+
+
+def test_an_export_rebuilds_a_network_whose_lambda_uses_globals(cli, table):
+    Path("transfer.py").write_text(TRANSFER)
+    flags = "--model", "transfer.py:build", "--set", "build.units=5", "--epochs", 2
+    cli("train", "table.csv", "--target", "y", "--store", "store", *flags)
+    cli("predict", "table.csv", "--store", "store", "--out", "out.csv", "--trust-code")
+    cli("models", "export", "--store", "store", "--out", "exported", "--trust-code")
+    subprocess.run([sys.executable, "exported/predict.py", "table.csv", "plain.csv"], check=True)
+    np.testing.assert_allclose(pd.read_csv("plain.csv").predicted, pd.read_csv("out.csv").predicted, atol=1e-5)

@@ -7,7 +7,7 @@ from keras import layers, ops
 
 from pipeline.errors import InputError, gist
 from pipeline.training.inference import ForwardPass
-from pipeline.training.raw_inputs import check_codes, raw_columns
+from pipeline.training.raw_inputs import check_codes, may_scale_itself, raw_columns
 from tests.training.helpers import BACKEND
 
 RANDOM = np.random.default_rng(0)
@@ -141,3 +141,30 @@ def test_a_graph_error_keeps_its_cause():
     with pytest.raises(Exception, match="Graph execution error") as raised:
         model.fit(np.ones((2, 1)), np.array([0, 7]), verbose=0)
     assert gist(raised.value).startswith("Received a label value of 7")
+
+
+class Standardise(layers.Layer):
+    def build(self, shape):
+        self.mean = self.add_weight((3,), keras.initializers.Constant(RAW.mean(axis=0)), trainable=False)
+        self.deviation = self.add_weight((3,), keras.initializers.Constant(RAW.std(axis=0)), trainable=False)
+
+    def call(self, x):
+        return (x - self.mean) / self.deviation
+
+
+def test_a_layer_that_keeps_its_statistics_as_fixed_weights_gets_raw_values():
+    [columns] = raw_columns(model_of(Standardise()), RAW, SCALED, own_code=True).values()
+    assert {1, 2} <= set(columns)
+
+
+@pytest.mark.parametrize("scales", [True, False])
+def test_code_that_scales_and_learns_in_one_call_is_suspected(scales):
+    class Linear(layers.Layer):
+        def build(self, shape):
+            self.kernel = self.add_weight((3, 1), "ones")
+
+        def call(self, x):
+            scaled = (x - RAW.mean(axis=0).astype("f")) / RAW.std(axis=0).astype("f")
+            return ops.matmul(scaled if scales else x, self.kernel)
+
+    assert may_scale_itself(keras.Sequential([keras.Input((3,)), Linear()]), RAW, SCALED) == scales

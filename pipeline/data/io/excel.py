@@ -1,5 +1,6 @@
 """A sheet of an Excel workbook, as blocks of the text that it would have in a CSV file."""
 
+import json
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from pipeline.data.io.precedent import Precedent
 from pipeline.data.parse.numbers import AMBIGUOUS
 from pipeline.errors import InputError, gist
 from pipeline.messages import Warn, listed, nearest
-from pipeline.spec.settings import Reading
+from pipeline.spec.settings import Fitting, Reading
 
 _BLOCK_ROWS = 20_000
 _PERCENT_FORMAT = re.compile(r'(?:"[^"]*"|\\.|[^"\\%])*%')  # a quoted or escaped sign is only decoration
@@ -65,7 +66,8 @@ def _blocks(rows: Iterator[tuple[int, Row]], settings: Reading, warn: Warn, prec
     start = find_header(texts, settings, warn)
     width = max(map(len, texts[start:]))
     names = column_names(_padded(texts[start], width), warn) if settings.header else numbered_names(width)
-    marks = ["," if folded(name) in precedent.decimal_commas else settings.decimal or "." for name in names]
+    labels = precedent.labels | set(map(folded, _named_as_labels(settings)))
+    marks = [None if folded(name) in labels else _decimal_mark(name, settings, precedent) for name in names]
     fractions = [folded(name) in precedent.fractions for name in names]
 
     def written(number: int, cells: Row) -> list[str]:
@@ -73,11 +75,28 @@ def _blocks(rows: Iterator[tuple[int, Row]], settings: Reading, warn: Warn, prec
             raise InputError(f"Row {number} of the sheet has a cell to the right of the table. Clear it.")
         return _padded(list(map(_value_text, cells, marks, fractions)), width)
 
-    schema = pa.schema([(name, pa.string()) for name in names])
+    percentages = {place for _, cells in head for place, cell in enumerate(cells) if _is_percentage(cell)}
+    as_fractions = [name for place, name in enumerate(names) if fractions[place] and place in percentages]
+    schema = pa.schema([(name, pa.string()) for name in names], {"fractions": json.dumps(as_fractions)})
     yield schema.empty_table()
     body = chain(head[start + settings.header :], rows)
     while block := [written(*row) for row in islice(body, _BLOCK_ROWS)]:
         yield text_table(block, schema)
+
+
+def _named_as_labels(settings: Reading) -> list[str]:
+    if not isinstance(settings, Fitting):
+        return []
+    return [*settings.by, *settings.categorical, *(settings.target if settings.task == "classification" else ())]
+
+
+def _decimal_mark(name: str, settings: Reading, precedent: Precedent) -> str:
+    return settings.decimal or ("," if folded(name) in precedent.decimal_commas else ".")
+
+
+def _is_percentage(cell: Any) -> bool:
+    is_number = type(cell.value) in (int, float)
+    return is_number and "%" in cell.number_format and bool(_PERCENT_FORMAT.match(cell.number_format))
 
 
 def _trimmed(row: Row) -> Row:
@@ -101,13 +120,13 @@ def _text(cell: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _value_text(cell: Any, mark: str, as_fraction: bool) -> str:
-    """A number with `mark` as its decimal mark, and a percentage as the sheet shows it."""
+def _value_text(cell: Any, mark: str | None, as_fraction: bool) -> str:
+    """A percentage as the sheet shows it, and a number with `mark` as its decimal mark. A label has no `mark`."""
     text, sign = _text(cell), ""
     if type(cell.value) not in (int, float):
         return text
-    if not as_fraction and "%" in cell.number_format and _PERCENT_FORMAT.match(cell.number_format):
+    if not as_fraction and _is_percentage(cell):
         text, sign = f"{Decimal(text).scaleb(2):f}", "%"
-    if re.fullmatch(AMBIGUOUS, text):
+    if mark and re.fullmatch(AMBIGUOUS, text):
         text += "0"  # 1.125 could be read as a thousand and more; 1.1250 cannot
-    return text.replace(".", mark) + sign
+    return text.replace(".", mark or ".") + sign

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from pipeline.data.dataset import Schema
 from pipeline.data.io.headers import folded
 
-_LARGEST_FRACTION = 2.0  # a column of plain numbers that passes this is not known to hold shares of one
+_LARGEST_FRACTION = 2.0
+
+
+def holds_fractions(numbers: Any) -> bool:
+    """A column of plain numbers that passes 2 is not known to hold shares of one."""
+    return not ((numbers > _LARGEST_FRACTION) | (numbers < -_LARGEST_FRACTION)).any()
 
 
 @dataclass(frozen=True)
@@ -16,26 +21,34 @@ class Precedent:
 
     fractions: frozenset[str] = frozenset()  # columns in which a sheet's 27% is 0.27
     decimal_commas: frozenset[str] = frozenset()
+    labels: frozenset[str] = frozenset()  # columns whose numbers are names, and so are never respelled
     int96_unit: str = "us"  # format 1 read Spark's timestamps as nanoseconds, which wrap round after 2262
 
     @classmethod
     def of(cls, schemas: Iterable[Schema], plain: Iterable[str] = (), int96_unit: str = "us") -> Self:
-        """`plain` names further columns that training took as they were."""
+        """`plain` names further columns that training saw without % signs."""
         fractions = set(plain)
         commas: set[str] = set()
+        labels: set[str] = set()
         for schema in schemas:
             fractions.update(_without_percent_signs(schema))
             commas.update(column.name for column in schema.features if column.decimal == ",")
-        return cls(frozenset(map(folded, fractions)), frozenset(map(folded, commas)), int96_unit)
+            labels.update(column.name for column in schema.features if column.kind == "category")
+            labels.update(schema.by, schema.targets if schema.classes else ())
+        return cls(_folded(fractions), _folded(commas), _folded(labels), int96_unit)
 
 
 NO_PRECEDENT = Precedent()
 
 
+def _folded(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(map(folded, names))
+
+
 def _without_percent_signs(schema: Schema) -> Iterator[str]:
-    for column in schema.features:
-        largest = max(abs(column.low or 0), abs(column.high or 0))
-        if column.unit != "%" and "%" not in "".join(column.categories) and largest <= _LARGEST_FRACTION:
-            yield column.name
-    if "%" not in "".join(schema.classes):
-        yield from (name for name in schema.targets if name not in schema.percent_targets)
+    numbers = [column.name for column in schema.features if column.kind == "number"]
+    numbers += () if schema.classes else schema.targets
+    yield from set(numbers) - schema.percentages if schema.fractions is None else schema.fractions
+    yield from (each.name for each in schema.features if each.categories and "%" not in "".join(each.categories))
+    if schema.classes and "%" not in "".join(schema.classes):
+        yield from schema.targets

@@ -1,4 +1,4 @@
-"""Reading a table from a file, whole or in pieces. Text stays verbatim text; `columns` gives it meaning."""
+"""Reading a table from a file, whole or in pieces. Text stays verbatim text; `parse` gives it meaning."""
 
 import csv
 import json
@@ -26,7 +26,7 @@ _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".json", ".jsonl", ".feather", ".arro
 
 
 def read_table(settings: Reading, warn: Warn, precedent: Precedent = NO_PRECEDENT) -> pd.DataFrame:
-    """The whole table, in Arrow-backed columns. `attrs` has a text file's `separator`, and Parquet's `categorical`."""
+    """The whole table, in Arrow-backed columns. `attrs` has what the file says of itself, such as its `separator`."""
     blocks, room = [], psutil.virtual_memory().available // 2
     for block in _blocks(settings, warn, precedent):
         blocks.append(block)
@@ -36,7 +36,8 @@ def read_table(settings: Reading, warn: Warn, precedent: Precedent = NO_PRECEDEN
     frame = table.to_pandas(types_mapper=pd.ArrowDtype, use_threads=False)
     metadata = table.schema.metadata or {}
     frame.attrs["separator"] = metadata.get(b"separator", b"").decode()
-    frame.attrs["categorical"] = json.loads(metadata.get(b"categorical", "[]"))
+    for columns in ("categorical", "fractions"):
+        frame.attrs[columns] = json.loads(metadata.get(columns.encode(), "[]"))
     return frame
 
 

@@ -27,6 +27,7 @@ def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> Trai
     if _already_decided(candidate, current, store):
         return conclude(candidate, store, {"status": "unchanged", "reason": "same data, settings and code"})
     _require_same_question(candidate, current)
+    _warn_of_changed_units(candidate, current)
 
     challenge = Challenge(candidate, current, trust_code=settings.trust_code)
     with drafting(store) as draft:
@@ -73,6 +74,16 @@ def _require_same_question(candidate: Candidate, current: Version) -> None:
                 f"{flag} is {getattr(new, what)!r}, and version {current.number} has {getattr(old, what)!r}, so they "
                 "cannot be compared. To replace it anyway, use `manyfit train`."
             )
+
+
+def _warn_of_changed_units(candidate: Candidate, current: Version) -> None:
+    new, old = candidate.dataset.schema, next(iter(current.recipes.values())).schema
+    shared = set.intersection(*({*each.targets, *each.scalable} for each in (new, old)))
+    if changed := sorted((new.percentages ^ old.percentages) & shared):
+        candidate.session.warn(
+            f"Of this table and that of version {current.number}, only one writes {listed(changed)} with % signs. "
+            "27% is read as 27, so if the other has 0.27, the unit changes with the model."
+        )
 
 
 def _overall(decisions: dict[str | None, Decision]) -> Decision:
