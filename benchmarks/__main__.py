@@ -21,6 +21,7 @@ ON_THE_CPU = {
     "ridge": speed.ridge,
     "rows": scale.rows,
     "memory": scale.memory,
+    "table": scale.table,
     "soak": soak.soak,
 }
 PARTS = ON_THE_CPU | {"gpu": gpu.gpu}

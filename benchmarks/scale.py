@@ -1,5 +1,7 @@
 """Memory and time as the work grows. Memory is the peak resident size of a command and all its processes."""
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
@@ -31,6 +33,21 @@ def memory(bench):
     tables, flags = (million, _write(bench, 1_000_000, 10)), ("--store", "store", "--out", "predicted.csv", *CPU)
     runs = [bench.manyfit("predict", table, *flags, watch_memory=True) for table in tables]
     _growth(bench, "predicting, from one million rows to ten", *runs, 25)
+
+
+def table(bench):
+    """Peak memory for a table of 389 MiB, with two workers"""
+    numbers = pd.DataFrame(np.random.default_rng(0).normal(size=(1_000_000, 51)).round(4)).add_prefix("x")
+    size, flags = numbers.size * 8, ("--target", "x50", "--model", "ridge", "--cpu-workers", 2, *CPU)
+    for rows, name in ((numbers[:100], "idle"), (numbers, "large")):
+        rows.to_parquet(bench.folder / f"{name}.parquet")
+        pyarrow.csv.write_csv(pa.table(rows), bench.folder / f"{name}.csv")
+    for verb, own in (("cv", ("--splits", 6)), ("train", ("--store", "large-store"))):
+        idle = bench.manyfit(verb, "idle.csv", *flags, *own, watch_memory=True).peak_memory
+        for file in ("large.parquet", "large.csv"):
+            peak = bench.manyfit(verb, file, *flags, *own, watch_memory=True).peak_memory
+            about = f"{peak / 2**20:,.0f} MiB, of which {idle / 2**20:,.0f} idle"
+            bench.report(f"{verb} of {file}, in tables", about, (peak - idle) / size, at_most=6)
 
 
 def rows(bench):

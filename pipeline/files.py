@@ -1,12 +1,24 @@
-"""Writing files so that a reader, or a crash, never sees half of one."""
+"""Where we keep files, and writing them so that a reader, or a crash, never sees half of one."""
 
 import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from platformdirs import user_cache_path
+
+CACHE_VARIABLE = "MANYFIT_CACHE"
+
+
+def cache_folder(name: str) -> Path | None:
+    """A folder of ours in the user's cache, if one can be written."""
+    folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("manyfit")) / name
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
 
 
 @contextmanager

@@ -8,4 +8,5 @@ MAX_SPLITS = 100_000
 MAX_MODELS = 1_000
 MAX_EPOCHS = 1_000_000
 MAX_CELL_CHARACTERS = 2**26
+MAX_LINE_BYTES = 2**27
 MAX_COUNT = 2**31 - 1  # of any other whole-number setting, but the seed

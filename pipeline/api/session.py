@@ -4,11 +4,12 @@ import logging
 import random
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from pipeline.cluster.workers import Workers
 from pipeline.errors import InputError
 from pipeline.execution.session import Observer, Session
 from pipeline.spec.settings import Cv, Placement, Predict
@@ -35,7 +36,14 @@ def in_python_terms(message: str) -> str:
 
 
 class Logged(Observer):
-    """Sends notices to the `pipeline` logger, at level INFO."""
+    """Sends notices to the `pipeline` logger at level INFO, and long waits at WARNING, which Python shows."""
+
+    def waiting(self, message: str) -> None:
+        log.warning(message)
+
+    def workers(self, workers: Workers, chains: Mapping[str, str]) -> None:
+        if workers.log:
+            log.info("What the workers print goes to %s", workers.log)
 
     def notice(self, message: str) -> None:
         log.info(in_python_terms(message))

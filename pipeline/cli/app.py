@@ -127,7 +127,7 @@ def cluster(typed: Invocation) -> None:
 
     settings, terminal = validate(spec.Cluster, typed.flags), Terminal(typed.warnings)
     with standing_cluster(settings, gpu_tags(settings.model), notify=terminal.notice, port=settings.port) as workers:
-        terminal.workers(workers.describe(), workers.dashboard_link, {})
+        terminal.workers(workers, {})
         about = {"format": 1, "address": workers.client.scheduler.address, "dashboard": workers.dashboard_link}
         _present(about, typed, lambda out, _: out.print(about["address"]))
         terminal.notice(f"Use it with --scheduler {about['address']}. Ctrl-C stops these workers.")

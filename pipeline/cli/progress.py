@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from pipeline.cluster.jobs import WorkerInfo
+from pipeline.cluster.workers import Workers
 from pipeline.execution.session import Observer
 from pipeline.messages import listing
 
@@ -72,10 +72,14 @@ class Terminal(Observer):
         for role, names in by_role.items():
             self.say(f"  {role}: ", listing(names, _MOST_NAMES), "dim")
 
-    def workers(self, workers: Sequence[WorkerInfo], dashboard: str | None, chains: Mapping[str, str]) -> None:
-        self.say("Workers: ", f"dashboard at {dashboard}" if dashboard else "no dashboard")
+    def waiting(self, message: str) -> None:
+        self.say("", message)
+
+    def workers(self, workers: Workers, chains: Mapping[str, str]) -> None:
+        dashboard = f"dashboard at {link}" if (link := workers.dashboard_link) else "no dashboard"
+        self.say("Workers: ", dashboard + (f" and output in {workers.log}" if workers.log else ""))
         alike = defaultdict(list)
-        for worker in workers:
+        for worker in workers.describe():
             alike[describe_worker(vars(worker))].append(worker.name)
         for description, names in alike.items():
             self.say(f"  {listing(names, _MOST_NAMES)}: ", description, "dim")
@@ -84,7 +88,7 @@ class Terminal(Observer):
         for name, stages in list(chains.items())[:_MOST_NAMES]:
             self.say(f"  {name}: ", stages, "dim")
 
-    def progress(self, what: str, done: int, total: int | None) -> None:
+    def progress(self, what: str, done: int, total: int | None, unit: str = "fits") -> None:
         if self.console.is_terminal:
             self._draw(what, done, total)
             return
@@ -92,7 +96,7 @@ class Terminal(Observer):
         elapsed = now - self._started.setdefault(what, now)
         if done == total or (done and now - self._last_line >= _SECONDS_BETWEEN_LINES):
             self._last_line = now
-            counted = f"{done:,} of {total:,} fits" if total else f"{done:,}"
+            counted = f"{done:,} of {total:,} {unit}" if total else f"{done:,}"
             left = round(elapsed * (total - done) / done) if total and done else 0
             self.say("", f"{what}: {counted}" + (f", about {timedelta(seconds=left)} left" if left else ""))
 

@@ -11,6 +11,7 @@ from distributed import Client
 
 from pipeline.cluster import worker_process
 from pipeline.cluster.dispatcher import Dispatcher
+from pipeline.cluster.jobs import LongWait, Notify
 from pipeline.cluster.pool import Pool, incompatible
 from pipeline.cluster.supervisor.client import Supervisor
 from pipeline.errors import InputError, RunError
@@ -41,7 +42,8 @@ def connect_locally(address: str) -> Client:
 
 
 class Connection:
-    def __init__(self, client: Client, supervisor: Supervisor | None) -> None:
+    def __init__(self, client: Client, supervisor: Supervisor | None, notify: Notify, on_wait: Notify) -> None:
+        self._notify, self._on_wait = notify, on_wait
         self.client = client
         self._supervisor = supervisor
         self._loop: asyncio.AbstractEventLoop = cast(Any, client.loop).asyncio_loop
@@ -84,7 +86,9 @@ class Connection:
 
     def take(self, arrivals: queue.SimpleQueue[T]) -> T:
         """The next arrival, for as long as the cluster is there to send one."""
+        wait = LongWait(self._on_wait)
         while True:
+            wait.mention(self.pool.awaited)
             with suppress(queue.Empty):
                 arrival = arrivals.get(timeout=HEALTH_CHECK_SECONDS)
                 self.check()  # the end of the cluster first looks like the loss of a worker
@@ -92,6 +96,8 @@ class Connection:
             self.check()
 
     def check(self) -> None:
+        while not self.pool.notices.empty():
+            self._notify(self.pool.notices.get())
         if self._supervisor and not self._supervisor.alive:
             raise self._supervisor.failure("The process that holds the workers has died.")
         if self.client.status != "running":

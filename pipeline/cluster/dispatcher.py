@@ -6,7 +6,7 @@ resources, and would rerun one that kills its worker on three more.
 
 import asyncio
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,11 @@ from pipeline.cluster.gpu_monitor import HealthCheck, check_failure
 from pipeline.cluster.jobs import Job, Shared, Step, WorkerLost
 from pipeline.cluster.pool import Pool, Wanted, WorkerHandle
 from pipeline.cluster.serialization import Pickled
+from pipeline.cluster.watchdog import restart_if_leaking, watch_task
 from pipeline.errors import InputError, RunError
 from pipeline.runtime import Tag
 
-RESTARTS = 3  # of a job whose intermediate result died with a worker that was running something else
+RESTARTS = 50  # of a job whose worker or intermediate result died under some other task
 LARGE_CALL_BYTES = 1_000_000
 
 
@@ -52,8 +53,8 @@ class _Held:
     holder: WorkerHandle
 
 
-class _InputLost(Exception):
-    pass
+class _Bystander(Exception):
+    """The job has lost its worker or its input through no fault of its own."""
 
 
 class Dispatcher:
@@ -66,15 +67,16 @@ class Dispatcher:
         for _ in range(RESTARTS):
             try:
                 return await self._run_once(calls, only)
-            except _InputLost:
+            except _Bystander:
                 continue
-        return WorkerLost(calls[0].step.name, False, "the workers that held its intermediate results kept dying")
+        return WorkerLost(calls[0].step.name, False, "its workers kept dying under other tasks")
 
     async def check_gpu(self, name: str, tag: Tag | None) -> None:
         """Have one GPU worker check its device for a stage. A failure is recorded in the pool."""
         handle = await self.pool.acquire(lambda info: info.name == name, f"the check of worker {name}")
         try:
-            await self._is_healthy(handle, tag)
+            with suppress(_Bystander):  # its successor is checked before its first step
+                await self._is_healthy(handle, tag)
         finally:
             self.pool.release(handle)
 
@@ -86,6 +88,8 @@ class Dispatcher:
                 handle = await self._acquire(call.step, only, depth, previous)
                 try:
                     outcome = await self._attempt(handle, call, previous, fetch=call is calls[-1])
+                    if isinstance(outcome, Pickled):
+                        await restart_if_leaking(self.pool, handle)
                 finally:
                     self.pool.release(handle)
             finally:
@@ -124,23 +128,33 @@ class Dispatcher:
     ) -> Pickled | _Held | WorkerLost:
         """Run one step on one worker, unless that worker or the step's input dies first."""
         if previous and previous.future.status != "finished":
-            raise _InputLost
+            raise _Bystander
+        handle.step, handle.task = call.step.name, f"{call.step.name}-{uuid.uuid4().hex}"
+        handle.is_behind_another = False
+        if handle.step not in handle.steps_seen or set(call.shared.values()) - handle.copies.keys():
+            handle.steps_seen.add(handle.step)
+            handle.memory_peaks.clear()  # it is about to import, compile or receive something
         task = asyncio.create_task(self._submit(handle, call, previous, fetch))
+        watch = self.pool.spawn(watch_task(self.pool, handle))
         ends: set[asyncio.Future[Any]] = {task, handle.death}
         try:
             await asyncio.wait(ends | ({previous.holder.death} if previous else set()), return_when="FIRST_COMPLETED")
             if previous and not any(end.done() for end in ends):
                 if not any((await self.pool.client.who_has([previous.future])).values()):
-                    raise _InputLost
+                    raise _Bystander
                 await asyncio.wait(ends, return_when="FIRST_COMPLETED")
             if task.done() and (outcome := task.result()) is not None:
                 return outcome
         finally:
             task.cancel()
+            watch.cancel()
         if previous and previous.holder is not handle and await self.pool.client.nthreads([handle.address]):
-            raise _InputLost  # Dask gave up on the task, yet its worker lives
+            raise _Bystander  # Dask gave up on the task, yet its worker lives
         self.pool.mark_dead(handle)
-        return WorkerLost(call.step.name, *await asyncio.shield(handle.death))
+        death = await asyncio.shield(handle.death)
+        if death.task not in ("", handle.task):
+            raise _Bystander
+        return WorkerLost(call.step.name, death.timed_out, death.cause)
 
     async def _submit(
         self, handle: WorkerHandle, call: Call, previous: _Held | None, fetch: bool
@@ -163,7 +177,7 @@ class Dispatcher:
                 call.pickled,
                 tuple(inputs),
                 *inputs.values(),
-                key=f"{step.name}-{uuid.uuid4().hex}",
+                key=handle.task,
                 workers=[handle.address],
                 resources=dict.fromkeys(tags, 1) or None,
             )

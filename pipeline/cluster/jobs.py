@@ -1,5 +1,6 @@
 """The records that callers exchange with the cluster. Importing them does not import Dask."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -76,3 +77,17 @@ class WorkerInfo:
     def carries(self, tag: Tag | None, device: Device) -> bool:
         """Whether such steps are meant for this worker. One without our tags takes every CPU step."""
         return device == self.device and (tag is None or tag in self.resources or not self.tagged)
+
+
+class LongWait:
+    """Says what is being waited for after half a minute, and again each time that the wait has doubled."""
+
+    SECONDS = 30.0
+
+    def __init__(self, say: Notify) -> None:
+        self._say, self._started, self._due = say, time.monotonic(), self.SECONDS
+
+    def mention(self, awaited: Callable[[], str]) -> None:
+        if time.monotonic() - self._started >= self._due:
+            self._say(f"After {self._due:.0f} s, still waiting for {awaited()}.")
+            self._due *= 2

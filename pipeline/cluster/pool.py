@@ -2,15 +2,17 @@
 
 import asyncio
 import bisect
+import queue
 import time
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from pipeline.cluster import worker_process
+from pipeline.cluster import worker_health, worker_process
 from pipeline.cluster.jobs import Shared, WorkerInfo
 from pipeline.errors import InputError, RunError
+from pipeline.messages import listing
 from pipeline.runtime import Device, Tag
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ GRACE_SECONDS = 10  # for a worker that nobody has promised
 RESTART_SECONDS = 90  # for one whose nanny is known to be restarting it
 SILENCE_SECONDS = 60  # for a scheduler that is connected but does not answer
 
+_UNEXPLAINED = "died: it was killed, perhaps for lack of memory, or its code ended the process"
+
 Wanted = Callable[[WorkerInfo], bool]
 
 
@@ -30,8 +34,14 @@ class WorkerHandle:
 
     address: str
     about: worker_process.WorkerDetails
-    death: asyncio.Future[tuple[bool, str]]  # whether it timed out, and what ended it
+    death: asyncio.Future[worker_health.Exit]
     busy: bool = False
+    step: str = ""  # the name and the key of the last task that we gave it
+    task: str = ""
+    is_behind_another: bool = False  # that task waits for one of another run
+    restart_reason: str = ""  # if we have ended it
+    memory_peaks: list[int] = field(default_factory=list)  # since it was last given new data or a new kind of step
+    steps_seen: set[str] = field(default_factory=set)
     copies: dict[Shared | str, "Future"] = field(default_factory=dict)  # shared values, and anchors by step name
     healthy: set[Tag | None] = field(default_factory=set)
 
@@ -56,6 +66,8 @@ class Pool:
         self.handles: dict[str, WorkerHandle] = {}
         self.failure: Exception | None = None
         self.gpu_failures: dict[tuple[str, Tag | None], str] = {}  # by name, so that they outlast a restart
+        self.notices: queue.SimpleQueue[str] = queue.SimpleQueue()  # for the driver's thread to pass on
+        self.rested: set[str] = set()  # workers that get no work, for want of memory
         self._prefix = prefix
         self._restarting: dict[WorkerHandle, float] = {}  # dead workers, and until when their successors are expected
         self._unintroduced: dict[str, asyncio.Task[None] | None] = {}
@@ -76,12 +88,33 @@ class Pool:
             self._drop_copies(handle)
 
     def serving(self, tag: Tag | None, device: Device) -> Wanted:
-        return lambda info: info.carries(tag, device) and (info.name, tag) not in self.gpu_failures
+        def serves(info: WorkerInfo) -> bool:
+            return (
+                info.carries(tag, device) and (info.name, tag) not in self.gpu_failures and info.name not in self.rested
+            )
+
+        return serves
 
     def roster(self) -> list[WorkerInfo]:
         """The live workers and those about to return. Safe to call from any thread."""
         handles = [*self._restarting.copy(), *self.handles.copy().values()]
         return list({handle.info.name: handle.info for handle in handles}.values())
+
+    def awaited(self) -> str:
+        """What the run is waiting for. Safe to call from any thread."""
+        busy = [handle for handle in self.handles.copy().values() if handle.busy]
+        steps = [f"{each.step} on {each.info.name}{', behind another run' * each.is_behind_another}" for each in busy]
+        steps += [f"worker {handle.info.name} to restart" for handle in self._restarting.copy()]
+        return listing(
+            steps or [f"a worker for {claim.what}" for claim in self._claims[:1]] or ["the workers to answer"]
+        )
+
+    async def restart(self, handle: WorkerHandle, reason: str) -> None:
+        """Have the worker's nanny end it. One without a nanny is only taken for dead."""
+        handle.restart_reason = reason
+        if handle.about.nanny:
+            await self.ask(handle.about.nanny, worker_health.end_worker, handle.info.pid)
+        self.mark_dead(handle)
 
     async def ask(self, address: str, function: Callable[..., Any], *args: Any) -> Any:
         """Call a quick function on a worker's or a nanny's event loop, beside whatever task it runs."""
@@ -201,16 +234,16 @@ class Pool:
 
     async def _diagnose_exit(self, handle: WorkerHandle) -> None:
         """Ask the nanny what happened. If it does not answer, nobody will restart the worker."""
-        verdict = None
+        found = None
         if handle.about.nanny:
             with suppress(Exception):
-                asking = self.ask(handle.about.nanny, worker_process.read_crash_log, handle.about.crash_log)
-                verdict = await asyncio.wait_for(asking, 5)
-        if verdict is None:
+                asking = self.ask(handle.about.nanny, worker_health.after_exit, handle.about.crash_log)
+                found = await asyncio.wait_for(asking, 5)
+        if found is None:
             self._restarting.pop(handle, None)
-        timed_out, cause = verdict or (False, "")
-        cause = cause or "died: it was killed, perhaps for lack of memory, or its code ended the process"
-        handle.death.set_result((timed_out, f"worker {handle.info.name} {cause}"))
+            found = worker_health.Exit()
+        cause = handle.restart_reason or found.cause or _UNEXPLAINED
+        handle.death.set_result(found._replace(cause=f"worker {handle.info.name} {cause}"))
 
     @staticmethod
     def _drop_copies(handle: WorkerHandle) -> None:

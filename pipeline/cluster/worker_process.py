@@ -4,7 +4,6 @@ import faulthandler
 import functools
 import importlib.metadata
 import os
-import re
 import socket
 import threading
 import traceback
@@ -16,6 +15,7 @@ from typing import IO, Any
 
 from pipeline.cluster.jobs import WorkerInfo
 from pipeline.cluster.serialization import Pickled
+from pipeline.cluster.worker_health import OWNER_VARIABLE
 from pipeline.errors import InputError
 from pipeline.runtime import current_role, on_event_loop
 
@@ -56,7 +56,7 @@ def whereabouts() -> tuple[str, int | None]:
 
 @contextmanager
 def deadline(seconds: float | None, *, required: bool = True) -> Iterator[None]:
-    """End this worker if the block takes longer. Its job is then `Lost(timed_out=True)`. Does not nest.
+    """End this worker if the block takes longer, which its job reports as `timed_out`. Does not nest.
 
     A worker without a nanny cannot be ended. It refuses a `required` deadline, and ignores any other.
     """
@@ -81,7 +81,7 @@ def execute(call: Pickled, places: tuple[int, ...], *inputs: Pickled) -> Pickled
     from distributed import get_worker
 
     worker = get_worker()
-    with _one_at_a_time, _recording_crashes(worker):
+    with _one_at_a_time, _recording_crashes(worker, str(worker.get_current_task())):
         on_event_loop.set(worker.loop.add_callback)
         try:
             function, args = call.value
@@ -128,19 +128,6 @@ def introduce(dask_worker: Any) -> WorkerDetails:
     return WorkerDetails(info, version(), dask_worker.nanny, str(_crash_log_path(dask_worker)))
 
 
-def read_crash_log(crash_log: str) -> tuple[bool, str]:
-    """Whether a dead worker ran out of time, and what ended it, if it said. Its nanny runs this."""
-    path = Path(crash_log)
-    text = path.read_text(errors="replace") if path.exists() else ""
-    path.unlink(missing_ok=True)
-    if text.startswith("Timeout"):
-        return True, "ran out of time"
-    if crash := re.match(r"(?:Fatal Python error|Windows fatal exception): (.+)", text):
-        where = re.search(r"Current thread .*\n\s*File (.+)", text)
-        return False, f"crashed: {crash[1]}" + (f" at {where[1]}" if where else "")
-    return False, ""
-
-
 def _name(dask_worker: Any) -> str:
     # A worker without a name goes by its address, which changes when it restarts. Its nanny's does not.
     unnamed = dask_worker.name == dask_worker.address
@@ -153,8 +140,8 @@ def _crash_log_path(dask_worker: Any) -> Path:
 
 
 @contextmanager
-def _recording_crashes(worker: Any) -> Iterator[None]:
-    """Keep a file open for faulthandler's report. It stays behind only if the process dies."""
+def _recording_crashes(worker: Any, task: str) -> Iterator[None]:
+    """Keep a file open with the task's key, and for faulthandler's report. It stays behind if the process dies."""
     _running.worker = _name(worker)
     if not worker.nanny:
         yield
@@ -162,6 +149,8 @@ def _recording_crashes(worker: Any) -> Iterator[None]:
     path, already_enabled = _crash_log_path(worker), faulthandler.is_enabled()
     try:
         with path.open("w") as _running.crash_log:
+            print(task, file=_running.crash_log, flush=True)
+            os.environ[OWNER_VARIABLE] = str(path)
             if not already_enabled:
                 faulthandler.enable(_running.crash_log)
             yield

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.gpu_monitor import GpuUsage, HealthCheck, health_check_for
@@ -19,6 +20,8 @@ from pipeline.cluster.serialization import Pickled
 from pipeline.cluster.supervisor.client import Supervisor, cannot_listen, check_dashboard, request_for
 from pipeline.cluster.worker_process import has_dashboard
 from pipeline.errors import InputError, RunError
+from pipeline.memory import Room
+from pipeline.messages import gigabytes, ignore
 from pipeline.runtime import Device, Tag, importing
 
 if TYPE_CHECKING:
@@ -37,10 +40,16 @@ class Workers:
     """A cluster's workers. Nothing imports Dask or waits for them until they are first needed."""
 
     def __init__(
-        self, placement: "Placement", notify: Notify, supervisor: Supervisor | None, client: "Client | None"
+        self,
+        placement: "Placement",
+        notify: Notify,
+        on_wait: Notify,
+        supervisor: Supervisor | None,
+        client: "Client | None",
     ) -> None:
         self.placement = placement
         self._notify = functools.cache(notify)  # each thing is said once
+        self._on_wait = on_wait
         self._supervisor = supervisor
         self._given_client = client
         self._usage: GpuUsage | None = None
@@ -55,6 +64,11 @@ class Workers:
         if self._supervisor and not self._supervisor.request.join:
             return self._supervisor.greeting["dashboard"]
         return self.client.dashboard_link if self.client.run_on_scheduler(has_dashboard) else None
+
+    @property
+    def log(self) -> Path | None:
+        """Where our own workers' output goes."""
+        return self._supervisor.log if self._supervisor else None
 
     def place(self, tags: Collection[Tag]) -> dict[Tag, Device]:
         """Where each of these stages runs: on the GPUs that pass its health check, otherwise on the CPU."""
@@ -96,6 +110,18 @@ class Workers:
     def count(self, tag: Tag | None, device: Device) -> int:
         """How many workers can run such a step, those that are being restarted included."""
         return len(self._names(tag, device))
+
+    def fit_into_memory(self, each: int, room: Room) -> None:
+        """Give work to only as many of our own CPU workers as have room for `each` bytes."""
+        names = self._names(None, "CPU")
+        if each > room.size:
+            raise InputError(
+                f"A worker needs {gigabytes(each)} for this table and a fit's rows, which is more than {room}. "
+                "Use fewer rows or columns."
+            )
+        if (most := room.size // max(each, 1)) < len(names):
+            self._connection.pool.rested.update(names[most:])
+            self._notify(f"Using {most} of {len(names)} CPU workers: each needs {gigabytes(each)} of {room}.")
 
     def share(self, value: Any) -> Shared:
         """Wrap a value that many steps need. Its arrays are not copied, so nobody may change them afterwards."""
@@ -162,7 +188,7 @@ class Workers:
             else:
                 client = connect(str(self.placement.scheduler))
             self._exit.callback(_close_quietly, client)
-        connection = Connection(client, self._supervisor)
+        connection = Connection(client, self._supervisor, self._notify, self._on_wait)
         self._exit.callback(connection.close)
         if self._supervisor:
             _ = self._supervisor.greeting  # here, since waiting for it would block the event loop
@@ -241,6 +267,7 @@ def open_workers(
     client: Any = None,
     preload: Sequence[Library] = (),
     most_workers: int | None = None,
+    on_wait: Notify = ignore,
 ) -> Iterator[Workers]:
     """Start or find workers without waiting for them. On exit ours are stopped, and others' left as they were.
 
@@ -251,10 +278,10 @@ def open_workers(
         if client is None and placement.scheduler is None:
             check_dashboard(placement, notify)
             request = request_for(placement, preload, most_workers=most_workers)
-            supervisor = stack.enter_context(closing(Supervisor(request)))
+            supervisor = stack.enter_context(closing(Supervisor(request, on_wait)))
         else:
             _check_existing(placement, client, notify)
-        yield stack.enter_context(closing(Workers(placement, notify, supervisor, client)))
+        yield stack.enter_context(closing(Workers(placement, notify, on_wait, supervisor, client)))
 
 
 def _check_existing(placement: "Placement", client: Any, notify: Notify) -> None:
@@ -292,8 +319,8 @@ def standing_cluster(
                 raise InputError(f"The scheduler cannot listen on port {port}: {problem}. Choose another --port.")
             check_dashboard(placement, notify)
             request = request_for(placement, preload, port=port)
-        supervisor = stack.enter_context(closing(Supervisor(request)))
-        workers = stack.enter_context(closing(Workers(placement, notify, supervisor, client)))
+        supervisor = stack.enter_context(closing(Supervisor(request, notify)))
+        workers = stack.enter_context(closing(Workers(placement, notify, notify, supervisor, client)))
         workers.place([tag for tag in _LIBRARY_OF if tag in tags])
         workers.describe()  # returns once every worker is up
         yield workers

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import psutil
 
 from pipeline import limits
 from pipeline.data import leakage
@@ -19,7 +18,8 @@ from pipeline.data.parse.column import Interpreter, without_infinities
 from pipeline.data.parse.missing import without_codes
 from pipeline.data.target import Target, positive_class, read_target
 from pipeline.errors import InputError
-from pipeline.messages import Warn, counted, listed
+from pipeline.memory import own_room
+from pipeline.messages import Warn, counted, gigabytes, listed
 from pipeline.spec.settings import Fitting, Task, flag
 
 _WHY_LEFT_OUT = {
@@ -64,30 +64,34 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
     if idle := [name for name in named.raw if preset[name]]:
         raise InputError(f"--raw names {idle[0]!r}, which is not a feature. Remove it, or give it to --feature too.")
     used = [name for name, role in preset.items() if not (role or "").startswith("left out")]
-    cells = {name: without_codes(table.cells(name), settings.missing) for name in used}
-    evidence = [each for name, each in cells.items() if name not in named.categorical + named.by + named.group]
+
+    def cells(name: str) -> Cells:
+        """Made afresh each time: all columns at once would be another copy of the table."""
+        return without_codes(table.cells(name), settings.missing)
+
+    evidence = (cells(name) for name in used if name not in named.categorical + named.by + named.group)
     interpreter = Interpreter(evidence, settings.decimal, settings.date_format, frame.attrs.get("separator", ""))
-    labelled = {name for name in cells if name in named.categorical or table.is_categorical(name)}
+    labelled = {name for name in used if name in named.categorical or table.is_categorical(name)}
 
     task = settings.task or ("classification" if labelled & set(named.target) else None)
-    target = read_target([cells[name] for name in named.target], task, interpreter, warn)
+    target = read_target([cells(name) for name in named.target], task, interpreter, warn)
     rows = _rows_with_a_target(target, named.target, warn)
     members: dict[str | None, np.ndarray] = {None: np.arange(len(rows))}
     if named.by:
-        rows, members = _rows_by_group([cells[name] for name in named.by], rows, warn)
+        rows, members = _rows_by_group([cells(name) for name in named.by], rows, warn)
     _check_settings(settings, target, rows)
 
     insisted = {*named.feature, *named.categorical, *named.raw}
     found = {
         name: read_feature(
-            each.take(rows),
+            cells(name).take(rows),
             interpreter,
             warn,
             named=name in insisted,
             categorical=name in labelled,
             raw=name in named.raw,
         )
-        for name, each in cells.items()
+        for name in used
         if preset[name] is None
     }
     features = _kept(found, warn)
@@ -111,8 +115,8 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
         stack_features(columns, [feature.values for feature in features], len(rows)),
         y,
         rows,
-        groups=group_codes(cells[named.group[0]].take(rows), warn) if named.group else None,
-        times=time_ranks(cells[named.time[0]].take(rows), interpreter) if named.time else None,
+        groups=group_codes(cells(named.group[0]).take(rows), warn) if named.group else None,
+        times=time_ranks(cells(named.time[0]).take(rows), interpreter) if named.time else None,
         members=members,
         roles={name: role or _described(found[name]) for name, role in preset.items()},
         labels=_original_labels(table.original(named.target[0]), target),
@@ -267,10 +271,10 @@ def _check_size(rows: int, width: int) -> None:
             f"The features encode to {width:,} columns; the limit is {limits.MAX_ENCODED_COLUMNS:,}. "
             "Choose some with --feature, or --drop those with many categories."
         )
-    if (needed := 8 * rows * width) > (free := psutil.virtual_memory().available):
+    if (needed := 8 * rows * width) > (room := own_room()).size:
         raise InputError(
-            f"{rows:,} rows of {width:,} encoded columns need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is "
-            "free. Use fewer rows, or --drop columns with many categories."
+            f"{rows:,} rows of {width:,} encoded columns need {gigabytes(needed)}, which is more than {room}. "
+            "Use fewer rows, or --drop columns with many categories."
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 ColumnKind = Literal["number", "category", "date"]
 
+_ROWS_AT_ONCE = 16_384
 MISSING = ""  # the category of an empty cell
 
 
@@ -175,8 +176,8 @@ class Dataset:
         arrays = [self.features.numbers, self.features.codes, self.y, self.rows, self.groups, self.times]
         for array in [*arrays, *self.members.values()]:
             digest.update(repr(None if array is None else array.shape).encode())
-            if array is not None:
-                digest.update(_canonical(array).data)
+            for start in range(0, 0 if array is None else len(array), _ROWS_AT_ONCE):
+                digest.update(_canonical(take(array, slice(start, start + _ROWS_AT_ONCE))).data)
         return digest.hexdigest()[:32]
 
 

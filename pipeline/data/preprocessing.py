@@ -7,6 +7,8 @@ import numpy as np
 
 from pipeline.data.dataset import Features, Schema
 
+_BLOCK_CELLS = 4_000_000  # worked on at once, so that a large table is never copied whole
+
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
@@ -25,19 +27,29 @@ def learn_statistics(
 
     The encoded columns `unscaled` stay as they are, like those that the schema marks as raw.
     """
-    training = features.take(rows)
-    gaps = np.isnan(training.numbers)
-    median = _medians(training.numbers, gaps)
-    filled = _filled(training.numbers, median, schema)
-    mean, deviation = np.zeros(filled.shape[1]), np.ones(filled.shape[1])
-    if scale:
-        mean, deviation = filled.mean(axis=0), filled.std(axis=0)
-        # Rounding leaves a constant column a tiny deviation, which would blow up any other value.
-        deviation[deviation <= len(filled) * np.finfo(float).eps * np.abs(mean)] = 1.0
-        kept = [*schema.unscaled, *unscaled]
-        mean[kept], deviation[kept] = 0.0, 1.0
-    seen = [~gaps.all(axis=0), gaps[:, schema.indicated].any(axis=0)]
-    for codes, size in zip(training.codes.T, schema.category_sizes, strict=True):
+    count, width = features.numbers.shape[1], len(schema.scalable)
+    median, mean, deviation = np.zeros(count), np.zeros(width), np.ones(width)
+    ever_filled = np.zeros(width, bool)
+    step = max(1, _BLOCK_CELLS // max(1, len(rows)))
+    for start in range(0, count, step):
+        columns = slice(start, min(start + step, count))
+        numbers = features.numbers[rows, columns]
+        gaps = np.isnan(numbers)
+        indicators = {
+            count + n: place - start for n, place in enumerate(schema.indicated) if start <= place < columns.stop
+        }
+        places, indicated = [*range(start, columns.stop), *indicators], list(indicators.values())
+        median[columns] = _medians(numbers, gaps)
+        ever_filled[places] = np.concatenate([~gaps.all(axis=0), gaps[:, indicated].any(axis=0)])
+        if scale:
+            filled = _filled(numbers, median[columns], indicated)
+            mean[places], deviation[places] = filled.mean(axis=0), filled.std(axis=0)
+    # Rounding leaves a constant column a tiny deviation, which would blow up any other value.
+    deviation[deviation <= len(rows) * np.finfo(float).eps * np.abs(mean)] = 1.0
+    kept = [*schema.unscaled, *unscaled]
+    mean[kept], deviation[kept] = 0.0, 1.0
+    seen = [ever_filled]
+    for codes, size in zip(features.codes[rows].T, schema.category_sizes, strict=True):
         seen.append(np.bincount(codes + 1, minlength=size + 1)[1:] > 0)
     return Statistics(median, mean, deviation, np.concatenate(seen))
 
@@ -46,11 +58,14 @@ def preprocess(
     features: Features, schema: Schema, statistics: Statistics, rows: np.ndarray | None = None
 ) -> np.ndarray:
     """The model's input, of shape (rows, schema.width)."""
-    chosen = features if rows is None else features.take(rows)
-    encoded = np.zeros((len(chosen), schema.width))
+    rows = np.arange(len(features)) if rows is None else rows
+    encoded = np.zeros((len(rows), schema.width))
     start = len(statistics.mean)
-    encoded[:, :start] = (_filled(chosen.numbers, statistics.median, schema) - statistics.mean) / statistics.scale
-    for codes, size in zip(chosen.codes.T, schema.category_sizes, strict=True):
+    step = max(1, _BLOCK_CELLS // max(1, start))
+    for first in range(0, len(rows), step):
+        filled = _filled(features.numbers[rows[first : first + step]], statistics.median, schema.indicated)
+        encoded[first : first + step, :start] = (filled - statistics.mean) / statistics.scale
+    for codes, size in zip(features.codes[rows].T, schema.category_sizes, strict=True):
         known = np.flatnonzero(codes >= 0)
         encoded[known, start + codes[known]] = 1
         start += size
@@ -66,7 +81,7 @@ def _medians(numbers: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     return np.nan_to_num((ordered[each, (present - 1) // 2] + ordered[each, present // 2]) / 2)
 
 
-def _filled(numbers: np.ndarray, median: np.ndarray, schema: Schema) -> np.ndarray:
+def _filled(numbers: np.ndarray, median: np.ndarray, indicated: list[int]) -> np.ndarray:
     gaps = np.isnan(numbers)
     filled = np.where(gaps, median, numbers) if gaps.any() else numbers
-    return np.hstack([filled, gaps[:, schema.indicated]]) if schema.indicated else filled
+    return np.hstack([filled, gaps[:, indicated]]) if indicated else filled

@@ -1,6 +1,7 @@
 """Deciding where each stage runs, and on which engine."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,8 @@ from pipeline.runtime import Device, Tag
 from pipeline.spec.settings import flag
 from pipeline.training.spec import Choice, safest
 
+WAVE = 8  # networks whose programs are compiled together: few enough for the workers to keep them all
+
 
 class Planner:
     """Inspects every chain at once, so that bad input is refused before any fit."""
@@ -28,19 +31,32 @@ class Planner:
 
     def plans(self) -> list[ChainPlan]:
         """A plan for each chain, with its engines selected."""
-        plans = self._with_engines(self._plans)
-        self._announce(plans)
-        return plans
+        return [plan for wave in self.waves() for plan in wave]
+
+    def waves(self) -> Iterator[list[ChainPlan]]:
+        """The plans, a few networks at a time. Each wave's engines are selected when it is asked for."""
+        networks = [place for place, plan in enumerate(self._plans) if any(each.uses_epochs for each in plan.stages)]
+        edges = [0, *networks[WAVE::WAVE], len(self._plans)]
+        for start, end in itertools.pairwise(edges):
+            plans = self._with_engines(self._plans[start:end], everywhere=start == 0)
+            described = self._describe(plans)
+            if start == 0:
+                self._session.observer.workers(self._session.workers, described)
+            yield plans
 
     def _inspect(self) -> list[ChainPlan]:
         chains = range(len(self._experiment.chains))
         steps = [Step("inspect", "PREP", "CPU", inspect_chain, (self._shared, chain, self._sample)) for chain in chains]
-        found = dict(run_each(self._session.workers, steps, self._session.notify))
+        found = {}
+        for chain, plan in run_each(self._session.workers, steps, self._session.notify):
+            found[chain] = plan
+            if len(chains) > WAVE:
+                self._session.observer.progress("checking", len(found), len(chains), "models")
         return [
             _failed(chain, found[chain]) if isinstance(found[chain], WorkerLost) else found[chain] for chain in chains
         ]
 
-    def _with_engines(self, plans: Sequence[ChainPlan]) -> list[ChainPlan]:
+    def _with_engines(self, plans: Sequence[ChainPlan], *, everywhere: bool) -> list[ChainPlan]:
         workers, by_chain = self._session.workers, {plan.chain: plan for plan in plans}
         networks = [(plan, index) for plan in plans for index, stage in enumerate(plan.stages) if stage.uses_epochs]
         steps = [
@@ -54,7 +70,7 @@ class Planner:
             for plan, index in networks
         ]
         # Every worker is about to need the first network's program, so they all compile it now, side by side.
-        first = [each for each in workers.on_each(steps[0]) if isinstance(each, Choice)] if steps else []
+        first = [each for each in workers.on_each(steps[0]) if isinstance(each, Choice)] if steps and everywhere else []
         choices = [safest(first)] if first else []
         others = dict(run_each(workers, steps[len(choices) :], self._session.notify))
         choices += [others[place] for place in sorted(others)]
@@ -65,7 +81,8 @@ class Planner:
                 by_chain[plan.chain] = by_chain[plan.chain].with_stage(index, choice=choice)
         return list(by_chain.values())
 
-    def _announce(self, plans: Sequence[ChainPlan]) -> None:
+    def _describe(self, plans: Sequence[ChainPlan]) -> dict[str, str]:
+        """Pass on each plan's warnings, and return where its stages will run."""
         session, workers, described = self._session, self._session.workers, {}
         has_gpus = workers.placement.gpus != "none" and bool(workers.count(None, "GPU") or survey()[0])
         for plan in plans:
@@ -81,7 +98,7 @@ class Planner:
                 if planned.gpu_obstacle and has_gpus and not chain.is_baseline:
                     session.notify(f"{stage.name} runs on the CPU: {planned.gpu_obstacle}.")
             described[chain.name] = plan.error or " > ".join(steps)
-        session.observer.workers(workers.describe(), workers.dashboard_link, described)
+        return described
 
 
 def _failed(chain: int, lost: WorkerLost) -> ChainPlan:

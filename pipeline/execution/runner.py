@@ -1,6 +1,7 @@
 """The one way to fit: plan an experiment's chains, submit fits, and take the results as they complete."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -12,6 +13,7 @@ from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.planner import Planner
 from pipeline.execution.session import Session
 from pipeline.execution.tasks import FitBatch, FitOutcome, Observation, prepare, run_stage
+from pipeline.memory import shared_room
 from pipeline.records import Timings
 from pipeline.results import FitResult
 
@@ -26,12 +28,17 @@ class FitRunner:
     def __init__(self, session: Session, experiment: Experiment, sample: Fit) -> None:
         self._session, self._experiment = session, experiment
         self._shared = session.workers.share(experiment)
+        columns = experiment.dataset.schema.width if experiment.raw is None else math.prod(experiment.raw.shape[1:])
+        self._cells = max(1, (len(sample.train) + len(sample.test)) * columns)
+        if session.has_own_workers:
+            table = sys.getsizeof(self._shared.pickled)
+            # A fit's rows are encoded, and most estimators copy them. X as it is given may be sparse.
+            fit = 2 * (8 * self._cells if experiment.raw is None else table)
+            session.workers.fit_into_memory(table + fit, shared_room())
         self.planner = Planner(session, experiment, self._shared, sample)
         self._batches: Batches[Fit] = Batches(session.workers, session.notify)
         self._plans: dict[Queue[Fit], ChainPlan] = {}
         self._observed: Counter[Observation] = Counter()
-        columns = experiment.dataset.schema.width if experiment.raw is None else math.prod(experiment.raw.shape[1:])
-        self._cells = max(1, (len(sample.train) + len(sample.test)) * columns)
 
     def submit(self, plan: ChainPlan, fits: Iterable[Fit], count: int) -> None:
         """Queue `count` fits of a chain. `fits` is read as workers come free. Allowed during `as_completed` too."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
-from pipeline.cluster.jobs import Library, WorkerInfo
+from pipeline.cluster.jobs import Library
 from pipeline.cluster.workers import Workers, open_workers
 from pipeline.records import Closing
 from pipeline.spec.settings import Placement
@@ -25,10 +25,13 @@ class Observer:
     def columns(self, rows: int, task: str, roles: Mapping[str, str]) -> None:
         """What became of each column."""
 
-    def workers(self, workers: Sequence[WorkerInfo], dashboard: str | None, chains: Mapping[str, str]) -> None:
+    def waiting(self, message: str) -> None:
+        """Nothing has ended for a long time."""
+
+    def workers(self, workers: Workers, chains: Mapping[str, str]) -> None:
         """The workers, and for each model where its stages will run."""
 
-    def progress(self, what: str, done: int, total: int | None) -> None:
+    def progress(self, what: str, done: int, total: int | None, unit: str = "fits") -> None:
         """`done` of `total` have ended."""
 
 
@@ -69,7 +72,9 @@ class Session:
 
     def start(self) -> Workers:
         """Begin starting the workers, without waiting for them."""
-        opening = open_workers(self.placement, self.notify, self._client, self._preload, self._most_workers)
+        opening = open_workers(
+            self.placement, self.notify, self._client, self._preload, self._most_workers, self.observer.waiting
+        )
         self._workers = self._exit.enter_context(opening)
         return self._workers
 

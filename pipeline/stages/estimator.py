@@ -3,7 +3,8 @@
 import copy
 import random
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -207,8 +208,18 @@ def _fit(
         if not context.last:
             output = _dense(estimator.fit_transform(x, y, **routed))
             return FittedEstimator(context, estimator, None, output if order is None else output[np.argsort(order)])
-        estimator.fit(x, y, **weights, **routed)
+        # The first stage's rows are made for this fit alone, so a built-in need not copy them.
+        may_overwrite = stage.is_builtin("linear", "ridge") and context.index == 0 and context.plan.device == "CPU"
+        with _overwriting(estimator) if may_overwrite else nullcontext():
+            estimator.fit(x, y, **weights, **routed)
     return FittedEstimator(context, estimator, None if labels is None else _class_codes(estimator, labels))
+
+
+@contextmanager
+def _overwriting(estimator: Any) -> Iterator[None]:
+    copies, estimator.copy_X = estimator.copy_X, False
+    yield
+    estimator.copy_X = copies
 
 
 def _class_codes(estimator: Any, labels: np.ndarray) -> np.ndarray:

@@ -13,13 +13,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from pipeline.errors import InputError, RunError
+from pipeline.files import cache_folder
 from pipeline.installed import installed_version
 from pipeline.runtime import current_role, importing
 
-CACHE_VARIABLE = "MANYFIT_CACHE"
 _REMEDIES = {"tensorflow": "pip install tensorflow", "jax": "pip install jax"}
 
 _loaded: set[str] = set()
@@ -82,13 +81,7 @@ def release_programs() -> None:
 
 def _cache_folder(backend: str) -> Path | None:
     """One folder for each version and host, because the entries are machine code and home folders are often shared."""
-    name = f"{backend}-{installed_version(backend)}-{platform.node()}"
-    folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("manyfit")) / name
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError:
-        return None
-    return folder if os.access(folder, os.W_OK) else None
+    return cache_folder(f"{backend}-{installed_version(backend)}-{platform.node()}")
 
 
 def _start_tensorflow() -> None:

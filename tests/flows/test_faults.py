@@ -4,11 +4,19 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import psutil
 import pytest
 
+from pipeline.errors import RunError
+from pipeline.execution.planner import Planner
+from pipeline.execution.runner import FitRunner
+from pipeline.execution.session import Observer, Session
+from pipeline.flows import commands
+from pipeline.models.chain import parse_chain
+from pipeline.spec.settings import Retrain
 from tests.cluster.support import alive, eventually, python
 from tests.flows.support import ESTIMATORS, command, grouped_table, scores_of
 
@@ -99,3 +107,36 @@ def test_every_flow_runs_on_a_scheduler_and_workers_that_share_no_folder_with_it
     assert scores["r2"]["mean"] > 0.9
     assert (table.y - pd.read_csv(tmp_path / "p.csv").predicted).abs().mean() < 0.6
     assert {path.name for path in there.iterdir()} <= {"s.json"}
+
+
+def test_retraining_one_model_starts_no_more_workers_than_training_does(table, tmp_path, monkeypatch):
+    requests = []
+
+    def record(placement, notify, client, preload, most_workers, on_wait):
+        requests.append((preload, most_workers))
+        raise RunError
+
+    monkeypatch.setattr("pipeline.execution.session.open_workers", record)
+    settings, chain = (
+        Retrain(data=tmp_path / "table.csv", target="y", store=tmp_path / "store"),
+        parse_chain("mlp", Path()),
+    )
+    for flow in (commands.train, commands.retrain):
+        with pytest.raises(RunError), Session(settings, Observer()) as session:
+            flow(settings, chain, session)
+    assert requests == [(["keras"], 2)] * 2
+
+
+def test_a_grids_networks_are_compiled_as_they_are_needed(cli, table, monkeypatch):
+    monkeypatch.setattr("pipeline.execution.planner.WAVE", 1)
+    flags = "--model", "mlp", "--grid", "mlp.hidden=[[2],[3]]", "--epochs", 1, "--splits", 2
+    events = []
+    select, submit = Planner._with_engines, FitRunner.submit
+    monkeypatch.setattr(
+        Planner, "_with_engines", lambda *args, **more: events.append("select") or select(*args, **more)
+    )
+    monkeypatch.setattr(FitRunner, "submit", lambda *args: events.append("submit") or submit(*args))
+    done = cli("cv", "table.csv", "--target", "y", *flags)
+    assert events == ["select", "submit", "select", "submit", "submit"]
+    assert [model["fits"] - model["failed"] for model in done.summary["models"].values()] == [2, 2, 2]
+    assert "checking: 3 of 3 models" in done.err

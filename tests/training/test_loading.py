@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from pipeline.errors import InputError, RunError
+from pipeline.files import CACHE_VARIABLE
 from pipeline.runtime import ROLE_VARIABLE, Role
 from pipeline.training.backends import backend
 from pipeline.training.engines.select import choose_engine
-from pipeline.training.keras_setup import CACHE_VARIABLE, check_gpu, load_keras
+from pipeline.training.keras_setup import check_gpu, load_keras
 from tests.training.helpers import BACKEND, assert_matches, dense, fit, network, plain_fit, replica
 
 FIT = f"""

@@ -18,7 +18,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.cluster.jobs import Library, Notify
+from pipeline.cluster.jobs import Library, LongWait, Notify
+from pipeline.cluster.supervisor.log import new_log, tail
 from pipeline.cluster.worker_specs import Request, thread_environment
 from pipeline.errors import InputError, RunError
 from pipeline.runtime import Tag
@@ -66,14 +67,14 @@ def cannot_listen(host: str, port: int) -> str:
 class Supervisor:
     """Starts the process and returns at once, so that the cluster comes up while the driver reads its data."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, on_wait: Notify) -> None:
+        self.request, self._on_wait = request, on_wait
         self._folder = Path(tempfile.mkdtemp(prefix="manyfit-"))
-        self._log = self._folder / "cluster.log"
+        self.log = new_log(self._folder)
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        with self._log.open("ab") as log:
+        with self.log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _MODULE, str(self._folder), json.dumps(asdict(request))],
+                [sys.executable, "-P", "-m", _MODULE, str(self._folder), str(self.log), json.dumps(asdict(request))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -102,11 +103,8 @@ class Supervisor:
         return reply["workers"], reply["skipped"]
 
     def failure(self, what: str) -> RunError:
-        tail = b""
-        with suppress(OSError), self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - LOG_TAIL_BYTES))
-            tail = log.read().strip()
-        return RunError(what + (f" The cluster's log ends:\n{tail.decode(errors='replace')}" if tail else ""))
+        end = tail(self.log, LOG_TAIL_BYTES).strip().decode(errors="replace")
+        return RunError(what + (f" The cluster's log, {self.log}, ends:\n{end}" if end else ""))
 
     def close(self) -> None:
         self._send("")  # a child that the driver forked may hold the pipe open
@@ -120,6 +118,7 @@ class Supervisor:
         if sys.platform != "win32" and self._process.returncode != -signal.SIGTERM:
             with suppress(OSError):  # it did not get to stop its group
                 os.killpg(self._process.pid, signal.SIGTERM)
+                os.killpg(self._process.pid, signal.SIGCONT)  # or a stopped process would never act on that
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _send(self, line: str) -> None:
@@ -137,7 +136,9 @@ class Supervisor:
 
     def _reply(self) -> dict[str, Any]:
         give_up = time.monotonic() + REPLY_SECONDS
+        wait = LongWait(self._on_wait)
         while time.monotonic() < give_up:
+            wait.mention(lambda: "the workers to start")
             with suppress(queue.Empty):
                 if line := self._replies.get(timeout=0.25):  # Windows notices Ctrl-C only between waits
                     return json.loads(line)

@@ -6,9 +6,9 @@ from typing import Any
 
 from dask_cuda import LocalCUDACluster
 from dask_cuda.plugins import CPUAffinity
-from distributed import Nanny
 
 from pipeline.cluster.gpus import Gpu
+from pipeline.cluster.supervisor.nanny import WatchfulNanny
 from pipeline.cluster.worker_specs import WorkerSpec
 
 
@@ -40,7 +40,7 @@ class IsolatedCudaCluster(LocalCUDACluster):
         worker, own = self._unstarted.pop(0)
         if worker.gpu is None:
             plain = {key: value for key, value in self.new_spec["options"].items() if not key.startswith("preload")}
-            return {worker.role.name: {"cls": Nanny, "options": plain | own}}
+            return {worker.role.name: {"cls": WatchfulNanny, "options": plain | own}}
         self.cuda_visible_devices = [worker.gpu.selector]
         (spec,) = super().new_worker_spec().values()
         # Of the stock plugins, one imports cuDF into every worker and one would compete with our cap on RMM.
@@ -48,4 +48,4 @@ class IsolatedCudaCluster(LocalCUDACluster):
         allowed = os.sched_getaffinity(0)
         near = [allowed & set(plugin.cores) for plugin in spec["options"]["plugins"] if isinstance(plugin, CPUAffinity)]
         spec["options"] |= own | {"plugins": [*(CPUAffinity(cores) for cores in near if cores), *own["plugins"]]}
-        return {worker.role.name: spec}
+        return {worker.role.name: spec | {"cls": WatchfulNanny}}

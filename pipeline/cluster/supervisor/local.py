@@ -14,14 +14,14 @@ from typing import Any
 
 import dask
 import dask.system
-import psutil
 from distributed import LocalCluster, Nanny, Scheduler, Worker, WorkerPlugin
-from distributed.system import MEMORY_LIMIT
 from distributed.utils import format_dashboard_link
 
 from pipeline.cluster.gpus import Gpu
 from pipeline.cluster.jobs import Library
+from pipeline.cluster.supervisor.nanny import WatchfulNanny
 from pipeline.cluster.worker_specs import Request, WorkerSpec, plan_cpus, plan_gpus, thread_environment
+from pipeline.memory import shared_room
 from pipeline.runtime import Tag, importing
 
 DASK_SETTINGS: dict[str, Any] = {
@@ -53,8 +53,7 @@ class LocalWorkers:
         dask.config.set(
             DASK_SETTINGS | {"temporary-directory": str(folder), "distributed.scheduler.http.routes": routes}
         )
-        memory = min(MEMORY_LIMIT, psutil.virtual_memory().available)
-        self.cpu_specs = plan_cpus(request, dask.system.CPU_COUNT, memory)
+        self.cpu_specs = plan_cpus(request, dask.system.CPU_COUNT, shared_room().size)
         self.threads = self.cpu_specs[0].role.threads or 1
         os.environ.update(thread_environment(self.threads))  # a nanny's `env` comes too late for BLAS
         self.gpus, self.no_gpu_reason = gpus, no_gpu_reason
@@ -130,7 +129,7 @@ class _CpuCluster(LocalCluster):
     def __init__(self, workers: list[tuple[WorkerSpec, dict[str, Any]]], options: dict[str, Any]) -> None:
         super().__init__(n_workers=0, processes=True, **options)
         for spec, own in workers:
-            self.worker_spec[spec.role.name] = {"cls": Nanny, "options": self.new_spec["options"] | own}
+            self.worker_spec[spec.role.name] = {"cls": WatchfulNanny, "options": self.new_spec["options"] | own}
         self.sync(self._await_workers)
 
     async def _await_workers(self) -> None:
@@ -149,7 +148,7 @@ class _Joined:
 
     def add(self, workers: list[tuple[WorkerSpec, dict[str, Any]]]) -> None:
         async def start() -> None:
-            self._nannies += await asyncio.gather(*(Nanny(self.scheduler_address, **own) for _, own in workers))
+            self._nannies += await asyncio.gather(*(WatchfulNanny(self.scheduler_address, **own) for _, own in workers))
 
         asyncio.run_coroutine_threadsafe(start(), self._loop).result()
 

@@ -1,4 +1,4 @@
-"""The process that holds the scheduler and the nannies: `python -m pipeline.cluster.supervisor.process FOLDER REQUEST`.
+"""The process that holds the scheduler and the nannies. Its arguments are a scratch folder, its log and a request.
 
 It answers JSON lines. A blank line or the end of its input stops it and every worker, so they never outlive a driver.
 Every worker imports this module as its `__main__`, which is why a user's script needs no main guard.
@@ -13,6 +13,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -20,19 +21,21 @@ from typing import IO, TYPE_CHECKING, NoReturn
 
 import psutil
 
+from pipeline.cluster.supervisor.log import trim
 from pipeline.runtime import importing
 
 if TYPE_CHECKING:
     from pipeline.cluster.supervisor.local import LocalWorkers
 
 
-def main(folder: Path, request: str) -> None:
+def main(folder: Path, log: Path, request: str) -> None:
     # Only the driver may read our replies, so whatever else is printed joins the log.
     commands, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     pending: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(commands, pending, folder)).start()
+    threading.Thread(target=_listen, args=(commands, pending, folder, log)).start()
+    threading.Thread(target=_keep_trimming, args=[log], daemon=True).start()
     try:
         workers = _start_workers(folder, request)
         replies.write(json.dumps(workers.greeting()) + "\n")
@@ -59,13 +62,19 @@ def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
     return LocalWorkers(request, folder, gpus, no_gpu_reason)
 
 
-def _listen(commands: IO[str], pending: queue.SimpleQueue[str], folder: Path) -> None:
+def _listen(commands: IO[str], pending: queue.SimpleQueue[str], folder: Path, log: Path) -> None:
     while line := commands.readline().strip():
         pending.put(line)
-    _stop(folder)
+    _stop(folder, log)
 
 
-def _stop(folder: Path) -> NoReturn:
+def _keep_trimming(log: Path) -> None:
+    while True:
+        time.sleep(0.25)
+        trim(log)
+
+
+def _stop(folder: Path, log: Path) -> NoReturn:
     """Kill the workers: they hold nothing worth saving, and a graceful close takes seconds or hangs."""
     try:
         doomed: list[psutil.Process] = []
@@ -77,6 +86,7 @@ def _stop(folder: Path) -> NoReturn:
             with suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs([process for process in doomed if _is_our_child(process)], timeout=2)
+        trim(log)
         shutil.rmtree(folder, ignore_errors=True)
         if sys.platform != "win32" and os.getpgrp() == os.getpid():
             # This reaches orphans of crashed workers. multiprocessing's resource tracker ignores it, and so
@@ -94,4 +104,4 @@ def _is_our_child(process: psutil.Process) -> bool:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

@@ -40,7 +40,7 @@ def read_delimited(path: Path, settings: Reading, warn: Warn) -> Iterator[pa.Tab
         raise InputError(f"There is no text encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
     opener = COMPRESSIONS.get(path.suffix.lower(), open)
     try:
-        with opener(path, "rb") as raw, io.TextIOWrapper(raw, encoding, newline="") as text:
+        with opener(path, "rb") as raw, io.TextIOWrapper(_ShortLines(raw), encoding, newline="") as text:
             spaced = (settings.separator or "").lower() in _WHITESPACE
             yield from _blocks(_TabSeparated(text) if spaced else text, settings, warn)
     except UnicodeError as error:
@@ -52,6 +52,21 @@ def read_delimited(path: Path, settings: Reading, warn: Warn) -> Iterator[pa.Tab
 def text_table(rows: list[list[str]], schema: pa.Schema) -> pa.Table:
     columns = zip(*rows, strict=True) if rows else [()] * len(schema)
     return pa.Table.from_arrays([pa.array(cells, pa.string()) for cells in columns], schema=schema)
+
+
+class _ShortLines(io.BufferedReader):
+    """Refuses a line without end, which would otherwise be read until the memory is full."""
+
+    _length = 0
+
+    def read1(self, size: int = -1, /) -> bytes:
+        chunk = super().read1(size)
+        self._length = 0 if b"\n" in chunk or b"\r" in chunk else self._length + len(chunk)
+        if self._length > limits.MAX_LINE_BYTES:
+            raise InputError(
+                f"It has a line of over {limits.MAX_LINE_BYTES >> 20} MiB, the limit. Check that it is a table."
+            )
+        return chunk
 
 
 class _TabSeparated(io.TextIOBase):

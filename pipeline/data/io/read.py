@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
-import psutil
 import pyarrow as pa
 
 from pipeline.data.io.csv import COMPRESSIONS, read_delimited
 from pipeline.data.io.parquet import files_in, is_parquet, read_parquet
 from pipeline.data.io.precedent import NO_PRECEDENT, Precedent
 from pipeline.errors import InputError, no_such_file
+from pipeline.memory import own_room
 from pipeline.messages import Warn
 from pipeline.spec.settings import Reading, flag
 
@@ -27,11 +27,12 @@ _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".json", ".jsonl", ".feather", ".arro
 
 def read_table(settings: Reading, warn: Warn, precedent: Precedent = NO_PRECEDENT) -> pd.DataFrame:
     """The whole table, in Arrow-backed columns. `attrs` has what the file says of itself, such as its `separator`."""
-    blocks, room = [], psutil.virtual_memory().available // 2
+    blocks, size, room = [], 0, own_room()
     for block in _blocks(settings, warn, precedent):
         blocks.append(block)
-        if (room := room - block.nbytes) < 0:
-            raise InputError(f"{settings.data} does not fit in half of the free memory. Use fewer rows or columns.")
+        size += block.nbytes
+        if size > room.size // 2:
+            raise InputError(f"{settings.data} does not fit in half of {room}. Use fewer rows or columns.")
     table = pa.concat_tables(blocks)
     frame = table.to_pandas(types_mapper=pd.ArrowDtype, use_threads=False)
     metadata = table.schema.metadata or {}
@@ -64,11 +65,14 @@ def _blocks(settings: Reading, warn: Warn, precedent: Precedent) -> Iterator[pa.
     path = settings.data
     if path is None:
         raise InputError("No table was given. Name a CSV, Parquet or Excel file.")
+    room = own_room()
     try:
         if not path.exists():
             raise no_such_file(path)
         with _unchanged(path):
             yield from _by_format(path, settings, warn, precedent)
+    except MemoryError:
+        raise InputError(f"{path} cannot be read within {room}. Use fewer rows or columns.") from None
     except _DAMAGE as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise InputError(f"Cannot read {path}: {reason}. Check that it is whole, and what its name says.") from None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pandas as pd
+import pyarrow as pa
 
 from pipeline.data.dataset import Dataset
 from pipeline.data.splits import Splits, plan_splits, skipped_groups
@@ -45,6 +46,7 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
         plan_splits(dataset, settings, session.warn) if inputs.cv is None else callers_splits(inputs, dataset, rows)
     )
     del rows  # as text, it is many times the size of the dataset
+    pa.default_memory_pool().release_unused()
     _check_size(experiment, splits, session)
 
     with _run_folder(settings, dataset, session) as folder:
@@ -91,17 +93,17 @@ def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: Fi
 
     largest = max(splits.groups, key=lambda by: len(experiment.dataset.members[by]))
     runner = FitRunner(session, experiment, _fit(experiment, splits, splits.indices[0], largest))
-    plans = runner.planner.plans()
-    session.observer.progress(experiment.chains[0].name, 0, total)
-    for plan in plans:
-        reused = set()
-        for result in cache.saved(plan, fits()):
-            reused.add((result.split, result.by))
-            enter(result)
-        runner.submit(plan, fits(reused), total - len(reused))
-    for finished in runner.as_completed():
-        for result in cache.save(finished):
-            enter(result)
+    for plans in runner.planner.waves():
+        session.observer.progress(experiment.chains[plans[0].chain].name, 0, total)
+        for plan in plans:
+            reused = set()
+            for result in cache.saved(plan, fits()):
+                reused.add((result.split, result.by))
+                enter(result)
+            runner.submit(plan, fits(reused), total - len(reused))
+        for finished in runner.as_completed():
+            for result in cache.save(finished):
+                enter(result)
     return runner.timings()
 
 
