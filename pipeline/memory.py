@@ -1,12 +1,14 @@
 """How much memory this process and its workers can still take."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from pipeline.errors import InputError
 from pipeline.messages import gigabytes
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -38,6 +40,15 @@ def own_room() -> Room:
         if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
             return min(shared_room(), Room(max(0, limit - process.memory_info().vms), "left under `ulimit -v`"))
     return shared_room()
+
+
+@contextmanager
+def refusing_when_full(what: str) -> Iterator[None]:
+    room = own_room()
+    try:
+        yield
+    except MemoryError:
+        raise InputError(f"{what} cannot be read within {room}. Use fewer rows or columns.") from None
 
 
 def _cgroup_rooms() -> list[int]:

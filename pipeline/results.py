@@ -32,7 +32,7 @@ class Curve:
 class SavedStage:
     """A fitted stage as a store keeps it: JSON, arrays and files, never a pickle."""
 
-    about: dict[str, Any] = field(default_factory=dict)
+    about: dict[str, Any] = field(default_factory=dict)  # JSON. `kind`, `needs_code`, `network` and `sklearn` are taken
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)  # by suffix
     needs_code: bool = False  # loading runs the user's code, or a library's function

@@ -14,6 +14,7 @@ from pipeline.cluster.dispatcher import Dispatcher
 from pipeline.cluster.jobs import LongWait, Notify
 from pipeline.cluster.pool import Pool, incompatible
 from pipeline.cluster.supervisor.client import Supervisor
+from pipeline.cluster.watchdog import watch_newcomer
 from pipeline.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class Connection:
         self._supervisor = supervisor
         self._loop: asyncio.AbstractEventLoop = cast(Any, client.loop).asyncio_loop
         self._running: set[concurrent.futures.Future[Any]] = set()
-        self.pool = Pool(client, supervisor.request.prefix if supervisor else "")
+        self.pool = Pool(client, supervisor.request.prefix if supervisor else "", watch_newcomer)
         self.dispatcher = Dispatcher(self.pool)
 
     async def open(self) -> None:

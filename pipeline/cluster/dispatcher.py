@@ -115,7 +115,7 @@ class Dispatcher:
         """A GPU worker is checked once in each life, which also puts its memory caps back after a restart."""
         if handle.info.device == "CPU" or tag in handle.healthy or tag not in self.checks:
             return True
-        step = Step("check GPU", tag, "GPU", check_failure, (self.checks[tag], handle.about.nanny is not None))
+        step = Step("check GPU", tag, "GPU", check_failure, (self.checks[tag], handle.process.nanny is not None))
         outcome: Any = await self._attempt(handle, Call.of(step), None, fetch=True)
         if gpu_failure := outcome.detail if isinstance(outcome, WorkerLost) else outcome.value:
             self.pool.gpu_failures[handle.info.name, tag] = gpu_failure

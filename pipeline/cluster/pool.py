@@ -49,6 +49,10 @@ class WorkerHandle:
     def info(self) -> WorkerInfo:
         return self.about.info
 
+    @property
+    def process(self) -> worker_health.WorkerProcess:
+        return self.about.process
+
 
 @dataclass(eq=False)
 class _Claim:
@@ -61,14 +65,19 @@ class _Claim:
 
 
 class Pool:
-    def __init__(self, client: "Client", prefix: str = "") -> None:
+    """`watch` runs beside each introduction of a worker, and is given its address."""
+
+    def __init__(
+        self, client: "Client", prefix: str, watch: Callable[["Pool", str], Coroutine[Any, Any, None]]
+    ) -> None:
         self.client = client
         self.handles: dict[str, WorkerHandle] = {}
         self.failure: Exception | None = None
         self.gpu_failures: dict[tuple[str, Tag | None], str] = {}  # by name, so that they outlast a restart
         self.notices: queue.SimpleQueue[str] = queue.SimpleQueue()  # for the driver's thread to pass on
         self.rested: set[str] = set()  # workers that get no work, for want of memory
-        self._prefix = prefix
+        self.has_leak = False
+        self._prefix, self._watch = prefix, watch
         self._restarting: dict[WorkerHandle, float] = {}  # dead workers, and until when their successors are expected
         self._unintroduced: dict[str, asyncio.Task[None] | None] = {}
         self._claims: list[_Claim] = []
@@ -112,8 +121,8 @@ class Pool:
     async def restart(self, handle: WorkerHandle, reason: str) -> None:
         """Have the worker's nanny end it. One without a nanny is only taken for dead."""
         handle.restart_reason = reason
-        if handle.about.nanny:
-            await self.ask(handle.about.nanny, worker_health.end_worker, handle.info.pid)
+        if handle.process.nanny:
+            await self.ask(handle.process.nanny, worker_health.end_worker, handle.info.pid)
         self.mark_dead(handle)
 
     async def ask(self, address: str, function: Callable[..., Any], *args: Any) -> Any:
@@ -140,10 +149,12 @@ class Pool:
                 break
             patient = missing or self._restarting or any(self._unintroduced.values())
             if time.monotonic() - started > (RESTART_SECONDS if patient else GRACE_SECONDS):
+                if missing:
+                    raise RunError(f"Worker {min(missing)} did not start.")
+                if any(self._unintroduced.values()):
+                    raise RunError("No worker answers. Another run's fits may hold them all; try again when it ends.")
                 raise RunError(
-                    f"Worker {min(missing)} did not start."
-                    if missing
-                    else "The scheduler has no workers. Add some: `python -m pipeline cluster --scheduler ADDRESS`."
+                    "The scheduler has no workers. Add some: `python -m pipeline cluster --scheduler ADDRESS`."
                 )
             await asyncio.sleep(POLL_SECONDS)
         if self.failure:
@@ -214,6 +225,7 @@ class Pool:
                 claim.granted.set_exception(RunError(f"No live worker can run {claim.what}. {remedy}"))
 
     async def _introduce(self, address: str) -> None:
+        watch = self.spawn(self._watch(self, address))
         try:
             about = await self.ask(address, worker_process.introduce)
         except OSError:  # it has just died, or is too busy to answer: the next poll tells
@@ -222,6 +234,8 @@ class Pool:
         except Exception as error:
             self.failure = incompatible(f"Worker {address}", str(error))
             return
+        finally:
+            watch.cancel()
         if conflict := worker_process.version_conflict(about.version):
             self.failure = incompatible(f"Worker {address}", conflict)
         elif not about.info.name.startswith(self._prefix):
@@ -229,15 +243,17 @@ class Pool:
         else:
             self._unintroduced.pop(address, None)
             self.handles[address] = WorkerHandle(address, about, asyncio.get_running_loop().create_future())
-            self._restarting = {dead: t for dead, t in self._restarting.items() if dead.about.nanny != about.nanny}
+            self._restarting = {
+                dead: t for dead, t in self._restarting.items() if dead.process.nanny != about.process.nanny
+            }
             self._grant()
 
     async def _diagnose_exit(self, handle: WorkerHandle) -> None:
         """Ask the nanny what happened. If it does not answer, nobody will restart the worker."""
         found = None
-        if handle.about.nanny:
+        if handle.process.nanny:
             with suppress(Exception):
-                asking = self.ask(handle.about.nanny, worker_health.after_exit, handle.about.crash_log)
+                asking = self.ask(handle.process.nanny, worker_health.after_exit, handle.process.crash_log)
                 found = await asyncio.wait_for(asking, 5)
         if found is None:
             self._restarting.pop(handle, None)

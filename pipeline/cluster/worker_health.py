@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,16 @@ class Exit(NamedTuple):
     cause: str = ""
 
 
+@dataclass(frozen=True)
+class WorkerProcess:
+    """Enough to look at a worker, and to end it, without its help."""
+
+    address: str
+    nanny: str | None
+    pid: int
+    crash_log: str
+
+
 def is_stopped(pid: int) -> bool:
     with suppress(psutil.Error):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
@@ -31,6 +42,18 @@ def is_stopped(pid: int) -> bool:
 def look_at(pid: int, crash_log: str) -> tuple[bool, str]:
     """Whether the worker is stopped, and the key of the task that it is running."""
     return is_stopped(pid), _read(crash_log).partition("\n")[0]
+
+
+def crash_log_beside(local_directory: str) -> str:
+    """Not inside the worker's own folder, which its successor deletes."""
+    return f"{local_directory}.crash"
+
+
+def locate(address: str, dask_scheduler: Any) -> WorkerProcess:
+    worker = dask_scheduler.workers.get(address)
+    if worker is None:
+        return WorkerProcess(address, None, 0, "")
+    return WorkerProcess(address, worker.nanny, worker.pid, crash_log_beside(worker.local_directory))
 
 
 def scheduler_view(address: str, key: str, dask_scheduler: Any) -> tuple[bool, bool]:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from pipeline.cluster.jobs import WorkerInfo
 from pipeline.cluster.serialization import Pickled
-from pipeline.cluster.worker_health import OWNER_VARIABLE
+from pipeline.cluster.worker_health import OWNER_VARIABLE, WorkerProcess, crash_log_beside
 from pipeline.errors import InputError
 from pipeline.runtime import current_role, on_event_loop
 
@@ -44,8 +44,7 @@ class StepFailure(Exception):
 class WorkerDetails:
     info: WorkerInfo
     version: str | None
-    nanny: str | None
-    crash_log: str
+    process: WorkerProcess
 
 
 def whereabouts() -> tuple[str, int | None]:
@@ -125,18 +124,14 @@ def introduce(dask_worker: Any) -> WorkerDetails:
         network_memory=role.network_memory,
         estimator_memory=role.estimator_memory,
     )
-    return WorkerDetails(info, version(), dask_worker.nanny, str(_crash_log_path(dask_worker)))
+    crash_log = crash_log_beside(dask_worker.local_directory)
+    return WorkerDetails(info, version(), WorkerProcess(dask_worker.address, dask_worker.nanny, info.pid, crash_log))
 
 
 def _name(dask_worker: Any) -> str:
     # A worker without a name goes by its address, which changes when it restarts. Its nanny's does not.
     unnamed = dask_worker.name == dask_worker.address
     return str(dask_worker.nanny if unnamed and dask_worker.nanny else dask_worker.name)
-
-
-def _crash_log_path(dask_worker: Any) -> Path:
-    # Beside the worker's own folder, which its successor deletes.
-    return Path(f"{dask_worker.local_directory}.crash")
 
 
 @contextmanager
@@ -146,7 +141,7 @@ def _recording_crashes(worker: Any, task: str) -> Iterator[None]:
     if not worker.nanny:
         yield
         return
-    path, already_enabled = _crash_log_path(worker), faulthandler.is_enabled()
+    path, already_enabled = Path(crash_log_beside(worker.local_directory)), faulthandler.is_enabled()
     try:
         with path.open("w") as _running.crash_log:
             print(task, file=_running.crash_log, flush=True)

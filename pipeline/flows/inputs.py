@@ -18,6 +18,7 @@ from pipeline.data.splits import SplitKind, Splits, given_splits
 from pipeline.errors import InputError
 from pipeline.execution.experiment import Experiment
 from pipeline.flows.commands import Inputs
+from pipeline.memory import refusing_when_full
 from pipeline.messages import Warn, nearest
 from pipeline.models.chain import Chain, with_baseline
 from pipeline.spec.settings import Fitting, flag
@@ -49,6 +50,7 @@ def _names_columns(x: Any, y: Any) -> bool:
     return isinstance(x, str | os.PathLike) or (isinstance(x, pd.DataFrame) and set(y) <= set(x))
 
 
+@refusing_when_full("The table")
 def load_experiment(
     settings: Fitting,
     chains: Sequence[Chain],

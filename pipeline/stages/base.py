@@ -74,6 +74,11 @@ class LoadContext(StageContext):
     trusted: bool
     cache: dict[Any, Any]  # shared by all groups of a version
 
+    def builder(self, input_shape: tuple[int, ...], *, seed: int = 0, gpu: bool = False) -> Callable[[], Any]:
+        if self.stage.source != "builtin" and not self.stage.code:
+            raise InputError(f"The store has no code of {self.stage.name}: its kind did not save it with needs_code.")
+        return super().builder(input_shape, seed=seed, gpu=gpu)
+
     def users_names(self) -> dict[str, Any]:
         """What the stored code defines. Refuses if the store is not trusted."""
         if not self.trusted:

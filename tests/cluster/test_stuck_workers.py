@@ -78,10 +78,11 @@ def test_a_stopped_worker_is_replaced(warm):
     assert (lost.detail, answer) == ("worker cpu-0 was stopped by a signal", 3)
 
 
-def test_a_worker_that_is_busy_with_an_abandoned_task_is_restarted(warm, tmp_path):
+@pytest.mark.parametrize("endless", ["time.sleep(600)", "sum(range(10**15))"], ids=["sleeping", "holding the GIL"])
+def test_a_worker_that_is_busy_with_an_abandoned_task_is_restarted(warm, tmp_path, endless):
     script = (
         "import pathlib, sys, time, pipeline\n"
-        "pipeline.map(lambda flag: pathlib.Path(flag).touch() or time.sleep(600), sys.argv[2:], scheduler=sys.argv[1])"
+        f"pipeline.map(lambda flag: pathlib.Path(flag).touch() or {endless}, sys.argv[2:], scheduler=sys.argv[1])"
     )
     flag, notices = tmp_path / "started", []
     with python("-c", script, warm.client.scheduler.address, flag, stderr=subprocess.DEVNULL) as driver:
@@ -121,6 +122,17 @@ def test_the_processes_of_a_worker_that_timed_out_end_with_it(warm, tmp_path):
 def test_the_log_is_bounded_and_keeps_its_end(warm):
     run_all(warm, cpu(lambda: print("chatter\n" * log.MOST_BYTES, "the end", flush=True)))
     assert eventually(lambda: warm.log.stat().st_size <= log.MOST_BYTES and "the end" in warm.log.read_text(), 10)
+
+
+def test_later_runs_remove_old_logs_but_not_a_live_clusters(tmp_path, monkeypatch):
+    monkeypatch.setenv("MANYFIT_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "manyfit-0").mkdir()
+    logs = []
+    for number in range(25):
+        logs.append(log.new_log(tmp_path / f"manyfit-{number}"))
+        logs[-1].touch()
+        os.utime(logs[-1], (number, number))
+    assert [each.exists() for each in logs] == [True] + [False] * 3 + [True] * 21
 
 
 def test_a_worker_that_leaks_is_restarted_between_jobs(warm, monkeypatch):

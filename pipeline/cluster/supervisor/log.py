@@ -16,7 +16,8 @@ def new_log(otherwise: Path) -> Path:
     folder = cache_folder("logs") or otherwise
     with suppress(OSError):  # another run may be removing them too
         for old in sorted(folder.glob("cluster-*.log"), key=os.path.getmtime)[:-_KEPT_LOGS]:
-            old.unlink()
+            if not otherwise.with_name(f"manyfit-{old.stem.rpartition('-')[2]}").exists():  # its cluster is still up
+                old.unlink()
     return folder / f"cluster-{time.strftime('%Y%m%d-%H%M%S')}-{otherwise.name.rpartition('-')[2]}.log"
 
 

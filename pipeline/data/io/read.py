@@ -17,7 +17,7 @@ from pipeline.data.io.csv import COMPRESSIONS, read_delimited
 from pipeline.data.io.parquet import files_in, is_parquet, read_parquet
 from pipeline.data.io.precedent import NO_PRECEDENT, Precedent
 from pipeline.errors import InputError, no_such_file
-from pipeline.memory import own_room
+from pipeline.memory import own_room, refusing_when_full
 from pipeline.messages import Warn
 from pipeline.spec.settings import Reading, flag
 
@@ -65,14 +65,11 @@ def _blocks(settings: Reading, warn: Warn, precedent: Precedent) -> Iterator[pa.
     path = settings.data
     if path is None:
         raise InputError("No table was given. Name a CSV, Parquet or Excel file.")
-    room = own_room()
     try:
         if not path.exists():
             raise no_such_file(path)
-        with _unchanged(path):
+        with _unchanged(path), refusing_when_full(str(path)):
             yield from _by_format(path, settings, warn, precedent)
-    except MemoryError:
-        raise InputError(f"{path} cannot be read within {room}. Use fewer rows or columns.") from None
     except _DAMAGE as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise InputError(f"Cannot read {path}: {reason}. Check that it is whole, and what its name says.") from None
