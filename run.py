@@ -18,8 +18,9 @@ PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
 
 
 def install(extras: str) -> None:
-    """Install the project with these extras, unless that was done since its requirements last changed."""
-    requirements = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    """Install the project with these extras, unless that was done since its requirements or its C code last changed."""
+    sources = [ROOT / "pyproject.toml", ROOT / "constraints.txt", *sorted(ROOT.glob("pipeline/**/*.[ch]"))]
+    requirements = b"".join(path.read_bytes() for path in sources)
     stamp = VENV / f"installed-{hashlib.sha256(requirements + extras.encode()).hexdigest()[:12]}"
     if stamp.exists():
         return

@@ -21,6 +21,7 @@ class ModelSummary(TypedDict):
     failed: int
     metrics: dict[str, Figures]
     errors: list[dict[str, Any]]  # `message` and `count`, the commonest first
+    generalisation_gap: NotRequired[float]
 
 
 class Scores(TypedDict):
@@ -116,4 +117,5 @@ class Manifest(Provenance):
     groups: int
     needs_code: bool
     libraries: dict[str, str]
+    kinds: NotRequired[list[str]]  # of its stages; since format 2
     files: dict[str, str]  # the SHA-256 of each, by path

@@ -37,7 +37,7 @@ class SavedStage:
     files: dict[str, bytes] = field(default_factory=dict)  # by suffix
     needs_code: bool = False  # loading runs the user's code, or a library's function
     architecture: bytes = b""  # a .keras file, kept once for all fits with the same `about["network"]`
-    kind: str = ""  # filled in by the runner
+    kind: str = ""  # that loads it; by default the one that fitted it
 
 
 @dataclass(frozen=True)
@@ -65,3 +65,4 @@ class FitResult:
     curves: dict[str, Curve] = field(default_factory=dict)  # by the name of the network's stage
     reused: bool = False
     artifact: FitArtifact | None = None  # for a store
+    gap: float | None = None  # for a chain that ends in a network: see `generalisation_gap`

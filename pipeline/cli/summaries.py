@@ -97,6 +97,10 @@ def show_doctor(out: Console, summary: Mapping[str, Any]) -> None:
 
     versions = [f"{name} {version or '(not installed)'}" for name, version in summary["libraries"].items()]
     out.print(f"Python {summary['python']}; {', '.join(versions)}")
+    if summary["native"]:
+        out.print(f"The native engine runs its {summary['native']} build.")
+    else:
+        out.print(f"No native engine, so dense networks train more slowly: {summary['no_native']}.")
     if summary["gpus"]:
         sizes = ["free_memory", "total_memory"]
         gpus = [

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from pipeline.cluster.serialization import Pickled
 from pipeline.runtime import Device, Tag
 
-Library = Literal["keras", "sklearn"]
+Library = str  # a module's name. `keras` is set up for the backend first
 Notify = Callable[[str], None]
 
 STAGE_TAGS: tuple[Tag, ...] = ("PREP", "TRAIN", "ESTIMATE")

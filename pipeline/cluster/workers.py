@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 JOBS_PER_WORKER = 2
 JOIN_COMMAND = "`python -m pipeline cluster --scheduler ADDRESS`"
-_LIBRARY_OF: dict[Tag, Library] = {"TRAIN": "keras", "ESTIMATE": "sklearn"}
+_LIBRARY_OF: dict[Tag, Library] = {"TRAIN": "keras", "ESTIMATE": "sklearn.linear_model"}
 _WORK_OF = {"TRAIN": "networks", "ESTIMATE": "estimators", None: "the items"}
 
 

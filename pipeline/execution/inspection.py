@@ -31,7 +31,7 @@ _NOT_BY_IMPORT = {"jax", "keras", "pipeline", "sklearn", "tensorflow"}  # a stag
 def inspect_chain(experiment: Experiment, chain_index: int, fit: Fit) -> ChainPlan:
     """Build each stage once, passing a sample of `fit`'s rows down the chain to learn the shapes."""
     chain, settings = experiment.chains[chain_index], experiment.settings
-    if any(stage.uses_keras for stage in chain.stages):
+    if any(stage.uses_keras and stage.source != "builtin" for stage in chain.stages):
         load_keras(settings.backend)
     sample = Sample(experiment.dataset, experiment.raw if chain.raw else None, fit.train, scale=settings.scale)
     plan = ChainPlan(chain_index)
@@ -78,10 +78,10 @@ def library_versions(names: set[str]) -> dict[str, str]:
 def _inspect_stage(context: FitContext, sample: Sample) -> StagePlan:
     @cache
     def built() -> Any:
-        if context.stage.source == "saved":
+        if context.stage.source == "saved" or context.stage.is_builtin("baseline"):
             return None
         build = context.builder(sample.x.shape[1:])
-        if "keras" not in sys.modules:
+        if "keras" not in sys.modules or context.stage.source == "builtin":
             return build()
         from pipeline.training.build import as_first_build
 

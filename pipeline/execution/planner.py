@@ -95,7 +95,9 @@ class Planner:
                 steps.append(f"{stage.name} ({planned.tag}, {planned.device}{f', {choice.engine}' if choice else ''})")
                 if choice and choice.reason:
                     session.warn(f"{stage.name} uses the {choice.engine} engine: {choice.reason.rstrip('.')}.")
-                if planned.gpu_obstacle and has_gpus and not chain.is_baseline:
+                if choice and choice.notice:
+                    session.notify(choice.notice)
+                if planned.gpu_obstacle and has_gpus:
                     session.notify(f"{stage.name} runs on the CPU: {planned.gpu_obstacle}.")
             described[chain.name] = plan.error or " > ".join(steps)
         return described

@@ -94,6 +94,7 @@ class FitRunner:
             error=outcome.error,
             curves=outcome.curves,
             artifact=outcome.artifact,
+            gap=outcome.gap,
         )
 
     def _explain(self, lost: WorkerLost) -> str:

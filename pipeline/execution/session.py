@@ -64,9 +64,9 @@ class Session:
     def workers(self) -> Workers:
         return self._workers or self.start()
 
-    def expect(self, library: Library | None, most_workers: int | None = None) -> Self:
+    def expect(self, libraries: Sequence[Library], most_workers: int | None = None) -> Self:
         """Say what the workers will import, and how many the work can use. Fewer workers get more threads each."""
-        self._preload = [library] if library else []
+        self._preload = list(libraries)
         self._most_workers = most_workers
         return self
 

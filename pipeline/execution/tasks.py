@@ -3,21 +3,24 @@
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from cachetools import LRUCache
 
 from pipeline.cluster.batches import BatchResult, OutOfMemory
 from pipeline.cluster.worker_process import deadline, whereabouts
+from pipeline.data.dataset import take
 from pipeline.data.preprocessing import Statistics
 from pipeline.errors import describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.hashing import seeded
 from pipeline.results import Curve, FitArtifact, Prediction
 from pipeline.runtime import Tag, current_role
+from pipeline.scoring.overfitting import TRAINING_ROWS, generalisation_gap
 from pipeline.stages import kind_named
 from pipeline.stages.base import FitContext, FittedStage, StageKind
 from pipeline.stages.isolation import isolated
@@ -47,6 +50,7 @@ class FitOutcome:
     engines: tuple[str, ...] = ()
     artifact: FitArtifact | None = None
     error: str = ""
+    gap: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +107,7 @@ def run_stage(before: FitBatch, experiment: Experiment, plan: ChainPlan, index: 
     batch = FitBatch(list(before.results), before.seconds, before.observed.copy(), list(before.warnings))
     planned, stages = plan.stages[index], experiment.chains[plan.chain].stages
     kind = kind_named(planned.kind)
-    kind.start(stages[index], experiment.settings.backend)
+    kind.start(stages[index], experiment.settings.backend, planned.choice)
     if after_oom:
         release_programs()
     for places in _stacks(batch.results, planned.choice.width if planned.choice else 1):
@@ -169,15 +173,21 @@ def _advance(
         return state.failed(context, fitted)
     outcome, features, is_tested = state.outcome, None, len(state.fit.test) > 0
     x_train, x_test = inputs
+
+    def predict(x: Any) -> Prediction:
+        return transform.undo(fitted.predict(x)) if transform else fitted.predict(x)
+
     try:
         if not context.last:
             encoded = fitted.transform_training_rows(x_train)
             features = encoded, fitted.transform(x_test) if is_tested else encoded[:0]
         elif is_tested:
-            prediction = fitted.predict(x_test)
-            outcome = replace(outcome, prediction=transform.undo(prediction) if transform else prediction)
+            prediction = predict(x_test)
+            gap = _gap(context, state.fit, predict, x_train, prediction) if fitted.curve else None
+            outcome = replace(outcome, prediction=prediction, gap=gap)
         if outcome.artifact:
-            stages = (*outcome.artifact.stages, replace(fitted.save(), kind=context.plan.kind))
+            saved = fitted.save()
+            stages = (*outcome.artifact.stages, replace(saved, kind=saved.kind or context.plan.kind))
             target = asdict(transform) if transform and context.last else {}
             outcome = replace(outcome, artifact=replace(outcome.artifact, stages=stages, target=target))
     except Exception as error:
@@ -187,6 +197,17 @@ def _advance(
     if fitted.engine:
         outcome = replace(outcome, engines=(*outcome.engines, fitted.engine))
     return FitState(state.fit, state.statistics, outcome, features)
+
+
+def _gap(
+    context: FitContext, fit: Fit, predict: Callable[[Any], Prediction], x_train: Any, prediction: Prediction
+) -> float | None:
+    rows, y = np.arange(0, len(fit.train), -(-len(fit.train) // TRAINING_ROWS)), context.dataset.y
+    try:
+        fitted = predict(take(x_train, rows))
+    except FloatingPointError:  # on a training row, which is no reason to lose the held-out predictions
+        return None
+    return generalisation_gap(y[fit.train[rows]], fitted, y[fit.test], prediction, len(context.schema.classes))
 
 
 @contextmanager

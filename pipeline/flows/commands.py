@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.jobs import Library
 from pipeline.execution.session import Observer, Session
-from pipeline.models.chain import Chain
+from pipeline.models.chain import NETWORKS, Chain
 from pipeline.records import Manifest, TrainSummary
 from pipeline.runtime import importing
-from pipeline.spec.settings import TIME_FOLDS, Cv, Export, Placement, Predict, Retrain, Train
+from pipeline.spec.settings import TIME_FOLDS, Cv, Export, Fitting, Placement, Predict, Retrain, Train
 from pipeline.store.model_store import Store, needs_keras
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ NO_INPUTS = Inputs()
 def cv(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> "CvResult":
     splits = (settings.folds or 0) * settings.repeats or (TIME_FOLDS if settings.time else settings.splits)
     is_countable = not (settings.by or settings.splits_file) and inputs.cv is None
-    session.expect(_library_of(chains), len(chains) * splits if is_countable else None).start()
+    session.expect(_libraries_to_fit(settings, chains), len(chains) * splits if is_countable else None).start()
     with importing():
         from pipeline.flows.cv import flow
 
@@ -73,7 +73,7 @@ def predict(settings: Predict, observer: Observer) -> dict[str, Any]:
     if not settings.given("backend"):
         settings = settings.model_copy(update={"backend": backend_for(manifest)})
     with Session(settings, observer) as session:
-        session.expect("keras" if needs_keras(manifest) else "sklearn").start()
+        session.expect(_libraries_to_predict(manifest)).start()
         with importing():
             from pipeline.flows.predict import flow
             from pipeline.store.model_version import Version
@@ -87,7 +87,7 @@ def export(settings: Export, observer: Observer) -> dict[str, Any]:
     backend = backend_for(store.manifest(number))
     placement = Placement.model_validate({"backend": backend, "gpus": "none", "dashboard": "none"})
     with Session(placement, observer) as session:
-        session.expect(None, 1).start()
+        session.expect([], 1).start()
         from pipeline.flows import export
         from pipeline.store.model_version import Version
 
@@ -104,8 +104,20 @@ def backend_for(manifest: Manifest) -> str:
 
 def _expect_training(settings: Train, chain: Chain, session: Session) -> Session:
     """Without --by there are two fits: on held-out rows, and on all."""
-    return session.expect(_library_of([chain]), None if settings.by else 2)
+    return session.expect(_libraries_to_fit(settings, [chain]), None if settings.by else 2)
 
 
-def _library_of(chains: Sequence[Chain]) -> Library:
-    return "keras" if any(stage.uses_keras for chain in chains for stage in chain.stages) else "sklearn"
+def _libraries_to_fit(settings: Fitting, chains: Sequence[Chain]) -> list[Library]:
+    """A guess. Whatever else a worker turns out to need, it imports then."""
+    stages = [stage for chain in chains for stage in chain.stages]
+    if settings.engine in ("auto", "native"):
+        stages = [stage for stage in stages if not stage.is_builtin(*NETWORKS)]
+    if any(stage.uses_keras for stage in stages):
+        return ["keras", "pipeline.execution.tasks"]
+    return ["pipeline.execution.tasks", *["sklearn.linear_model"] * bool(stages)]
+
+
+def _libraries_to_predict(manifest: Manifest) -> list[Library]:
+    if needs_keras(manifest):
+        return ["keras", "pipeline.serving.predictor"]
+    return ["pipeline.serving.predictor", *["sklearn.linear_model"] * ("scikit-learn" in manifest["libraries"])]

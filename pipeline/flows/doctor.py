@@ -13,6 +13,7 @@ from pipeline.models.chain import parse_chain
 from pipeline.models.estimators import ESTIMATORS
 from pipeline.runtime import Tag
 from pipeline.spec.settings import Doctor
+from pipeline.training.dense.library import describe_core
 
 _LIBRARIES = (
     *("manyfit", "keras", "tensorflow", "jax", "scikit-learn", "numpy", "pandas", "dask", "distributed"),
@@ -38,10 +39,13 @@ def diagnose(settings: Doctor, observer: Observer) -> dict[str, Any]:
         workers = session.workers
         places = workers.place(tags)
         gpus, no_gpu = survey()
+        core, no_core = describe_core()
         return {
             "format": 1,
             "python": platform.python_version(),
             "libraries": {name: installed_version(name) for name in _LIBRARIES},
+            "native": core,
+            "no_native": no_core,
             "gpus": [asdict(gpu) for gpu in gpus],
             "no_gpu": no_gpu or None,
             "stages": places,

@@ -16,6 +16,7 @@ from pipeline.report import diagnostics
 from pipeline.report.plots import HEIGHT, WIDTH, Axis
 from pipeline.scoring.groups import leads_over_baseline
 from pipeline.scoring.metrics import BASELINE, higher_is_better
+from pipeline.scoring.overfitting import has_overfitted
 from pipeline.scoring.verdict import ranking, winner
 from pipeline.store.run_folder import CURVES, PREDICTIONS, REPORT
 
@@ -50,6 +51,7 @@ def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame) -> None
         run=summary,
         higher_is_better=higher_is_better(summary["metric"]),
         shown=shown,
+        overfitted=[name for name in shown if has_overfitted(summary["models"][name].get("generalisation_gap"))],
         spread=_spread(summary, scores, shown),
         comparisons=_comparisons(summary, ranked),
         losses=list(islice(diagnostics.loss_curves(folder / CURVES, networks), _PLOTS)),

@@ -16,6 +16,7 @@ from pipeline.results import FitResult, Prediction
 from pipeline.scoring import small_splits
 from pipeline.scoring.groups import describe_groups, pooling_warnings
 from pipeline.scoring.metrics import BASELINE, metric_names, score
+from pipeline.scoring.overfitting import typical_gap
 from pipeline.scoring.statistics import ALL_PAIRS_UP_TO, compare, corrected_t, number
 from pipeline.scoring.verdict import best_model, far_splits, verdict
 
@@ -29,6 +30,7 @@ class _FitScores(NamedTuple):
     engine: str | None
     reused: bool
     too_small: bool
+    gap: float | None
 
 
 class _SplitScores(NamedTuple):
@@ -73,7 +75,9 @@ class Scoreboard:
 
     def add(self, result: FitResult) -> None:
         scores = self._undefined if result.prediction is None else self._score(result.test, result.prediction)
-        fit = _FitScores(scores, result.error, result.engine, result.reused, self._is_too_small(result.test))
+        fit = _FitScores(
+            scores, result.error, result.engine, result.reused, self._is_too_small(result.test), result.gap
+        )
         self._fits[result.model][result.by or "", result.split] = fit
         if not self._dataset.schema.by:
             self._splits[result.model][result.split] = _SplitScores(
@@ -261,7 +265,7 @@ class Scoreboard:
         figures = zip(self._names, estimate.mean, estimate.std, estimate.low, estimate.high, strict=True)
         engines = _commonest_first(Counter(fit.engine for fit in fits if fit.engine))
         errors = _commonest_first(Counter(fit.error for fit in fits if fit.error))
-        return {
+        described: ModelSummary = {
             "engine": engines[0][0] if engines else None,
             "engines": dict(engines),
             "fits": len(fits),
@@ -273,6 +277,9 @@ class Scoreboard:
             },
             "errors": [{"message": message, "count": count} for message, count in errors],
         }
+        if (gap := typical_gap([fit.gap for fit in fits])) is not None:
+            described["generalisation_gap"] = gap
+        return described
 
     def _gaps(self, headline: np.ndarray, *, pooled: bool) -> list[str]:
         """Warnings about headline figures that rest on fewer splits than were run."""

@@ -40,7 +40,7 @@ class StoredChain:
             code = stage.code if saved.needs_code and trusted else None
             stage = replace(stage, code=code, sklearn=saved.about.get("sklearn", {}))
             last = index == len(self.recipe.stages) - 1
-            self._contexts.append(LoadContext(stage, index, last, self.recipe.schema, trusted, cache))
+            self._contexts.append(LoadContext(stage, index, last, self.recipe.schema, trusted, cache, backend))
 
     def predict(self, x: Any) -> Prediction:
         """`x` is already preprocessed with `statistics`."""

@@ -11,7 +11,7 @@ from pipeline import limits
 from pipeline.spec.values import Grid, Listed, Location, Overrides, as_text, byte_size, lowercase
 
 Task = Literal["regression", "classification"]
-Engine = Literal["keras", "compiled", "stacked"]  # from the safest to the boldest
+Engine = Literal["keras", "compiled", "stacked", "native"]  # from the safest to the boldest
 TIME_FOLDS = 5
 Backend = Literal["tensorflow", "jax"]
 Names = Annotated[tuple[str, ...], Listed]

@@ -7,6 +7,8 @@ from pipeline.stages.base import StageKind
 
 # Each is a module here with a `KIND`, and a name in stores. The first to recognise a stage gets it.
 KINDS = (
+    "baseline",
+    "dense",
     "frozen",
     "network",
     "estimator",

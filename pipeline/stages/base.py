@@ -73,6 +73,7 @@ class FitContext(StageContext):
 class LoadContext(StageContext):
     trusted: bool
     cache: dict[Any, Any]  # shared by all groups of a version
+    backend: str | None  # None in the caller's own process, which looks after Keras by itself
 
     def builder(self, input_shape: tuple[int, ...], *, seed: int = 0, gpu: bool = False) -> Callable[[], Any]:
         if self.stage.source != "builtin" and not self.stage.code:
@@ -123,7 +124,7 @@ class StageKind(Protocol):
 
     def load(self, context: LoadContext, saved: SavedStage) -> FittedStage: ...
 
-    def start(self, stage: Stage, backend: str) -> None:
+    def start(self, stage: Stage, backend: str, choice: Choice | None = None) -> None:
         """Load libraries that must be set up before the user's code imports them. Called outside `isolated`."""
         if stage.uses_keras:
             load_keras(backend)

@@ -41,7 +41,7 @@ def maker(
     elif stage.code:
         function = user_code.find_function(stage.code, stage.name)
     else:
-        from pipeline.training import builtin
+        from pipeline.training.dense import builtin
 
         function, offered = getattr(builtin, stage.name), {**offered, "task": task}
     arguments, precision = _arguments(function, stage, offered), precision_of(stage)

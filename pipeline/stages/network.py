@@ -14,13 +14,16 @@ from pipeline.errors import InputError
 from pipeline.hashing import derive_seed
 from pipeline.messages import listed
 from pipeline.models import user_code
-from pipeline.models.chain import NETWORKS, Stage
+from pipeline.models.chain import Stage
 from pipeline.results import Prediction, SavedStage
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StageKind, StagePlan
 from pipeline.stages.factory import offered_arguments
 from pipeline.stages.isolation import isolated
 from pipeline.stages.sample import Sample
 from pipeline.stages.target_transform import balanced_weights, require_finite
+from pipeline.training.dense.forward import DenseNetwork
+from pipeline.training.dense.model import Architecture
+from pipeline.training.forms import agree, probe_rows
 from pipeline.training.keras_setup import load_keras
 from pipeline.training.spec import Choice, Network, NetworkFacts, Replica, Rows, TrainingSettings
 
@@ -28,7 +31,7 @@ _VALIDATION_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
-class _Details:
+class Details:
     facts: NetworkFacts
     sample: np.ndarray | None  # a few input rows, for a network whose input comes from an earlier stage
 
@@ -36,7 +39,7 @@ class _Details:
 class NetworkKind(StageKind):
     def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
         if stage.source in ("builtin", "object"):
-            return stage.is_builtin(*NETWORKS)
+            return False
         candidate = built()  # which may be what imports Keras
         if "keras" not in sys.modules:
             return False
@@ -44,14 +47,18 @@ class NetworkKind(StageKind):
 
         return is_network(candidate)
 
-    def start(self, stage: Stage, backend: str) -> None:
+    def start(self, stage: Stage, backend: str, choice: Choice | None = None) -> None:
         load_keras(backend)
+
+    def builder(self, context: StageContext, input_shape: tuple[int, ...]) -> Callable[[], Any]:
+        """A function that makes the Keras model."""
+        return context.builder(input_shape)
 
     def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
         from pipeline.training import serialization, validation
 
         schema, shape, encodes = context.schema, sample.x.shape[1:], not context.last
-        build = context.builder(shape)
+        build = self.builder(context, shape)
         with explaining_the_width(context, sample):
             facts = validation.examine(build, shape, schema.task, schema.n_outputs, encodes)
         if context.stage.is_builtin("autoencoder"):  # with as many features as targets, its shape would not tell
@@ -66,15 +73,20 @@ class NetworkKind(StageKind):
         x = network_input(sample.x)
         if encodes:
             sample.x = FittedNetwork(context, untrained).transform(x)
-        details = _Details(facts, x[:64] if context.index else None)
-        return StagePlan("TRAIN", fingerprint, True, trains=facts.trainable, uses_epochs=True, details=details)
+        return self.plan(context, fingerprint, facts, x)
+
+    def plan(self, context: FitContext, build: str, facts: NetworkFacts, x: np.ndarray) -> StagePlan:
+        details = Details(facts, x[:64] if context.index else None)
+        wants_gpu = context.settings.engine != "native"
+        return StagePlan("TRAIN", build, wants_gpu, trains=facts.trainable, uses_epochs=True, details=details)
 
     def select_engine(self, context: FitContext, data: FitData) -> Choice:
         from pipeline.training.engines.select import choose_engine
 
         if (sample := context.plan.details.sample) is not None:
             data = replace(data, x=sample[np.arange(len(data.rows)) % len(sample)])
-        return choose_engine(_network(context, data.x.shape[1:]), context.settings.engine, _replica(context, data))
+        network = self._network(context, data.x.shape[1:])
+        return choose_engine(network, context.settings.engine, replica_of(context, data))
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
         if isinstance(fitted := self.fit_many(context, [data])[0], Exception):
@@ -91,16 +103,19 @@ class NetworkKind(StageKind):
         by_shape: dict[tuple[int, ...], dict[int, Replica]] = defaultdict(dict)
         for place, data in enumerate(fits):
             try:
-                by_shape[data.x.shape[1:]][place] = _replica(context, data)
+                by_shape[data.x.shape[1:]][place] = replica_of(context, data)
             except InputError as error:
                 results[place] = error
         for shape, replicas in by_shape.items():
-            networks = fit_networks(_network(context, shape), choice, list(replicas.values()))
+            networks = fit_networks(self._network(context, shape), choice, list(replicas.values()))
             for (place, replica), network in zip(replicas.items(), networks, strict=True):
                 results[place] = network if isinstance(network, Exception) else _Trained(context, network, replica)
         return [results[place] for place in range(len(fits))]
 
     def load(self, context: LoadContext, saved: SavedStage) -> "FittedNetwork":
+        return FittedNetwork(context, self._open(context, saved))
+
+    def _open(self, context: LoadContext, saved: SavedStage) -> Any:
         """Each architecture is loaded once, however many groups share it."""
         from pipeline.training import serialization
 
@@ -115,15 +130,12 @@ class NetworkKind(StageKind):
             context.cache[key] = serialization.FrozenModel(model, about["form"])
         network = context.cache[key]
         if "weights" in about:
-            network = network.with_weights([saved.arrays[f"weights/{place}"] for place in range(about["weights"])])
-        if (expected := saved.arrays.get("probe")) is not None:
-            probe = serialization.probe_rows(tuple(about["input_shape"]), about["input_type"])
-            if not serialization.agree(network.apply(probe), expected):
-                raise ValueError("it does not predict what it did when it was trained")
-        return FittedNetwork(context, network)
+            network = network.with_weights(weights_in(saved))
+        check_probe(network, saved)
+        return network
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
-        network = self.load(context, saved).network
+        network = self._open(context, saved)
         entry: dict[str, Any] = {"file": f"{context.index}.keras", "output": network.form}
         if not saved.architecture:
             if network.form == "encoding":
@@ -135,15 +147,29 @@ class NetworkKind(StageKind):
             entry["rebuild"] = {"offered": offered, "params": context.stage.params, "seed": saved.about["seed"]}
         return entry, network.standalone()
 
+    def _network(self, context: FitContext, input_shape: tuple[int, ...]) -> Network:
+        settings, stage = context.settings, context.stage
+        return Network(
+            stage.name,
+            self.builder(context, input_shape),
+            input_shape,
+            context.plan.details.facts.goal,
+            context.schema.n_outputs,
+            encodes=not context.last,
+            schedule=TrainingSettings(settings.epochs, settings.batch_size, settings.patience),
+            owner="" if stage.source == "builtin" else context.owner,
+        )
+
 
 class FittedNetwork(FittedStage):
     """`network` has `apply(x)`, and the `form` of what that gives."""
 
     def __init__(self, context: StageContext, network: Any) -> None:
-        from pipeline.training.backends import NAME, backend
+        self.context, self.network, self.library = context, network, "native"
+        if not isinstance(getattr(network, "dense", None) or network, DenseNetwork):
+            from pipeline.training.backends import NAME, backend
 
-        self.context, self.network = context, network
-        self.library, self.on_gpu = NAME, isinstance(context, FitContext) and backend.observed_device() == "GPU"
+            self.library, self.on_gpu = NAME, isinstance(context, FitContext) and backend.observed_device() == "GPU"
 
     def transform(self, x: Any) -> np.ndarray:
         encoding = self.network.apply(network_input(x))
@@ -163,6 +189,24 @@ class FittedNetwork(FittedStage):
         stage = self.context.stage
         return SavedStage({"network": stage.fingerprint, "form": self.network.form}, architecture=stage.payload)
 
+    def saved_as(self, name: str, replica: Replica, dense: Architecture | None, *, repeatable: bool) -> SavedStage:
+        """A network that we trained. `name` is the same for all that differ only in their weights."""
+        network, x = self.network, replica.train.x
+        about = {
+            "network": name,
+            "form": network.form,
+            "seed": replica.seed,
+            "input_shape": list(x.shape[1:]),
+            "input_type": x.dtype.name,
+            "weights": len(network.weights),
+        }
+        arrays = {f"weights/{place}": np.asarray(each) for place, each in enumerate(network.weights)}
+        if repeatable:
+            arrays["probe"] = np.asarray(network.apply(probe_rows(x.shape[1:], x.dtype.name)))
+        if dense:
+            return SavedStage(about | {"dense": dense.to_json()}, arrays, kind="dense")
+        return SavedStage(about, arrays, kind="network")
+
 
 class _Trained(FittedNetwork):
     def __init__(self, context: FitContext, network: Any, replica: Replica) -> None:
@@ -174,7 +218,7 @@ class _Trained(FittedNetwork):
         from pipeline.training import serialization
 
         stage, network, x = self.context.stage, self.network, self._replica.train.x
-        probe = serialization.probe_rows(x.shape[1:], x.dtype.name)
+        probe = probe_rows(x.shape[1:], x.dtype.name)
         with isolated(replace(stage, source="file")):  # for a function, the copy of its source that a store would run
             saved = serialization.architecture(network, probe, vars(user_code.load(stage.code)) if stage.code else {})
         if saved.needs_code and not stage.code:
@@ -182,18 +226,19 @@ class _Trained(FittedNetwork):
                 "it has custom layers or functions, and their source could not be copied for the store. "
                 "Put them in a file, and give the model as file.py:function."
             )
-        about = {
-            "network": network.signature,
-            "form": network.form,
-            "seed": self._replica.seed,
-            "input_shape": list(x.shape[1:]),
-            "input_type": x.dtype.name,
-            "weights": len(network.weights),
-        }
-        arrays = {f"weights/{place}": np.asarray(each) for place, each in enumerate(network.weights)}
-        if saved.repeatable:
-            arrays["probe"] = np.asarray(network.apply(probe))
-        return SavedStage(about, arrays, needs_code=saved.needs_code, architecture=saved.file)
+        own = self.saved_as(network.signature, self._replica, saved.dense, repeatable=saved.repeatable)
+        return replace(own, needs_code=saved.needs_code, architecture=saved.file)
+
+
+def weights_in(saved: SavedStage) -> list[np.ndarray]:
+    return [saved.arrays[f"weights/{place}"] for place in range(saved.about["weights"])]
+
+
+def check_probe(network: Any, saved: SavedStage) -> None:
+    if (expected := saved.arrays.get("probe")) is not None:
+        probe = probe_rows(tuple(saved.about["input_shape"]), saved.about["input_type"])
+        if not agree(network.apply(probe), expected):
+            raise ValueError("it does not predict what it did when it was trained")
 
 
 def network_input(x: Any) -> np.ndarray:
@@ -253,21 +298,7 @@ def _target_scale_warnings(context: FitContext, sample: Sample) -> Iterator[str]
         )
 
 
-def _network(context: FitContext, input_shape: tuple[int, ...]) -> Network:
-    settings, stage = context.settings, context.stage
-    return Network(
-        stage.name,
-        context.builder(input_shape),
-        input_shape,
-        context.plan.details.facts.goal,
-        context.schema.n_outputs,
-        encodes=not context.last,
-        schedule=TrainingSettings(settings.epochs, settings.batch_size, settings.patience),
-        owner="" if stage.source == "builtin" else context.owner,
-    )
-
-
-def _replica(context: FitContext, data: FitData) -> Replica:
+def replica_of(context: FitContext, data: FitData) -> Replica:
     """The fit as an engine takes it, with validation rows cut from the training rows if anything watches them."""
     settings, facts = context.settings, context.plan.details.facts
     weights = balanced_weights(data.y) if settings.class_weight and facts.goal == "classification" else None

@@ -35,7 +35,8 @@ def now() -> str:
 
 
 def needs_keras(manifest: Manifest) -> bool:
-    return "keras" in manifest["libraries"]
+    """To predict with. A dense network was made with Keras, and is applied without it."""
+    return "keras" in manifest["libraries"] and not set(manifest.get("kinds", ["network"])) <= {"dense", "estimator"}
 
 
 class Store:

@@ -178,6 +178,7 @@ class Draft:
         self.folder, self.number = folder, number
         self.groups: dict[str | None, GroupModel] = {}
         self._recipes: dict[Recipe, tuple[str, dict[str, Any]]] = {}
+        self._kinds: set[str] = set()
         self._fits = zipfile.ZipFile(folder / _FITS, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
 
     def add(
@@ -189,6 +190,7 @@ class Draft:
                 f"{len(self.groups)}/{name}", data, zipfile.ZIP_STORED if name.endswith(".npy") else None
             )
         for stage in artifact.stages:
+            self._kinds.add(stage.kind)
             if stage.architecture:
                 self._put(f"networks/{stage.about['network']}.keras", stage.architecture)
         needs_code = any(stage.needs_code for stage in artifact.stages)
@@ -221,6 +223,7 @@ class Draft:
             "groups": len(groups),
             "needs_code": any(group.needs_code for group in self.groups.values()),
             "libraries": libraries,
+            "kinds": sorted(self._kinds),
             "files": {path.relative_to(self.folder).as_posix(): _checksum(path) for path in paths},
         }
         write_json(self.folder / MANIFEST, manifest)

@@ -95,11 +95,13 @@ def _encode(result: FitResult) -> bytes:
     arrays = [result.test, result.prediction.values, result.prediction.probabilities]
     arrays += [losses for curve in result.curves.values() for losses in (curve.loss, curve.validation_loss)]
     decisions = result.prediction.decisions
-    header = {
+    header: dict[str, Any] = {
         "fit": [result.model, int(result.split), result.by, int(result.n_train), result.engine],
         "stages": list(result.curves),
         "arrays": [None if array is None else [array.dtype.str, array.shape] for array in arrays],
     }
+    if result.gap is not None:
+        header["gap"] = result.gap
     if decisions is not None:  # last, and under a key of its own, so that the format stays as it was
         header["decisions"] = [decisions.dtype.str, decisions.shape]
         arrays.append(decisions)
@@ -119,7 +121,8 @@ def _decode(key: str, fit: bytes) -> FitResult:
     curves = dict(zip(header["stages"], map(Curve, losses[::2], losses[1::2]), strict=True))
     decisions = _read_array(fit, offset, *header["decisions"]) if "decisions" in header else None
     prediction = Prediction(values, probabilities, decisions)
-    return FitResult(model, split, by, key, n_train, test, prediction, engine, curves=curves, reused=True)
+    gap = header.get("gap")
+    return FitResult(model, split, by, key, n_train, test, prediction, engine, curves=curves, reused=True, gap=gap)
 
 
 def _read_array(fit: bytes, offset: int, dtype: str, shape: list[int]) -> np.ndarray:

@@ -10,9 +10,11 @@ import keras
 import numpy as np
 from cachetools import LRUCache
 
-from pipeline.errors import RunError, is_out_of_memory
+from pipeline.errors import is_out_of_memory
 from pipeline.results import Curve
 from pipeline.training.backends import backend
+from pipeline.training.dense.forward import DenseNetwork
+from pipeline.training.forms import read_output
 from pipeline.training.introspection import calling
 from pipeline.training.outputs import as_input, encoding_layer
 
@@ -21,14 +23,7 @@ _MOST_NUMBERS = 1 << 20  # in one chunk of input
 
 
 class ForwardPass:
-    """A model's forward pass as a function of its weights. `form` says what comes out:
-
-    - "values": (rows, targets).
-    - "probabilities", "logits": (rows, classes) probabilities. One output unit means two classes.
-    - "scores": (rows, classes), good only for finding the largest.
-    - "encoding": the layer named `encoding`, else the input of the last layer that has weights; (rows, numbers).
-    - "output": the output as it is.
-    """
+    """A model's forward pass as a function of its weights. `read_output` says what a `form` is."""
 
     def __init__(self, model: keras.Model, form: str) -> None:
         self._model = model
@@ -44,11 +39,11 @@ class ForwardPass:
         rows = max(1, min(_MOST_ROWS, _MOST_NUMBERS // math.prod(x.shape[1:])))
         placed = backend.place(list(weights)) if len(x) > rows else list(weights)
         chunks = [self._run(placed, x[start : start + rows]) for start in range(0, len(x), rows)]
-        return _read(np.concatenate(chunks), self._form)
+        return read_output(np.concatenate(chunks), self._form)
 
     def apply_eagerly(self, weights: Sequence[np.ndarray], x: np.ndarray) -> np.ndarray:
         """The same answer from the model's own code as it is now, with nothing compiled."""
-        return _read(self._eager(list(weights), as_input(self._model, x)), self._form)
+        return read_output(self._eager(list(weights), as_input(self._model, x)), self._form)
 
     def _eager(self, weights: list[Any], x: np.ndarray) -> np.ndarray:
         return keras.ops.convert_to_numpy(self._forward(weights, keras.ops.convert_to_tensor(x)))
@@ -94,21 +89,6 @@ class ForwardPass:
         return heard[-1]
 
 
-def _read(output: np.ndarray, form: str) -> np.ndarray:
-    if form in ("values", "encoding", "output"):
-        return output if output.dtype.itemsize >= 4 else output.astype(np.float32)
-    output = output.astype(np.float64)
-    if form == "probabilities":
-        output = output.clip(0, 1)
-        output = np.hstack([1 - output, output]) if output.shape[1] == 1 else output.clip(np.finfo(float).tiny)
-    else:
-        output = np.hstack([-output / 2, output / 2]) if output.shape[1] == 1 else output
-        if form == "scores":
-            return output
-        output = np.exp(output - output.max(axis=1, keepdims=True))
-    return output / output.sum(axis=1, keepdims=True)
-
-
 _CHECKS = 2  # of an owner's fits: one against other models' code, and one against its own other builds
 _CHECKED_ROWS = 256  # JAX pads to this many, and a layer's random draws depend on the number
 
@@ -124,9 +104,10 @@ class TrainedNetwork:
     form: str
     _model: keras.Model = field(repr=False)  # this fit's own build, which may still hold its starting weights
     owner: str = ""  # as in `Network`
+    dense: DenseNetwork | None = None  # the same network, if it needs no Keras
 
     def apply(self, x: np.ndarray) -> np.ndarray:
-        return self._forward_pass(x).apply(self.weights, x)
+        return self.dense.apply(x) if self.dense else self._forward_pass(x).apply(self.weights, x)
 
     def _forward_pass(self, x: np.ndarray) -> ForwardPass:
         """The forward pass that was compiled for this signature, once it is seen to give this model's own output."""
@@ -150,15 +131,6 @@ class TrainedNetwork:
     def to_model(self) -> keras.Model:
         self._model.set_weights(self.weights)
         return self._model
-
-
-def unless_diverged(trained: TrainedNetwork) -> TrainedNetwork | Exception:
-    remedy = "Lower the learning rate, or scale the target with --scale-target."
-    if not (finite := np.isfinite(trained.curve.loss)).all():
-        return RunError(f"The loss stopped being finite (NaN or infinity) in epoch {finite.argmin() + 1}. {remedy}")
-    if not all(np.isfinite(weight).all() for weight in trained.weights):
-        return RunError(f"The weights stopped being finite (NaN or infinity). {remedy}")
-    return trained
 
 
 def forget_forward_passes() -> None:

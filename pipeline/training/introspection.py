@@ -26,6 +26,17 @@ def is_stock(thing: Any) -> bool:
     return getattr(thing, "__module__", "").startswith("keras.")
 
 
+def is_custom(config: Any) -> bool:
+    """Whether something that Keras has serialised names anything but Keras. A model's loss is left aside."""
+    if isinstance(config, list):
+        return any(map(is_custom, config))
+    if not isinstance(config, dict):
+        return False
+    if "class_name" in config and (config.get("module", "keras") or "").partition(".")[0] != "keras":
+        return True
+    return any(is_custom(value) for key, value in config.items() if key != "compile_config")
+
+
 @contextmanager
 def calling(stand_ins: Mapping[keras.Layer, Callable[..., Any]]) -> Iterator[None]:
     """Within the block, these layer objects run the given functions. Their classes are untouched."""

@@ -109,7 +109,7 @@ def columns_for(network: Network, model: keras.Model, outputs: Any, rows: Rows) 
 
 
 def output_form(model: keras.Model, goal: Goal, encodes: bool) -> str:
-    """How to read the model's output: see `ForwardPass`. Stored models keep this text."""
+    """How to read the model's output: see `read_output`. Stored models keep this text."""
     if encodes:
         return "output" if _is_bare_encoder(model) else "encoding"
     if goal != "classification":

@@ -20,7 +20,12 @@ from cachetools import LRUCache
 from pipeline.errors import InputError, gist
 from pipeline.hashing import digest
 from pipeline.training.build import build_model
+from pipeline.training.dense.forward import DenseNetwork
+from pipeline.training.dense.model import Architecture as DenseArchitecture
+from pipeline.training.dense_layers import DenseLayers, NotDense
+from pipeline.training.forms import agree
 from pipeline.training.inference import ForwardPass, TrainedNetwork
+from pipeline.training.introspection import is_custom
 from pipeline.training.outputs import as_input, encoding_layer, output_form
 from pipeline.training.signature import signature
 from pipeline.training.spec import Goal, Network, TrainingSettings
@@ -31,6 +36,7 @@ class Architecture:
     file: bytes  # empty if Keras cannot read back what it writes of this model, which is then rebuilt by its function
     needs_code: bool
     repeatable: bool  # no layer stays random at inference
+    dense: DenseArchitecture | None = None  # by which it predicts without Keras
 
 
 class FrozenModel:
@@ -61,17 +67,6 @@ class FrozenModel:
 _architectures: LRUCache[tuple[str, str], Architecture] = LRUCache(16)
 
 
-def probe_rows(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Two made-up rows in [0, 1), which an Embedding accepts too. Stores keep the answers, so they never change."""
-    return (np.arange(2 * int(np.prod(shape))) * 0.618034 % 1).reshape(2, *shape).astype(dtype)
-
-
-def agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    """Whether two answers differ by no more than another device's or backend's rounding."""
-    size = float(np.nan_to_num(np.abs(expected), posinf=0).max())
-    return found.shape == expected.shape and np.allclose(found, expected, 1e-2, 1e-3 * size + 1e-4, equal_nan=True)
-
-
 def architecture(trained: TrainedNetwork, probe: np.ndarray, names: Mapping[str, Any]) -> Architecture:
     """How networks like this one are stored. Found once, by saving it and loading it back with the user's `names`."""
     if (key := (trained.signature, trained.owner)) not in _architectures:
@@ -80,11 +75,11 @@ def architecture(trained: TrainedNetwork, probe: np.ndarray, names: Mapping[str,
             repeatable = np.array_equal(_call(model, probe), _call(model, probe), equal_nan=True)
         try:
             file = to_bytes(model)
-            custom = _is_custom(json.loads(zipfile.ZipFile(io.BytesIO(file)).read("config.json")))
+            custom = is_custom(json.loads(zipfile.ZipFile(io.BytesIO(file)).read("config.json")))
             loaded = from_bytes(file, names if custom else {})
             if repeatable and not agree(_call(loaded, probe), _call(model, probe)):
                 raise ValueError("the copy differs")
-            _architectures[key] = Architecture(file, custom, repeatable)
+            _architectures[key] = Architecture(file, custom, repeatable, None if custom else _as_dense(trained, probe))
         except Exception:  # a Lambda, or a layer without get_config: Keras raises all sorts
             _architectures[key] = Architecture(b"", True, repeatable)
     return _architectures[key]
@@ -94,15 +89,13 @@ def _call(model: keras.Model, x: np.ndarray) -> np.ndarray:
     return keras.ops.convert_to_numpy(keras.tree.flatten(model(as_input(model, x), training=False))[0])
 
 
-def _is_custom(config: Any) -> bool:
-    """Whether loading would need anything but Keras. The loss is not loaded, so it may be anyone's."""
-    if isinstance(config, list):
-        return any(map(_is_custom, config))
-    if not isinstance(config, dict):
-        return False
-    if "class_name" in config and (config.get("module", "keras") or "").partition(".")[0] != "keras":
-        return True
-    return any(_is_custom(value) for key, value in config.items() if key != "compile_config")
+def _as_dense(trained: TrainedNetwork, probe: np.ndarray) -> DenseArchitecture | None:
+    try:
+        dense = DenseLayers(trained.to_model(), probe.shape[1:], trained.form).architecture
+    except NotDense:
+        return None
+    expected = ForwardPass(trained.to_model(), trained.form).apply_eagerly(trained.weights, probe)
+    return dense if agree(DenseNetwork(dense, trained.weights, trained.form).apply(probe), expected, 1e-3) else None
 
 
 def to_bytes(model: keras.Model) -> bytes:

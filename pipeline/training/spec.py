@@ -6,6 +6,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from pipeline.errors import RunError
+from pipeline.results import Curve
 from pipeline.spec.settings import Engine
 
 Goal = Literal["regression", "classification", "reconstruction"]
@@ -39,7 +41,7 @@ class Rows:
     y: np.ndarray  # regression: (rows, targets) floats; classification: (rows,) class codes; unused in reconstruction
     weights: np.ndarray | None = None  # (rows,)
 
-    def take(self, chosen: np.ndarray) -> "Rows":
+    def take(self, chosen: np.ndarray | slice) -> "Rows":
         return Rows(self.x[chosen], self.y[chosen], None if self.weights is None else self.weights[chosen])
 
 
@@ -80,6 +82,16 @@ class Choice:
     mode: Mode = Mode()
     quick_seeds: bool = False  # seeding `random` and NumPy is enough to fix what the builder returns
     trains: bool = True  # false for a frozen network
+    notice: str = ""  # what keeps this machine from a faster engine
+
+
+def divergence(curve: Curve, weights: Sequence[np.ndarray]) -> RunError | None:
+    remedy = "Lower the learning rate, or scale the target with --scale-target."
+    if not (finite := np.isfinite(curve.loss)).all():
+        return RunError(f"The loss stopped being finite (NaN or infinity) in epoch {finite.argmin() + 1}. {remedy}")
+    if not all(np.isfinite(weight).all() for weight in weights):
+        return RunError(f"The weights stopped being finite (NaN or infinity). {remedy}")
+    return None
 
 
 def safest(choices: Sequence[Choice]) -> Choice:

@@ -16,22 +16,22 @@ from tests.training.helpers import assert_matches, network, plain_fit, rows
 from tests.training.zoo import ZOO, expected_refusal
 
 QUICK = {
-    "dense": ("keras", "compiled"),
-    "batchnorm": ("compiled", "stacked"),
-    "class_weights": ("compiled",),
-    "callbacks": ("compiled",),
-    "ema": ("compiled",),
-    "weight_penalty": ("compiled",),
-    "two_heads": ("keras",),
-    "unnamed_metric": ("compiled",),
-    "adapted_lookup": ("compiled",),
+    "dense": ("keras", "compiled", "native"),
+    "batchnorm": ("compiled", "stacked", "native"),
+    "class_weights": ("compiled", "native"),
+    "callbacks": ("compiled", "native"),
+    "ema": ("compiled", "native"),
+    "weight_penalty": ("compiled", "native"),
+    "two_heads": ("keras", "native"),
+    "unnamed_metric": ("compiled", "native"),
+    "adapted_lookup": ("compiled", "native"),
 }
 # They share this process as a worker's fits do, so nothing may depend on which came first. ZOO_SEED picks the order.
 ORDER = random.Random(int(os.environ.get("ZOO_SEED", 0))).sample(list(ZOO), len(ZOO))
 PAIRS = [
     pytest.param(name, engine, marks=() if engine in QUICK.get(name, ()) else pytest.mark.slow)
     for name in ORDER
-    for engine in ("keras", "compiled", "stacked")
+    for engine in ("keras", "compiled", "stacked", "native")
 ]
 
 
@@ -62,7 +62,7 @@ def test_matches_plain_fit_or_is_refused(name, engine):
     case, net, replicas = setting(name)
     task = "classification" if case.goal == "classification" else "regression"
     assert examine(case.build, case.shape, task, case.outputs, net.encodes).goal == case.goal
-    if words := expected_refusal(case, engine):
+    if words := expected_refusal(name, engine):
         with pytest.raises(InputError, match=f"cannot use --engine {engine}.*{words}"):
             choose_engine(net, engine, replicas[0])
         return

@@ -278,7 +278,46 @@ ZOO = {
 ZOO = {name: case for name, case in ZOO.items() if BACKEND == "tensorflow" or not case.needs_tensorflow}
 
 
-def expected_refusal(case, engine):
+# These run on `native`, which declines all the others.
+DENSE = [
+    "rescaling",
+    "automatic_name",
+    "unnamed_metric",
+    "named_metric",
+    "second_metric",
+    "metric_as_text",
+    "rate_scheduler",
+    "dense",
+    "batchnorm",
+    "bias_before_batchnorm",
+    "dropout",
+    "weight_penalty",
+    "frozen_layer",
+    "adapted_normalization",
+    "no_input_layer",
+    "summed_loss",
+    "flat_output",
+    "three_targets",
+    "two_heads",
+    "steps_per_execution",
+    "sparse_logits",
+    "one_hot",
+    "class_weights",
+    "hinge",
+    "autoencoder",
+    "sgd",
+    "rmsprop",
+    "adamw",
+    "clipnorm",
+    "global_clipnorm",
+    "callbacks",
+]
+
+
+def expected_refusal(name, engine):
+    case = ZOO[name]
     if engine == "keras":
         return ""
+    if engine == "native":
+        return "" if name in DENSE else "it has"
     return case.declined or (case.unstackable if (engine, BACKEND) == ("stacked", "tensorflow") else "")

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Collection, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -194,8 +195,7 @@ def _preload(library: Library, backend: Any) -> None:
             load_keras(backend)
         else:
             with importing():
-                import sklearn.linear_model  # noqa: F401
-
+                import_module(library)
                 gc.freeze()
     except Exception:
         logging.getLogger(__name__).exception("Could not preload %s; the task that needs it will say why", library)

@@ -1,5 +1,6 @@
 """A few steps of the user's own model on a fast engine, against the same steps by Keras itself."""
 
+from collections.abc import Callable
 from itertools import islice
 
 import keras
@@ -14,33 +15,46 @@ from pipeline.training.order import row_orders
 from pipeline.training.outputs import ModelRows
 from pipeline.training.spec import Replica
 
-_EPOCHS = 2
+CHECKED_EPOCHS = 2
 _NUDGE = 1e-6  # some ten roundings of a float32
 _SHARE_OF_CHANGE = 3e-3
 
 
 def find_difference(program: Program, built: Built, sample: Replica, width: int | None) -> str:
-    """What `program` computes differently from Keras for the model `built`, which this uses up; empty if nothing.
-
-    Rounding alone can move a variable far: Adam magnifies the noise that is all the gradient of a bias before
-    BatchNorm. So the program also runs from two starts nudged by about a rounding error, and each variable is
-    allowed a multiple of the spread that this causes.
-    """
+    """What `program` computes differently from Keras for the model `built`, which this uses up; empty if nothing."""
     tables = program.tables(sample)
     layout = program.layout(tables)
     tables = [_few_rows(table, *sizes) for table, sizes in zip(tables, layout.passes, strict=True)]
-    start = program.starting_state(built.model)
-    starts = [start, _nudged(start, built.model, 1), _nudged(start, built.model, 2)]
-    jobs = [ReplicaArrays(state, tables, row_orders(sample.seed, len(tables[0].x))) for state in starts]
-    together = width or 1
-    ends = [
-        end
-        for first in range(0, len(jobs), together)
-        for end in _run_fast(program, jobs[first : first + together], layout, width, bool(built.callbacks))
-    ]
-    with calling(hashed_calls(layers_of(built.model)) if program.mode.fused else {}):
-        expected = _run_plainly(built.model, tables, layout, sample.seed)
-    names = [f"the variable {variable.name!r}" for variable in built.model.variables]
+
+    def run(starts: list[State]) -> list[State]:
+        jobs = [ReplicaArrays(state, tables, row_orders(sample.seed, len(tables[0].x))) for state in starts]
+        stacks = [jobs[first : first + (width or 1)] for first in range(0, len(jobs), width or 1)]
+        return [end for stack in stacks for end in _run_fast(program, stack, layout, width, bool(built.callbacks))]
+
+    start, sizes = program.starting_state(built.model), [each.batch_size for each in layout.passes]
+    return first_difference(built.model, start, run, tables, sizes, sample.seed, hashed_noise=program.mode.fused)
+
+
+def first_difference(
+    model: keras.Model,
+    start: State,
+    run: Callable[[list[State]], list[State]],
+    tables: list[ModelRows],
+    batch_sizes: list[int],
+    seed: int,
+    *,
+    hashed_noise: bool = True,
+) -> str:
+    """`run` trains each of some states on `tables`, and gives for each its losses and then its state.
+
+    Rounding alone can move a variable far: Adam magnifies the noise that is all the gradient of a bias before
+    BatchNorm. So the engine also runs from two starts nudged by about a rounding error, and each variable is
+    allowed a multiple of the spread that this causes.
+    """
+    ends = run([start, _nudged(start, model, 1), _nudged(start, model, 2)])
+    with calling(hashed_calls(layers_of(model)) if hashed_noise else {}):
+        expected = _run_plainly(model, tables, batch_sizes, seed)
+    names = [f"the variable {variable.name!r}" for variable in model.variables]
     names = ["the loss", *names, *["the optimizer's state"] * (len(start) - len(names))]
     for name, before, wanted, *found in zip(names, [expected[0], *start], expected, *ends, strict=True):
         if not _agree(before, wanted, *found):
@@ -66,23 +80,23 @@ def _run_fast(
 ) -> list[State]:
     """For each job, its losses and then its state."""
     if by_epoch:
-        ends = zip(jobs, *islice(program.epochs(jobs, layout, width), _EPOCHS), strict=True)
+        ends = zip(jobs, *islice(program.epochs(jobs, layout, width), CHECKED_EPOCHS), strict=True)
         names = ("loss", "val_loss")[: len(layout.passes)]
         return [[np.array([logs[name] for name in names for logs in epochs]), *job.state] for job, *epochs in ends]
     results = []
-    for state, _, curve in program.train(jobs, layout, width, _EPOCHS):
+    for state, _, curve in program.train(jobs, layout, width, CHECKED_EPOCHS):
         held = np.empty(0) if curve.validation_loss is None else curve.validation_loss
         results.append([np.concatenate([curve.loss, held]), *state])
     return results
 
 
-def _run_plainly(model: keras.Model, tables: list[ModelRows], layout: Layout, seed: int) -> State:
+def _run_plainly(model: keras.Model, tables: list[ModelRows], batch_sizes: list[int], seed: int) -> State:
     backend.build_metrics(model, head(tables[0], 2))
     build_optimizer(model)
     steps = [backend.plain_step(model, training) for training in (True, False)]
-    losses = np.zeros((len(tables), _EPOCHS))
-    for epoch, shuffled in enumerate(islice(row_orders(seed, len(tables[0].x)), _EPOCHS)):
-        for side, (table, (size, _)) in enumerate(zip(tables, layout.passes, strict=True)):
+    losses = np.zeros((len(tables), CHECKED_EPOCHS))
+    for epoch, shuffled in enumerate(islice(row_orders(seed, len(tables[0].x)), CHECKED_EPOCHS)):
+        for side, (table, size) in enumerate(zip(tables, batch_sizes, strict=False)):
             order = np.arange(len(table.x)) if side else shuffled
             for rows in np.split(order, range(size, len(order), size)):
                 losses[side, epoch] += steps[side](select(table, rows)) * len(rows) / len(order)

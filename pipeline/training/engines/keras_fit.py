@@ -1,6 +1,6 @@
 """The `keras` engine: one plain `model.fit`, which defines what the other engines must compute."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -8,7 +8,8 @@ import numpy as np
 
 from pipeline.results import Curve
 from pipeline.training.backends import NAME, backend
-from pipeline.training.build import Built, build_model
+from pipeline.training.build import build_model
+from pipeline.training.engines.callbacks import callbacks_for, curve_of
 from pipeline.training.inference import TrainedNetwork
 from pipeline.training.order import row_orders
 from pipeline.training.outputs import columns_for, output_form, outputs_of
@@ -41,20 +42,6 @@ def fit_plainly(network: Network, choice: Choice, replica: Replica) -> TrainedNe
     )
     model.train_function = model.test_function = model.history = None  # the traces, which dwarf the model
     return TrainedNetwork(model.get_weights(), curve_of(history.history), digest, form, model, network.owner)
-
-
-def callbacks_for(network: Network, built: Built, replica: Replica) -> list[keras.callbacks.Callback]:
-    """The user's callbacks, then the one that `patience` stands for."""
-    if (patience := network.schedule.patience) is None:
-        return built.callbacks
-    monitor = "loss" if replica.validation is None else "val_loss"
-    stopping = keras.callbacks.EarlyStopping(monitor, patience=patience, mode="min", restore_best_weights=True)
-    return [*built.callbacks, stopping]
-
-
-def curve_of(history: Mapping[str, list[float]]) -> Curve:
-    validation = np.asarray(history["val_loss"], np.float32) if "val_loss" in history else None
-    return Curve(np.asarray(history.get("loss", []), np.float32), validation)
 
 
 class _Shuffle(keras.callbacks.Callback):

@@ -13,16 +13,20 @@ from pipeline.runtime import Device, current_role
 from pipeline.spec.settings import Engine
 from pipeline.training.backends import backend
 from pipeline.training.build import Built, build_model
+from pipeline.training.dense.library import why_no_core
+from pipeline.training.dense.trainer import is_faster_than_xla
+from pipeline.training.dense_layers import NotDense
 from pipeline.training.engines.eligibility import best_mode, why_not_compiled, why_not_stacked
 from pipeline.training.engines.equivalence import find_difference
 from pipeline.training.engines.keras_fit import fit_plainly
+from pipeline.training.engines.native import NativeFit, fit_natively
 from pipeline.training.engines.program import forget_program, head, program_for
 from pipeline.training.engines.xla import NARROWEST_STACK, fit_compiled, fit_stacked, stack_width
-from pipeline.training.inference import TrainedNetwork, unless_diverged
+from pipeline.training.inference import TrainedNetwork
 from pipeline.training.introspection import layers_of, read_state, variables_of
 from pipeline.training.outputs import columns_for, outputs_of
 from pipeline.training.signature import signature
-from pipeline.training.spec import Choice, Mode, Network, Replica
+from pipeline.training.spec import Choice, Mode, Network, Replica, divergence
 
 _WIDEST_STACK = 1024
 _ASSUMED_GPU_MEMORY = 2 << 30  # on a worker that was given no cap
@@ -51,6 +55,7 @@ def _one_by_one(fit: Callable[[Network, Choice, Replica], TrainedNetwork]) -> Fi
 # `auto` takes the first that passes its check.
 ENGINES: dict[Engine, EngineRow] = {
     "stacked": EngineRow(fit_stacked, lambda trial, named: trial.attempt("stacked", named), ("GPU",)),
+    "native": EngineRow(_one_by_one(fit_natively), lambda trial, named: trial.attempt_native(named), ("CPU",)),
     "compiled": EngineRow(
         _one_by_one(fit_compiled), lambda trial, named: trial.attempt("compiled", named), ("GPU", "CPU")
     ),
@@ -68,7 +73,7 @@ def choose_engine(network: Network, requested: Engine | Literal["auto"], sample:
     for name in defaults if requested == "auto" else [requested]:
         outcome = ENGINES[name].check(trial, name == requested)
         if isinstance(outcome, Choice):
-            return replace(outcome, reason=_explain(*reasons, outcome.reason))
+            return replace(outcome, reason=_explain(*reasons, outcome.reason), notice=trial.notice)
         reasons.append(outcome)
     trial.check_keras_fit()  # a model that cannot train at all is told so
     raise InputError(f"{network.name} cannot use --engine {requested}: {reasons[-1]}. Use --engine auto.")
@@ -77,7 +82,7 @@ def choose_engine(network: Network, requested: Engine | Literal["auto"], sample:
 def fit_networks(network: Network, choice: Choice, replicas: Sequence[Replica]) -> list[TrainedNetwork | Exception]:
     """A trained network for each replica, or in its place the error that stopped it."""
     results = ENGINES[choice.engine if choice.trains else "keras"].fit(network, choice, replicas)
-    return [unless_diverged(result) if isinstance(result, TrainedNetwork) else result for result in results]
+    return [each if isinstance(each, Exception) else divergence(each.curve, each.weights) or each for each in results]
 
 
 def _explain(*reasons: str) -> str:
@@ -90,6 +95,7 @@ class EngineTrial:
     def __init__(self, network: Network, sample: Replica) -> None:
         self._network = network
         self._sample = sample
+        self.notice = ""
         self.built, again = (build_model(network, sample.seed, quick=True) for _ in range(2))
         self._signature = signature(self.built.model)
         states = [read_state(variables_of(built.model)) for built in (self.built, again)]
@@ -113,6 +119,25 @@ class EngineTrial:
             reason = reason or outcome
             other = self._build(self._sample.seed ^ 1)
         return reason
+
+    def attempt_native(self, insist: bool) -> Choice | str:
+        """Most networks are not for this engine, so unless it is asked for, only a failed check is a reason."""
+        network, sample = self._network, self._sample
+        try:
+            fit = NativeFit(network, self._build(sample.seed ^ 1), sample)
+            if not (insist or is_faster_than_xla(fit.dense, network.schedule.batch_size, len(sample.train.x))):
+                return ""
+            if problem := why_no_core():
+                self.notice = f"The native engine would be faster, but {problem}."
+                return problem if insist else ""
+            difference = fit.find_difference()
+        except NotDense as obstacle:
+            return f"it has {obstacle}" if insist else ""
+        except Exception as error:
+            return f"it does not run on the native engine ({gist(error)})"
+        if difference:
+            return f"after a few native steps, {difference} differs from Keras's"
+        return Choice("native", quick_seeds=self.quick_seeds)
 
     def check_keras_fit(self) -> Choice:
         network, model = self._network, self._build(self._sample.seed).model

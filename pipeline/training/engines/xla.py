@@ -4,21 +4,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 
 from pipeline.errors import is_out_of_memory
 from pipeline.results import Curve
 from pipeline.training.backends import NAME, backend
 from pipeline.training.build import build_model
+from pipeline.training.engines.callbacks import EpochCallbacks
 from pipeline.training.engines.eligibility import ELEMENTWISE_OPTIMIZERS
 from pipeline.training.engines.equivalence import find_difference
-from pipeline.training.engines.keras_fit import callbacks_for, curve_of
-from pipeline.training.engines.program import Program, ReplicaArrays, ReplicaResult, forget_program, head, program_for
+from pipeline.training.engines.program import Program, ReplicaArrays, ReplicaResult, forget_program, program_for
 from pipeline.training.inference import TrainedNetwork
 from pipeline.training.introspection import build_optimizer, read_state, variables_of, write_state
 from pipeline.training.order import row_orders
-from pipeline.training.outputs import columns_for, outputs_of
 from pipeline.training.signature import signature
 from pipeline.training.spec import Choice, Network, Replica
 
@@ -71,18 +69,13 @@ class _Replica:
         self.network = network
         self.model = built.model
         self.signature = traced = signature(self.model)
-        self.callbacks = None
-        if built.callbacks:
-            self.callbacks = keras.callbacks.CallbackList(
-                callbacks_for(network, built, replica),
-                add_history=True,
-                model=self.model,
-                verbose=0,
-                epochs=network.schedule.epochs,
-                steps=-(-len(replica.train.x) // network.schedule.batch_size),
-            )
-            if self._begin_callbacks(replica):
-                traced = signature(self.model)
+        self.callbacks = EpochCallbacks(network, built, replica) if built.callbacks else None
+        if self.callbacks:
+            self.callbacks.create_variables()
+            before = signature(self.model)
+            self.callbacks.begin()
+            if (after := signature(self.model)) != before:  # a callback has changed the model's code
+                traced = after
         self.program = program_for(network, choice, replica, built, traced)
         if not _serves(self.program, network, choice, replica):
             forget_program(self.program)
@@ -92,20 +85,6 @@ class _Replica:
             self.program.starting_state(self.model), tables, row_orders(replica.seed, len(tables[0].x))
         )
         self.layout = self.program.layout(tables)
-
-    def _begin_callbacks(self, replica: Replica) -> bool:
-        """Do what `fit` does before it traces the model, and say whether that changed the model's code."""
-        assert self.callbacks
-        model = self.model
-        outputs = outputs_of(model, self.network.input_shape)
-        with backend.creating_variables():
-            backend.build_metrics(model, head(columns_for(self.network, model, outputs, replica.train), 2))
-            build_optimizer(model)
-        before = signature(model)
-        model.stop_training = False
-        self.callbacks.on_train_begin()
-        self.callbacks.on_epoch_begin(0)
-        return signature(model) != before
 
     def stack_key(self) -> tuple[Any, ...]:
         """Equal for fits that can share a stack."""
@@ -137,12 +116,8 @@ class _Replica:
         assert self.callbacks
         model, variables = self.model, variables_of(self.model)
         write_state(variables, self.job.state)
-        self.callbacks.on_epoch_end(epoch, logs)
-        if model.stop_training or epoch + 1 == self.network.schedule.epochs or not np.isfinite(logs["loss"]):
-            model.optimizer.finalize_variable_values(model.trainable_weights)
-            self.callbacks.on_train_end(logs)
-            return self._trained(model.get_weights(), curve_of(model.history.history))
-        self.callbacks.on_epoch_begin(epoch + 1)
+        if self.callbacks.end_epoch(epoch, logs):
+            return self._trained(model.get_weights(), self.callbacks.curve)
         self.job.state = read_state(variables)
         return None
 

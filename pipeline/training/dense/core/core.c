@@ -1,0 +1,126 @@
+/* Trains a dense network, a batch at a time. Built once for each instruction set; it allocates nothing. */
+#include "network.h"
+#include "processor.h"
+#include "vector.h"
+
+#include "matrices.h"
+
+#include "layers.h"
+
+#include "losses.h"
+#include "optimizers.h"
+
+#if defined(_WIN32)
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
+static void gather(const Network *network, const Table *table, const int64_t *rows, Batch batch) {
+    const Layer input = network->layers[0];
+    for (int64_t place = 0; place < batch.vectors * LANES; place++) {
+        const int is_row = place < batch.rows;
+        const int64_t row = rows[is_row ? place : batch.rows - 1];
+        network->is_row[place] = (float)is_row;
+        network->row_weights[place] = (float)is_row * (table->weights ? table->weights[row] : 1);
+        for (int64_t unit = 0; unit < input.units; unit++) {
+            input.output[unit * batch.pitch + place] = table->x[row * input.units + unit];
+        }
+        for (const Head *head = network->heads; head < network->heads + network->n_heads; head++) {
+            for (int64_t unit = 0; unit < network->layers[head->layer].units; unit++) {
+                const int64_t cell = row * table->y_columns + head->column + unit;
+                head->target[unit * batch.pitch + place] = table->y ? table->y[cell] : table->classes[row] == unit;
+            }
+        }
+    }
+}
+
+static void record_outputs(const Network *network, const Table *table, const int64_t *rows, Batch batch) {
+    const Layer last = network->layers[network->n_layers - 1];
+    for (int64_t place = 0; place < batch.rows; place++) {
+        for (int64_t unit = 0; unit < last.units; unit++) {
+            table->outputs[rows[place] * last.units + unit] = last.output[unit * batch.pitch + place];
+        }
+    }
+}
+
+static void forward(const Network *network, Batch batch) {
+    network->layers[0].has_gradient = 0;
+    for (Layer *layer = network->layers + 1; layer < network->layers + network->n_layers; layer++) {
+        const Layer *source = &network->layers[layer->source];
+        layer->has_gradient = 0;
+        if (layer->kind == DENSE) dense_forward(layer, source, batch);
+        if (layer->kind == ACTIVATION) activation_forward(layer, source, batch);
+        if (layer->kind == BATCH_NORM) batch_norm_forward(*layer, source->output, batch);
+        if (layer->kind == DROPOUT) {
+            dropout_forward(*layer, source->output, batch);
+            layer->draws += (uint32_t)batch.training;
+        }
+    }
+}
+
+/* A layer that feeds several others has the sum of their gradients. The first is written in place. */
+static float *place_for_gradient(const Network *network, const Layer *layer) {
+    return layer->has_gradient ? network->spare : layer->gradient;
+}
+
+static void take_gradient(const Network *network, Layer *layer, Batch batch) {
+    if (layer->has_gradient) {
+        FOR_ROWS(batch) FOR_UNITS(layer, batch) AT(layer->gradient + at) += AT(network->spare + at);
+    }
+    layer->has_gradient = layer->gradient != 0;
+}
+
+static void backward(const Network *network, Batch batch) {
+    for (const Layer *layer = network->layers + network->n_layers - 1; layer > network->layers; layer--) {
+        if (!layer->has_gradient) continue;
+        Layer *source = &network->layers[layer->source];
+        float *into = place_for_gradient(network, source);
+        if (layer->kind == DENSE) {
+            dense_backward(layer, source, into, network->transposed, batch);
+        } else if (layer->kind == BATCH_NORM) {
+            batch_norm_backward(*layer, into, batch);
+        } else if (layer->kind == ACTIVATION && layer->activation == SOFTMAX) {
+            softmax_backward(layer, into, batch);
+        } else {
+            elementwise_backward(*layer, into, batch);
+        }
+        take_gradient(network, source, batch);
+    }
+}
+
+/* Not inlined, so that no arithmetic moves across the change of floating-point mode. */
+__attribute__((noinline)) static float step(Network *network, const Table *table, const int64_t *rows, Batch batch) {
+    float loss = 0;
+    gather(network, table, rows, batch);
+    forward(network, batch);
+    if (table->outputs) record_outputs(network, table, rows, batch);
+    for (const Head *head = network->heads; head < network->heads + network->n_heads; head++) {
+        Layer *layer = &network->layers[head->layer];
+        loss += head_loss(network, head, layer->gradient ? place_for_gradient(network, layer) : network->spare, batch);
+        take_gradient(network, layer, batch);
+    }
+    if (batch.training) backward(network, batch);
+    for (const Variable *each = network->variables; each < network->variables + network->n_variables; each++) {
+        if (each->l1 || each->l2 != 0) loss += penalty(*each, network->sign_of_zero, batch.training);
+    }
+    if (batch.training) update(network);
+    return loss;
+}
+
+/* Train on these rows of the table, or only test. Returns the sum of each batch's loss times its number of rows. */
+EXPORT double run_batches(Network *network, const Table *table, const int64_t *rows, int64_t count, int training) {
+    const uint64_t callers_mode = float_mode();
+    double sum = 0;
+    set_float_mode(callers_mode | FLUSH_DENORMALS);
+    for (int64_t start = 0; start < count; start += network->batch_size) {
+        const int64_t size = count - start < network->batch_size ? count - start : network->batch_size;
+        const Batch batch = {size, vectors_for(size), network->pitch, network->is_row, training};
+        sum += (double)step(network, table, rows + start, batch) * (double)size;
+    }
+    set_float_mode(callers_mode);
+    return sum;
+}
+
+EXPORT int lanes(void) { return LANES; }
+EXPORT int supported_lanes(void) { return widest_lanes(); }

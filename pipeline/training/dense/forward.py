@@ -1,0 +1,87 @@
+"""A dense network's predictions, in NumPy alone."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.training.dense.model import Architecture, Layer
+from pipeline.training.forms import read_output
+
+_MOST_NUMBERS = 1 << 21  # in all layers together, for one chunk of rows
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _gelu(x: np.ndarray) -> np.ndarray:
+    from scipy.special import ndtr
+
+    return x * ndtr(x)
+
+
+def _softmax(x: np.ndarray) -> np.ndarray:
+    grown = np.exp(x - x.max(axis=1, keepdims=True))
+    return grown / grown.sum(axis=1, keepdims=True)
+
+
+def _elu(x: np.ndarray, alpha: float) -> np.ndarray:
+    return np.where(x > 0, x, alpha * np.expm1(x))
+
+
+_ACTIVATIONS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
+    "relu": lambda x, slope: np.where(x > 0, x, slope * x) if slope else np.maximum(x, 0),
+    "elu": _elu,
+    "selu": lambda x, _: 1.0507009873554805 * _elu(x, 1.6732632423543772),
+    "tanh": lambda x, _: np.tanh(x),
+    "sigmoid": lambda x, _: _sigmoid(x),
+    "softplus": lambda x, _: np.logaddexp(0, x),
+    "softsign": lambda x, _: x / (1 + np.abs(x)),
+    "silu": lambda x, _: x * _sigmoid(x),
+    "gelu": lambda x, _: _gelu(x),
+    "mish": lambda x, _: x * np.tanh(np.logaddexp(0, x)),
+    "exponential": lambda x, _: np.exp(x),
+    "softmax": lambda x, _: _softmax(x),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class DenseNetwork:
+    architecture: Architecture
+    weights: Sequence[np.ndarray]  # as `model.get_weights()` orders them
+    form: str  # see `read_output`
+
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        x = x.reshape(len(x), math.prod(x.shape[1:]))
+        rows = max(1, _MOST_NUMBERS // sum(layer.units for layer in self.architecture.layers))
+        with np.errstate(all="ignore"):  # the caller refuses what is not finite
+            chunks = [self._outputs(x[start : start + rows]) for start in range(0, max(1, len(x)), rows)]
+            return read_output(np.concatenate(chunks), self.form)
+
+    def _outputs(self, x: np.ndarray) -> np.ndarray:
+        """In double precision, so that a row's answer, once rounded, does not depend on the rows beside it."""
+        architecture = self.architecture
+        values = [x.astype(np.float32).astype(np.float64)]
+        for layer in architecture.layers[1:]:
+            values.append(self._apply(layer, values[layer.source]))
+        handed_on = architecture.outputs if architecture.encoding is None else [architecture.encoding]
+        return np.hstack([values[place] for place in handed_on]).astype(np.float32)
+
+    def _apply(self, layer: Layer, x: np.ndarray) -> np.ndarray:
+        if layer.kind == "dense":
+            return x @ self._weight(layer, 0) + self._weight(layer, 1)
+        if layer.kind == "activation":
+            return _ACTIVATIONS[layer.activation](x, layer.parameter)
+        if layer.kind == "batch_norm":
+            normalised = (x - self._weight(layer, 2)) / np.sqrt(self._weight(layer, 3) + layer.epsilon)
+            return normalised * self._weight(layer, 0, absent=1) + self._weight(layer, 1)
+        if layer.kind == "affine":
+            shift, scale, offset = map(np.array, layer.constants)
+            return (x - shift) * scale + offset
+        return x
+
+    def _weight(self, layer: Layer, number: int, absent: float = 0) -> np.ndarray:
+        place = layer.weights[number]
+        return np.asarray(absent if place is None else self.weights[place], np.float64)
