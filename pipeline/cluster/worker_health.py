@@ -1,6 +1,5 @@
 """What the driver asks a nanny or the scheduler about a worker that may be stuck or dead. Their processes run this."""
 
-import os
 import re
 import threading
 import time
@@ -70,7 +69,7 @@ def resident_memory() -> int:
 def end_worker(pid: int) -> None:
     """Its nanny then starts another."""
     with suppress(psutil.Error):
-        if (worker := psutil.Process(pid)).ppid() == os.getpid():
+        if psutil.Process() in (worker := psutil.Process(pid)).parents()[:2]:  # a fork server may stand between
             worker.kill()
 
 
@@ -110,6 +109,6 @@ def _was_started_by(process: psutil.Process, crash_log: str) -> bool:
     with suppress(psutil.Error, OSError):
         if process.environ().get(OWNER_VARIABLE) == crash_log:
             return True
-        is_fork = "--multiprocessing-fork" in process.cmdline()
+        is_fork = "from multiprocessing." in " ".join(process.cmdline())
         return is_fork and any(file.path == crash_log for file in process.open_files())
     return False

@@ -41,6 +41,7 @@ class Request:
     cpu_workers: int | None = None
     most_workers: int | None = None
     preload: Sequence[Library] = ()
+    unwanted: Sequence[str] = ()  # modules that those libraries would import if they could
     dashboard: str | None = None
     port: int = 0
     join: str | None = None  # another's scheduler, instead of our own

@@ -35,6 +35,7 @@ class Inputs:
 
 
 NO_INPUTS = Inputs()
+_TO_FIT = ("pipeline.execution.tasks", "pipeline.stages.dense")
 
 
 def cv(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> "CvResult":
@@ -113,8 +114,8 @@ def _libraries_to_fit(settings: Fitting, chains: Sequence[Chain]) -> list[Librar
     if settings.engine in ("auto", "native"):
         stages = [stage for stage in stages if not stage.is_builtin(*NETWORKS)]
     if any(stage.uses_keras for stage in stages):
-        return ["keras", "pipeline.execution.tasks"]
-    return ["pipeline.execution.tasks", *["sklearn.linear_model"] * bool(stages)]
+        return ["keras", *_TO_FIT, "pipeline.training.engines.select"]
+    return [*_TO_FIT, *["sklearn.linear_model"] * bool(stages)]
 
 
 def _libraries_to_predict(manifest: Manifest) -> list[Library]:

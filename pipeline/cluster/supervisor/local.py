@@ -2,28 +2,26 @@
 
 import asyncio
 import ctypes
-import gc
-import logging
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections.abc import Collection, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import dask
-import dask.system
 from distributed import LocalCluster, Nanny, Scheduler, Worker, WorkerPlugin
 from distributed.utils import format_dashboard_link
 
 from pipeline.cluster.gpus import Gpu
 from pipeline.cluster.jobs import Library
+from pipeline.cluster.supervisor import fork_server
 from pipeline.cluster.supervisor.nanny import WatchfulNanny
-from pipeline.cluster.worker_specs import Request, WorkerSpec, plan_cpus, plan_gpus, thread_environment
-from pipeline.memory import shared_room
-from pipeline.runtime import Tag, importing
+from pipeline.cluster.supervisor.preload import preload
+from pipeline.cluster.worker_specs import Request, WorkerSpec, plan_gpus
+from pipeline.runtime import Tag
 
 DASK_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.allowed-failures": 0,  # the driver decides what is retried
@@ -33,7 +31,6 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.idle-timeout": None,
     "distributed.deploy.lost-worker-timeout": "365 days",  # a slow restart must not lose the worker for good
     "distributed.worker.daemon": False,  # daemons cannot have children, which joblib and data loaders start
-    "distributed.worker.multiprocessing-method": "spawn",
     "distributed.worker.lifetime.duration": None,
     "distributed.worker.profile.enabled": False,  # it takes the GIL 100 times a second
     "distributed.worker.http.routes": [],
@@ -48,15 +45,15 @@ DASHBOARD_ROUTES = [f"distributed.http.{name}" for name in ("scheduler.info", "s
 class LocalWorkers:
     """Starts the CPU pool at once, and GPU workers when the driver knows which stages want them."""
 
-    def __init__(self, request: Request, folder: Path, gpus: list[Gpu], no_gpu_reason: str) -> None:
+    def __init__(
+        self, request: Request, folder: Path, cpu_specs: list[WorkerSpec], gpus: list[Gpu], no_gpu_reason: str
+    ) -> None:
         self.request = request
         routes = DASHBOARD_ROUTES if request.dashboard else []
         dask.config.set(
             DASK_SETTINGS | {"temporary-directory": str(folder), "distributed.scheduler.http.routes": routes}
         )
-        self.cpu_specs = plan_cpus(request, dask.system.CPU_COUNT, shared_room().size)
-        self.threads = self.cpu_specs[0].role.threads or 1
-        os.environ.update(thread_environment(self.threads))  # a nanny's `env` comes too late for BLAS
+        self.cpu_specs, self.threads = cpu_specs, cpu_specs[0].role.threads or 1
         self.gpus, self.no_gpu_reason = gpus, no_gpu_reason
         self.gpu_plan: tuple[list[WorkerSpec], list[str]] = [], []
         self.cluster = self._start()
@@ -75,6 +72,7 @@ class LocalWorkers:
         if not self.gpu_plan[0]:
             self.gpu_plan = plan_gpus(self.request, self.gpus, tags, self.threads)
             if self.gpu_plan[0]:
+                fork_server.stop_forking()
                 self.cluster.add([(spec, self._options(spec)) for spec in self.gpu_plan[0]])
         specs, skipped = self.gpu_plan
         return {"workers": [spec.role.name for spec in specs], "skipped": skipped}
@@ -180,22 +178,20 @@ class Startup(WorkerPlugin):
 
     def setup(self, worker: Worker) -> None:
         if sys.platform == "linux":
-            # Dask's own watch on the parent is a Python thread, which a task that holds the GIL would block.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            _die_with_the_supervisor()
+        if random := sys.modules.get("numpy.random"):
+            random.seed()  # or all forked workers would draw the same numbers
         # On the one task thread: the worker registers at once, and its first task queues behind the imports.
         for library in self.libraries:
-            worker.executor.submit(_preload, library, self.backend)
+            worker.executor.submit(preload, library, self.backend)
 
 
-def _preload(library: Library, backend: Any) -> None:
-    try:
-        if library == "keras":
-            from pipeline.training.keras_setup import load_keras
+def _die_with_the_supervisor() -> None:
+    """Dask's own watch is a Python thread, which a task that holds the GIL would block. The kernel's is not."""
+    import fcntl
 
-            load_keras(backend)
-        else:
-            with importing():
-                import_module(library)
-                gc.freeze()
-    except Exception:
-        logging.getLogger(__name__).exception("Could not preload %s; the task that needs it will say why", library)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # our parent may be the fork server
+    if supervisor := multiprocessing.parent_process():  # and this pipe's other end is the supervisor's
+        fcntl.fcntl(supervisor.sentinel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(supervisor.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(supervisor.sentinel, fcntl.F_SETFL, os.O_ASYNC)

@@ -6,6 +6,7 @@ from distributed import Nanny
 from distributed.core import Status
 
 from pipeline.cluster import worker_health
+from pipeline.cluster.supervisor import fork_server
 
 _STARTS = 5
 _SECONDS_BETWEEN_LOOKS = 2
@@ -15,6 +16,7 @@ class WatchfulNanny(Nanny):
     async def instantiate(self) -> Status:
         if not hasattr(self, "_watch"):
             self._watch = asyncio.create_task(self._end_when_stopped())
+            await asyncio.to_thread(fork_server.wait)
         for _ in range(_STARTS):
             status = await super().instantiate()
             if status == Status.running or self.status not in (Status.init, Status.starting):

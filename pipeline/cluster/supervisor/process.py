@@ -48,7 +48,8 @@ def main(folder: Path, log: Path, request: str) -> None:
 
 def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
     from pipeline.cluster.gpus import survey
-    from pipeline.cluster.worker_specs import Request
+    from pipeline.cluster.worker_specs import Request, plan_cpus, thread_environment
+    from pipeline.memory import shared_room
 
     request = Request(**json.loads(request_json))
     gpus, no_gpu_reason = survey() if request.use_gpus else ([], "")
@@ -56,10 +57,17 @@ def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
         # Dask's own GPU monitor, which starts on import, would stop the cluster over a driver or card that is broken.
         os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
     with importing():
+        from dask.system import CPU_COUNT
+
+        from pipeline.cluster.supervisor import fork_server
+
+        cpus = plan_cpus(request, CPU_COUNT, shared_room().size)
+        os.environ.update(thread_environment(cpus[0].role.threads or 1))  # a nanny's `env` comes too late for BLAS
+        fork_server.start(request, cpus[0])
         from pipeline.cluster.supervisor.local import LocalWorkers
 
         gc.freeze()
-    return LocalWorkers(request, folder, gpus, no_gpu_reason)
+    return LocalWorkers(request, folder, cpus, gpus, no_gpu_reason)
 
 
 def _listen(commands: IO[str], pending: queue.SimpleQueue[str], folder: Path, log: Path) -> None:
@@ -77,15 +85,16 @@ def _keep_trimming(log: Path) -> None:
 def _stop(folder: Path, log: Path) -> NoReturn:
     """Kill the workers: they hold nothing worth saving, and a graceful close takes seconds or hangs."""
     try:
+        workers: list[psutil.Process] = []
         doomed: list[psutil.Process] = []
         for child in multiprocessing.active_children():
             with suppress(psutil.Error):
-                worker = psutil.Process(child.pid)
-                doomed += [worker, *worker.children(recursive=True)]
+                workers.append(psutil.Process(child.pid))
+                doomed += [workers[-1], *workers[-1].children(recursive=True)]
         for process in doomed:
             with suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs([process for process in doomed if _is_our_child(process)], timeout=2)
+        psutil.wait_procs(workers, timeout=2)
         trim(log)
         shutil.rmtree(folder, ignore_errors=True)
         if sys.platform != "win32" and os.getpgrp() == os.getpid():
@@ -94,13 +103,6 @@ def _stop(folder: Path, log: Path) -> NoReturn:
             os.killpg(0, signal.SIGTERM)
     finally:
         os._exit(0)
-
-
-def _is_our_child(process: psutil.Process) -> bool:
-    try:
-        return process.ppid() == os.getpid()
-    except psutil.Error:
-        return False
 
 
 if __name__ == "__main__":

@@ -1,0 +1,37 @@
+"""Importing a worker's libraries before its first task."""
+
+import gc
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+
+from pipeline.cluster.jobs import Library
+from pipeline.runtime import importing
+
+
+def preload(library: Library, backend: str) -> None:
+    try:
+        with importing():
+            if library == "keras":
+                from pipeline.training.keras_setup import load_keras
+
+                load_keras(backend)
+            else:
+                import_module(library)
+            gc.freeze()
+    except Exception:
+        logging.getLogger(__name__).exception("Could not preload %s; the task that needs it will say why", library)
+
+
+@contextmanager
+def hidden(modules: Sequence[str]) -> Iterator[None]:
+    """Within the block, these modules seem not to be installed."""
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
