@@ -89,7 +89,8 @@ class Bench:
         return self.run(f"pipeline.flows.{verb}", *flags, "--backend", self.backend, "--json", **options)
 
     def cv(self, model, *flags, data=None, **options):
-        network = ("--model", f"{NETWORKS}:{model}", "--scale-target") if model != "ridge" else ("--model", model)
+        network = ("--model", model if model in ("mlp", "ridge") else f"{NETWORKS}:{model}")
+        network += ("--scale-target",) * (model != "ridge")
         table = (data, "--target", "strength") if data else (self.data, "--target", self.target)
         return self.manyfit("cv", *table, *network, *flags, **options)
 

@@ -24,6 +24,10 @@ def dropout(n_features):
     return _regressor(n_features, *(layer for _ in "12" for layer in (layers.Dense(64, "relu"), layers.Dropout(0.2))))
 
 
+def medium(n_features):
+    return _regressor(n_features, layers.Dense(384, "relu"), layers.Dense(384, "relu"))
+
+
 def wide(n_features):
     return _regressor(n_features, layers.Dense(1024, "relu"), layers.Dense(1024, "relu"))
 

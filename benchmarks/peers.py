@@ -5,6 +5,7 @@ A peer is too slow to run in full, so it reports how long its fits take once it 
 
 import json
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -35,6 +36,10 @@ def one_fit(x, y, seed, *, network, epochs, tuned=False, save_to=None):
             random_state=seed,
         )
         predicted = model.fit(x_train, y_train).predict(x_test)
+    elif network == "by_hand":
+        from benchmarks import jax_loop
+
+        predicted = jax_loop.fit_and_predict(x_train, y_train, x_test, epochs, seed)
     else:
         import keras
 
@@ -56,6 +61,8 @@ def fit_many(data, target, fits, processes=1, by=None, **how):
     frame = pd.read_csv(data)
     parts = [part.drop(columns=by) for _, part in frame.groupby(by)][:fits] if by else [frame] * fits
     tables = [(part.drop(columns=target).to_numpy(float), part[target].to_numpy(float)) for part in parts]
+    if how["network"] == "by_hand":
+        os.environ["PJRT_NPROC"] = "1"  # a thread for each process, which is fastest
     with joblib.Parallel(processes, batch_size=1) as pool:
         pool(joblib.delayed(one_fit)(*tables[0], 0, **how | {"epochs": 1, "save_to": None}) for _ in range(processes))
         started = time.perf_counter()

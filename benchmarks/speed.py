@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import dask.system
@@ -17,20 +18,26 @@ CPU = ("--gpus", "none")
 
 def _against(bench, name, peer, fits, ours, **target):
     accuracy = f", RMSE {peer.summary['rmse']:.2f}" if np.isfinite(peer.summary.get("rmse", np.nan)) else ""
-    bench.report(name, f"{peer.seconds:,.0f} s, scaled up from {fits}{accuracy}", peer.seconds / ours.seconds, **target)
+    scaled = f", scaled up from {fits}" if fits else ""
+    bench.report(name, f"{peer.seconds:,.0f} s{scaled}{accuracy}", peer.seconds / ours.seconds, **target)
 
 
 def _median_of_three(run):
     return sorted((run() for _ in range(3)), key=lambda each: each.seconds)[1]
 
 
+def _ours(bench, what, run):
+    ours = _median_of_three(run)
+    bench.report(f"{what}, engine {ours.model['engine']}", f"{ours.seconds:.1f} s, median of 3, RMSE {ours.rmse:.2f}")
+    return ours
+
+
 def workload_a(bench):
     """A: a small dense network, 100 splits, 100 epochs"""
-    ours = _median_of_three(lambda: bench.cv("small", *CPU))
-    bench.report(f"manyfit, engine {ours.model['engine']}", f"{ours.seconds:.1f} s, median of 3, RMSE {ours.rmse:.2f}")
+    ours = _ours(bench, "manyfit", lambda: bench.cv("small", *CPU))
     small, pooled = {"network": "small", "epochs": 100, "of": 100}, {"processes": CORES}
     loop = bench.peer(fits=3, **small)
-    _against(bench, "plain loop of model.fit", loop, 3, ours, at_least=45)
+    _against(bench, "plain loop of model.fit", loop, 3, ours, at_least=80)
     _against(bench, "joblib pool of model.fit", bench.peer(fits=2 * CORES, **small, **pooled), 2 * CORES, ours)
     backends = [name for name in ("tensorflow", "jax") if find_spec(name)]
     tuned = {name: bench.peer(fits=4 * CORES, tuned=True, backend=name, **small, **pooled) for name in backends}
@@ -38,7 +45,11 @@ def workload_a(bench):
         target = {"at_least": 6} if peer.seconds == min(each.seconds for each in tuned.values()) else {}
         _against(bench, f"joblib pool, steps_per_execution tuned, {name}", peer, 4 * CORES, ours, **target)
     sklearn = bench.peer(fits=10 * CORES, **small | {"network": "MLPRegressor"}, **pooled)
-    _against(bench, "joblib pool of scikit-learn's MLPRegressor", sklearn, 10 * CORES, ours, at_least=3.5)
+    _against(bench, "joblib pool of scikit-learn's MLPRegressor", sklearn, 10 * CORES, ours, at_least=5)
+
+    mlp = _ours(bench, "manyfit's built-in mlp", lambda: bench.cv("mlp", *CPU))
+    _against(bench, "mlp against the plain loop", loop, 3, mlp, at_least=180)
+    _against(bench, "mlp against the pool of MLPRegressor", sklearn, 10 * CORES, mlp, at_least=11)
 
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with bench.start("pipeline", "cluster", "--backend", bench.backend, *CPU, **pipes) as cluster:
@@ -46,32 +57,37 @@ def workload_a(bench):
         bench.cv("small", *there, "--splits", 2 * CORES, "--seed", 1)
         warm = _median_of_three(lambda: bench.cv("small", *there))
     ratio = loop.seconds / warm.seconds
-    bench.report("on a warm cluster, against the plain loop", f"{warm.seconds:.1f} s, median of 3", ratio, at_least=100)
+    bench.report("on a warm cluster, against the plain loop", f"{warm.seconds:.1f} s, median of 3", ratio, at_least=170)
 
 
 def workload_b(bench):
     """B: A with 1,000 epochs"""
-    ours = bench.cv("small", "--epochs", 1000, *CPU)
-    bench.report(f"manyfit, engine {ours.model['engine']}", f"{ours.seconds:.1f} s, RMSE {ours.rmse:.2f}")
+    ours = _ours(bench, "manyfit", lambda: bench.cv("small", "--epochs", 1000, *CPU))
+    rate = _matrix_product_rate()
     loop = bench.peer(fits=1, of=100, network="small", epochs=1000)
-    _against(bench, "plain loop of model.fit", loop, 1, ours, at_least=150)
+    _against(bench, "plain loop of model.fit", loop, 1, ours, at_least=280)
+    if find_spec("jax"):
+        by_hand = bench.peer(fits=100, of=100, network="by_hand", epochs=1000, processes=CORES)
+        _against(bench, "a hand-written JAX loop, compiled once, in a pool", by_hand, None, ours, at_least=1.2)
     rows, columns = pd.read_csv(bench.data).shape
     # Three products for each weight and row: the forward pass, and the gradients of the input and of the weights.
     work = 6 * ((columns - 1) * 64 + 64 * 64 + 64) * int(0.8 * rows) * 1000 * 100
-    rate = CORES * _matrix_product_rate()
-    about = f"{work / 1e12:.1f} TFLOP; this machine does {rate / 1e9:.0f} GFLOP/s"
-    bench.report("share of the matrix-product rate", about, 100 * work / ours.seconds / rate, unit="%")
+    share = 100 * work / ours.training_seconds / rate
+    about = f"{work / 1e12:.1f} TFLOP; a core does {rate / 1e9:.0f} GFLOP/s"
+    bench.report("training's share of the matrix-product rate", about, share, at_least=70, unit="%")
 
 
 def _matrix_product_rate():
-    """One core's best on large float32 matrices."""
-    matrix, seconds = np.ones((1024, 1024), np.float32), []
-    with threadpool_limits(1):
-        for _ in range(20):
-            started = time.perf_counter()
+    """What each core keeps up on large float32 matrices while all are busy, as they are in training."""
+
+    def rate(_):
+        matrix, started = np.ones((1024, 1024), np.float32), time.perf_counter()
+        for _ in range(200):
             matrix @ matrix
-            seconds.append(time.perf_counter() - started)
-    return 2 * 1024**3 / min(seconds)
+        return 200 * 2 * 1024**3 / (time.perf_counter() - started)
+
+    with threadpool_limits(1), ThreadPoolExecutor(CORES) as cores:
+        return np.mean(list(cores.map(rate, range(CORES))))
 
 
 def write_groups(bench, groups):
@@ -96,11 +112,11 @@ def workload_c(bench):
     bench.report("manyfit train", f"{ours.seconds:.1f} s, held-out RMSE {ours.rmse:.2f}")
     request = {"data": str(table), "target": "strength", "by": "shop", "network": "small", "epochs": 100}
     loop = bench.peer(fits=8, of=1000, save_to=saved, **request)
-    _against(bench, "plain loop of model.fit and save", loop, 8, ours, at_least=60)
+    _against(bench, "plain loop of model.fit and save", loop, 8, ours, at_least=130)
     served = bench.manyfit("predict", new, "--store", table.stem, "--out", "predicted.csv", *CPU)
     bench.report("manyfit predict", f"{served.seconds:.1f} s")
     loop = bench.peer(fits=8, of=1000, data=str(new), by="shop", folder=saved)
-    _against(bench, "loop of load_model and predict", loop, 8, served, at_least=20)
+    _against(bench, "loop of load_model and predict", loop, 8, served, at_least=60)
     tenth = train_groups(bench, write_groups(bench, 100)[0])
     about = f"{tenth.seconds:.1f} s, then {ours.seconds:.1f} s"
     bench.report("time for ten times the groups", about, ours.seconds / tenth.seconds, at_most=12)
@@ -118,19 +134,28 @@ def workload_d(bench):
     else:
         bench.report("accuracy (--splits-file compares it with the published)", found)
     about = f"{ours.seconds:.1f} s, and {without.seconds:.1f} s without"
-    bench.report("time with dropout", about, ours.seconds / without.seconds, at_most=2.5)
+    bench.report("time with dropout", about, ours.seconds / without.seconds, at_most=1.3)
 
 
 def kinds(bench):
-    """Kinds of network: seconds for each warm fit on one worker, --engine auto against model.fit"""
-    for network, epochs in {"small": 30, "dropout": 30, "wide": 5, "lstm": 20, "convolutional": 10}.items():
-        ours = bench.cv(network, "--epochs", epochs, "--splits", 4, "--cpu-workers", 1, *CPU)
-        mine, theirs = (
-            ours.training_seconds / 4,
-            bench.peer(fits=2, of=2, network=network, epochs=epochs).summary["per_fit"],
-        )
-        about = f"{mine:.2f} s on {ours.model['engine']}, against {theirs:.2f} s"
-        bench.report(f"{network}, {epochs} epochs", about, theirs / mine, at_least=1)
+    """Kinds of network: seconds for each warm fit on one worker, --engine auto against the others"""
+    for network, epochs in {
+        "small": 30,
+        "dropout": 30,
+        "medium": 10,
+        "wide": 5,
+        "lstm": 20,
+        "convolutional": 10,
+    }.items():
+        flags = ("--epochs", epochs, "--splits", 4, "--cpu-workers", 1, *CPU)
+        ours = bench.cv(network, *flags)
+        mine, engine = ours.training_seconds / 4, ours.model["engine"]
+        others = {"model.fit": bench.peer(fits=2, of=2, network=network, epochs=epochs).summary["per_fit"]}
+        if engine == "native":
+            others["compiled"] = bench.cv(network, *flags, "--engine", "compiled").training_seconds / 4
+        for name, theirs in others.items():
+            about = f"{mine:.2f} s on {engine}, against {theirs:.2f} s"
+            bench.report(f"{network}, {epochs} epochs, against {name}", about, theirs / mine, at_least=1)
 
 
 def ridge(bench):

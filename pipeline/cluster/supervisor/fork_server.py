@@ -9,9 +9,13 @@ import logging
 import multiprocessing
 import os
 import sys
+import threading
+import time
+from contextlib import suppress
 from functools import cache
 
 import dask
+import psutil
 
 from pipeline.cluster.supervisor.preload import hidden, preload
 from pipeline.cluster.worker_specs import Request, WorkerSpec
@@ -32,6 +36,7 @@ def start(request: Request, worker: WorkerSpec) -> None:
     forkserver.set_forkserver_preload([__name__])
     forkserver.ensure_running()
     del os.environ[_VARIABLE]
+    threading.Thread(target=_keep_awake, daemon=True).start()
     dask.config.set({METHOD: "forkserver"})
     return None
 
@@ -45,6 +50,16 @@ def wait() -> None:
         except (EOFError, OSError):
             logging.getLogger(__name__).warning("The fork server has ended, so each worker imports its own libraries")
             stop_forking()
+
+
+def _keep_awake() -> None:
+    """A stopped worker is replaced. Replacing a stopped server would end every worker, so it is woken instead."""
+    while True:
+        time.sleep(5)
+        with suppress(psutil.Error):
+            for child in psutil.Process().children():
+                if child.status() == psutil.STATUS_STOPPED and __name__ in " ".join(child.cmdline()):
+                    child.resume()
 
 
 def stop_forking() -> None:
