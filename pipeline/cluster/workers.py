@@ -277,16 +277,17 @@ def open_workers(
         supervisor = None
         if client is None and placement.scheduler is None:
             check_dashboard(placement, notify)
-            request = request_for(placement, preload, most_workers=most_workers, unwanted=_unwanted(placement.backend))
+            request = request_for(placement, preload, most_workers=most_workers, unwanted=_unwanted(placement, preload))
             supervisor = stack.enter_context(closing(Supervisor(request, on_wait)))
         else:
             _check_existing(placement, client, notify)
         yield stack.enter_context(closing(Workers(placement, notify, on_wait, supervisor, client)))
 
 
-def _unwanted(backend: str) -> list[str]:
-    """A quarter of Keras's import goes to these, for reading sound files and converting JAX models to TFLite."""
-    return ["scipy.signal", *["jax"] * (backend == "tensorflow")]
+def _unwanted(placement: "Placement", preload: Sequence[Library]) -> list[str]:
+    """A third of Keras's import goes to these: for sound files, notebooks, TFLite and its scikit-learn wrappers."""
+    wanted = {placement.backend, *(library.partition(".")[0] for library in preload)}
+    return [name for name in ("scipy.signal", "IPython", "jax", "sklearn") if name not in wanted]
 
 
 def _check_existing(placement: "Placement", client: Any, notify: Notify) -> None:

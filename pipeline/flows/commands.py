@@ -35,7 +35,7 @@ class Inputs:
 
 
 NO_INPUTS = Inputs()
-_TO_FIT = ("pipeline.execution.tasks", "pipeline.stages.dense")
+_TO_FIT = ("pipeline.execution.inspection", "pipeline.execution.tasks", "pipeline.stages.dense")
 
 
 def cv(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> "CvResult":
@@ -113,12 +113,18 @@ def _libraries_to_fit(settings: Fitting, chains: Sequence[Chain]) -> list[Librar
     stages = [stage for chain in chains for stage in chain.stages]
     if settings.engine in ("auto", "native"):
         stages = [stage for stage in stages if not stage.is_builtin(*NETWORKS)]
+    libraries = list(_TO_FIT)
     if any(stage.uses_keras for stage in stages):
-        return ["keras", *_TO_FIT, "pipeline.training.engines.select"]
-    return [*_TO_FIT, *["sklearn.linear_model"] * bool(stages)]
+        libraries += ["keras", "pipeline.training.engines.select", "pipeline.training.serialization"]
+    if not all(stage.is_keras_alone for stage in stages):
+        libraries.append("sklearn.linear_model")
+    return libraries
 
 
 def _libraries_to_predict(manifest: Manifest) -> list[Library]:
+    libraries = ["pipeline.serving.predictor", "pipeline.stages.dense"]
     if needs_keras(manifest):
-        return ["keras", "pipeline.serving.predictor"]
-    return ["pipeline.serving.predictor", *["sklearn.linear_model"] * ("scikit-learn" in manifest["libraries"])]
+        libraries.append("keras")
+    if "scikit-learn" in manifest["libraries"] or manifest["needs_code"]:
+        libraries.append("sklearn.linear_model")
+    return libraries

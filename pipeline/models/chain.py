@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import re
+import sys
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,14 @@ class Stage:
         if self.source == "builtin":
             return self.name in NETWORKS
         return self.source == "saved" or bool(self.imports & {"keras", "tensorflow"})
+
+    @property
+    def is_keras_alone(self) -> bool:
+        """Whether it certainly does without scikit-learn, and without Keras's wrappers for it."""
+        if not (self.code and self.source == "file"):
+            return self.source == "saved" or self.is_builtin(*NETWORKS)
+        others = self.imports - {"keras", "tensorflow", "numpy"} - sys.stdlib_module_names
+        return self.uses_keras and not others and not any("SKLearn" in text for text in self.code.files.values())
 
     @property
     def imports(self) -> set[str]:

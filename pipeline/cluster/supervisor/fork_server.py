@@ -12,44 +12,49 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 
-import dask
 import psutil
 
-from pipeline.cluster.supervisor.preload import hidden, preload
-from pipeline.cluster.worker_specs import Request, WorkerSpec
+from pipeline.cluster.supervisor.preload import hidden, plan_and_limit_threads, preload
+from pipeline.cluster.worker_specs import Request
+from pipeline.runtime import importing
 
+IS_USED = sys.platform == "linux"
 METHOD = "distributed.worker.multiprocessing-method"
 _VARIABLE = "MANYFIT_FORK_SERVER"
 
 
-def start(request: Request, worker: WorkerSpec) -> None:
+def start(request: Request, memory: int) -> None:
     """Returns at once, so that the libraries load while the scheduler starts."""
-    if sys.platform != "linux":
-        return stop_forking()
-    from multiprocessing import forkserver
+    if IS_USED:
+        from multiprocessing import forkserver
 
-    os.environ["PYTHONHASHSEED"] = "6640"  # as a nanny sets it for a spawned worker
-    libraries = ["pipeline.cluster.supervisor.local", *request.preload]
-    os.environ[_VARIABLE] = json.dumps([worker.environment, libraries, request.backend, request.unwanted])
-    forkserver.set_forkserver_preload([__name__])
-    forkserver.ensure_running()
-    del os.environ[_VARIABLE]
-    threading.Thread(target=_keep_awake, daemon=True).start()
-    dask.config.set({METHOD: "forkserver"})
-    return None
+        os.environ["PYTHONHASHSEED"] = "6640"  # as a nanny sets it for a spawned worker
+        os.environ[_VARIABLE] = json.dumps([asdict(request), memory])
+        forkserver.set_forkserver_preload([__name__])
+        forkserver.ensure_running()
+        del os.environ[_VARIABLE]
+        threading.Thread(target=_keep_awake, daemon=True).start()
 
 
 @cache
 def wait() -> None:
     """Until the libraries are loaded. If that ends the server, each worker meets the cause itself, and reports it."""
-    if dask.config.get(METHOD) == "forkserver":
+    if IS_USED:
         try:
             multiprocessing.get_context("forkserver").Process(target=os._exit, args=[0]).start()
         except (EOFError, OSError):
             logging.getLogger(__name__).warning("The fork server has ended, so each worker imports its own libraries")
             stop_forking()
+
+
+def stop_forking() -> None:
+    """Dask has one setting for all workers, and a GPU's worker must not inherit the CPU pool's environment."""
+    import dask
+
+    dask.config.set({METHOD: "spawn"})
 
 
 def _keep_awake() -> None:
@@ -62,17 +67,13 @@ def _keep_awake() -> None:
                     child.resume()
 
 
-def stop_forking() -> None:
-    """CUDA does not survive a fork. Dask has one setting for all workers."""
-    dask.config.set({METHOD: "spawn"})
-
-
-def _load(environment: dict[str, str], libraries: list[str], backend: str, unwanted: list[str]) -> None:
-    os.environ.update(environment)
-    with hidden(unwanted):
-        for library in libraries:
-            preload(library, backend)
+def _load(request: Request, memory: int) -> None:
+    with importing(), hidden(request.unwanted):
+        os.environ.update(plan_and_limit_threads(request, memory)[0].environment)
+        for library in ("pipeline.cluster.supervisor.local", *request.preload):
+            preload(library, request.backend)
 
 
 if _VARIABLE in os.environ:
-    _load(*json.loads(os.environ.pop(_VARIABLE)))
+    _fields, _memory = json.loads(os.environ.pop(_VARIABLE))
+    _load(Request(**_fields), _memory)

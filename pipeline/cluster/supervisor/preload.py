@@ -2,13 +2,24 @@
 
 import gc
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
 from pipeline.cluster.jobs import Library
+from pipeline.cluster.worker_specs import Request, WorkerSpec, plan_cpus, thread_environment
 from pipeline.runtime import importing
+
+
+def plan_and_limit_threads(request: Request, memory: int) -> list[WorkerSpec]:
+    """The CPU workers. BLAS reads its threads as it is imported, and a nanny's `env` comes too late for that."""
+    from dask.system import CPU_COUNT
+
+    workers = plan_cpus(request, CPU_COUNT, memory)
+    os.environ.update(thread_environment(workers[0].role.threads or 1))
+    return workers
 
 
 def preload(library: Library, backend: str) -> None:

@@ -48,7 +48,9 @@ def main(folder: Path, log: Path, request: str) -> None:
 
 def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
     from pipeline.cluster.gpus import survey
-    from pipeline.cluster.worker_specs import Request, plan_cpus, thread_environment
+    from pipeline.cluster.supervisor import fork_server
+    from pipeline.cluster.supervisor.preload import plan_and_limit_threads
+    from pipeline.cluster.worker_specs import Request
     from pipeline.memory import shared_room
 
     request = Request(**json.loads(request_json))
@@ -56,14 +58,12 @@ def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
     if not gpus or not all(gpu.total_memory for gpu in gpus):
         # Dask's own GPU monitor, which starts on import, would stop the cluster over a driver or card that is broken.
         os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
+    memory = shared_room().size
+    fork_server.start(request, memory)
     with importing():
-        from dask.system import CPU_COUNT
+        cpus = plan_and_limit_threads(request, memory)
+        import pandas  # noqa: F401  # Dask would import it as the first worker arrives, which then waits
 
-        from pipeline.cluster.supervisor import fork_server
-
-        cpus = plan_cpus(request, CPU_COUNT, shared_room().size)
-        os.environ.update(thread_environment(cpus[0].role.threads or 1))  # a nanny's `env` comes too late for BLAS
-        fork_server.start(request, cpus[0])
         from pipeline.cluster.supervisor.local import LocalWorkers
 
         gc.freeze()
