@@ -60,6 +60,16 @@ def _chains(settings: spec.Fitting, folder: Path) -> list[Chain]:
     return configure(chains, settings.set, getattr(settings, "grid", {}))
 
 
+def _demonstration(settings: spec.Cv) -> spec.Cv:
+    """On 442 noisy rows a network needs dropout and early stopping. Whatever the user says of it replaces both."""
+    chosen: dict[str, Any] = {"target": ("progression",)}
+    if not settings.given("model"):
+        chosen["model"] = ("mlp", "ridge")
+    if not settings.given("model", "set", "grid", "epochs", "patience"):
+        chosen |= {"set": {"mlp.hidden": [32], "mlp.dropout": 0.3}, "patience": 20}
+    return settings.model_copy(update=chosen)
+
+
 def cv(typed: Invocation) -> None:
     """Cross-validate models on identical splits. With no table, run a demonstration."""
     with _invoked(spec.Cv, typed) as (settings, folder, terminal):
@@ -67,8 +77,7 @@ def cv(typed: Invocation) -> None:
             if settings.target:
                 raise InputError("--target needs a table. Name one first: manyfit cv DATA --target COLUMN.")
             terminal.notice("No table was given, so this is a demonstration on scikit-learn's diabetes data.")
-            models = settings.model if settings.given("model") else ("mlp", "ridge")
-            settings = settings.model_copy(update={"target": ("progression",), "model": models})
+            settings = _demonstration(settings)
         new_folder = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         settings = settings.model_copy(update={"out": settings.out or new_folder})
         with Session(settings, terminal) as session:

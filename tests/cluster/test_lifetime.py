@@ -68,13 +68,34 @@ def test_however_a_run_ends_it_leaves_nothing(tmp_path, victim, sent, said):
 def test_a_run_leaves_the_callers_environment_alone_and_preloads_in_every_life():
     pytest.importorskip("sklearn")
     before = dict(os.environ)
-    with open_workers(ONE, notify=pytest.fail, preload=["sklearn"]) as workers:
+    with open_workers(ONE, notify=pytest.fail, preload=["sklearn.linear_model"]) as workers:
         is_loaded = cpu(lambda: "sklearn.linear_model" in sys.modules)
         first, lost, second = run_all(workers, is_loaded, cpu(os._exit, 1), is_loaded)
         worker = psutil.Process(workers.describe()[0].pid)
     assert (first, type(lost), second) == (True, WorkerLost, True)
     assert dict(os.environ) == before
     assert not alive([worker])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are spawned elsewhere")
+def test_forked_workers_draw_their_own_numbers_and_outlive_their_server():
+    def draws():
+        return random.random(), sys.modules["numpy.random"].random()
+
+    with open_workers(Placement(cpu_workers=2, gpus="none"), notify=print, preload=["numpy.random"]) as workers:
+        assert len({number for pair in workers.on_each(cpu(draws)) for number in pair}) == 4
+        family = [psutil.Process(worker.pid) for worker in workers.describe()]
+        family[0].parent().kill()
+        assert eventually(lambda: not alive(family))
+        assert eventually(lambda: workers.on_each(cpu(abs, -1)) == [1, 1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are spawned elsewhere")
+def test_an_import_that_ends_the_fork_server_does_not_stop_the_workers(tmp_path, monkeypatch):
+    (tmp_path / "fatal.py").write_text("import multiprocessing, os\nmultiprocessing.parent_process() or os._exit(1)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with open_workers(ONE, notify=pytest.fail, preload=["fatal"]) as workers:
+        assert workers.on_each(cpu(lambda: "fatal" in sys.modules)) == [True]
 
 
 def test_a_cluster_that_cannot_start_quotes_its_log(monkeypatch):
@@ -108,7 +129,7 @@ def test_workers_killed_at_random_never_hang_a_run_or_change_a_result(seed):
         for _ in range(8):
             time.sleep(chance.uniform(0, 1.5))
             with suppress(psutil.Error, IndexError):
-                chance.choice([child for child in host.children() if "spawn_main" in str(child.cmdline())]).kill()
+                chance.choice(host.children()).kill()
 
     with open_workers(Placement(cpu_workers=2, gpus="none"), notify=pytest.fail) as workers:
         squares = workers.share([n * n for n in range(200)])

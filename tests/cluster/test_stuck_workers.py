@@ -1,6 +1,7 @@
 """No run waits in silence, and one death or timeout never fails other work."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -48,7 +49,8 @@ def test_a_worker_that_is_lost_while_it_starts_is_started_again(sent):
     def new_worker():
         with suppress(psutil.Error):
             new = set(psutil.Process().children(recursive=True)) - before
-            return next((each for each in new if "spawn_main" in str(each.cmdline())), None)
+            started = [each for each in new if re.search("spawn_main|forkserver", str(each.cmdline()))]
+            return next(iter(started), None)  # on Linux the fork server, which is woken if it is stopped
 
     before = set(psutil.Process().children(recursive=True))
     with open_workers(ONE, notify=pytest.fail) as workers:

@@ -82,7 +82,7 @@ def test_every_built_in_classifies_and_chains_pass_on_encodings(cli):
     ).summary
     assert all(summary["models"][model]["metrics"]["accuracy"]["mean"] > 0.7 for model in models)
     stages = {(each["stage"], each["tag"], each["library"], each["device"]) for each in summary["stages"]}
-    assert {("autoencoder", "TRAIN", "tensorflow", "cpu"), ("logistic", "ESTIMATE", "scikit-learn", "cpu")} < stages
+    assert {("autoencoder", "TRAIN", "native", "cpu"), ("logistic", "ESTIMATE", "scikit-learn", "cpu")} < stages
     assert ("preprocess", "PREP", "numpy", "cpu") in stages
 
 

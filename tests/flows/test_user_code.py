@@ -111,7 +111,21 @@ def test_the_backend_reaches_keras_through_an_installed_package(table, tmp_path)
         tmp_path / "model/mine.py",
         f"import sys; sys.path.append({str(tmp_path / 'deps')!r})\nimport house\ndef build(): {body}",
     )
-    flags = ("--backend", "jax", "--splits", 1, "--epochs", 1, "--cpu-workers", 1, "--gpus", "none", "--json")
+    flags = (
+        "--backend",
+        "jax",
+        "--engine",
+        "keras",
+        "--splits",
+        1,
+        "--epochs",
+        1,
+        "--cpu-workers",
+        1,
+        "--gpus",
+        "none",
+        "--json",
+    )
     summary = command("-m", "pipeline", "cv", *MODEL, *flags, cwd=tmp_path).summary
     assert "jax" in [stage["library"] for stage in summary["stages"]]
 

@@ -7,7 +7,7 @@ import pytest
 from pipeline.training.spec import Replica, Rows
 from tests.training.helpers import assert_matches, dense, fit, network, plain_fit, replica
 
-ENGINES = ["compiled", *(pytest.param(name, marks=pytest.mark.slow) for name in ("stacked", "keras"))]
+ENGINES = ["native", "compiled", *(pytest.param(name, marks=pytest.mark.slow) for name in ("stacked", "keras"))]
 
 
 def build():
@@ -44,7 +44,7 @@ def test_the_best_weights_return_even_when_the_epochs_run_out_first(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["compiled", "keras"])
+@pytest.mark.parametrize("engine", ["native", "compiled", "keras"])
 def test_patience_joins_the_users_callbacks(engine):
     def with_schedule():
         return build(), [keras.callbacks.LearningRateScheduler(lambda epoch, rate: 0.05 / (1 + epoch))]

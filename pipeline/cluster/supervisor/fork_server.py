@@ -9,11 +9,12 @@ import logging
 import multiprocessing
 import os
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
+from pathlib import Path
 
 import psutil
 
@@ -21,32 +22,41 @@ from pipeline.cluster.supervisor.preload import hidden, plan_and_limit_threads, 
 from pipeline.cluster.worker_specs import Request
 from pipeline.runtime import importing
 
-IS_USED = sys.platform == "linux"
 METHOD = "distributed.worker.multiprocessing-method"
 _VARIABLE = "MANYFIT_FORK_SERVER"
+_log = logging.getLogger(__name__)
 
 
-def start(request: Request, memory: int) -> None:
-    """Returns at once, so that the libraries load while the scheduler starts."""
-    if IS_USED:
-        from multiprocessing import forkserver
+def start(request: Request, memory: int, folder: Path) -> str:
+    """Returns at once, so that the libraries load while the scheduler starts. Gives the way to start a worker."""
+    if sys.platform != "linux":
+        return "spawn"
+    from multiprocessing import forkserver
 
-        os.environ["PYTHONHASHSEED"] = "6640"  # as a nanny sets it for a spawned worker
-        os.environ[_VARIABLE] = json.dumps([asdict(request), memory])
-        forkserver.set_forkserver_preload([__name__])
+    tempfile.tempdir = str(folder)  # for its socket
+    os.environ["PYTHONHASHSEED"] = "6640"  # as a nanny sets it for a spawned worker
+    os.environ[_VARIABLE] = json.dumps([asdict(request), memory])
+    forkserver.set_forkserver_preload([__name__])
+    try:
         forkserver.ensure_running()
+    except OSError as error:  # such as a folder whose name is too long for a socket's
+        _log.warning("The fork server cannot start (%s), so each worker imports its own libraries", error)
+        return "spawn"
+    finally:
         del os.environ[_VARIABLE]
-        threading.Thread(target=_keep_awake, daemon=True).start()
+    threading.Thread(target=_keep_awake, daemon=True).start()
+    return "forkserver"
 
 
-@cache
 def wait() -> None:
-    """Until the libraries are loaded. If that ends the server, each worker meets the cause itself, and reports it."""
-    if IS_USED:
+    """Until it can fork. If an import has ended the server, each worker meets the cause by itself, and reports it."""
+    import dask
+
+    if dask.config.get(METHOD) == "forkserver":
         try:
             multiprocessing.get_context("forkserver").Process(target=os._exit, args=[0]).start()
         except (EOFError, OSError):
-            logging.getLogger(__name__).warning("The fork server has ended, so each worker imports its own libraries")
+            _log.warning("The fork server has ended, so each worker imports its own libraries")
             stop_forking()
 
 

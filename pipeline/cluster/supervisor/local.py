@@ -50,7 +50,6 @@ class LocalWorkers:
     ) -> None:
         self.request = request
         routes = DASHBOARD_ROUTES if request.dashboard else []
-        dask.config.set({fork_server.METHOD: "forkserver" if fork_server.IS_USED else "spawn"})
         dask.config.set(
             DASK_SETTINGS | {"temporary-directory": str(folder), "distributed.scheduler.http.routes": routes}
         )

@@ -16,8 +16,8 @@ class WatchfulNanny(Nanny):
     async def instantiate(self) -> Status:
         if not hasattr(self, "_watch"):
             self._watch = asyncio.create_task(self._end_when_stopped())
-            await asyncio.to_thread(fork_server.wait)
         for _ in range(_STARTS):
+            await asyncio.to_thread(fork_server.wait)
             status = await super().instantiate()
             if status == Status.running or self.status not in (Status.init, Status.starting):
                 break  # once it is running itself, Dask's nanny does restart its worker

@@ -59,14 +59,16 @@ def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
         # Dask's own GPU monitor, which starts on import, would stop the cluster over a driver or card that is broken.
         os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
     memory = shared_room().size
-    fork_server.start(request, memory)
+    method = fork_server.start(request, memory, folder)
     with importing():
         cpus = plan_and_limit_threads(request, memory)
+        import dask
         import pandas  # noqa: F401  # Dask would import it as the first worker arrives, which then waits
 
         from pipeline.cluster.supervisor.local import LocalWorkers
 
         gc.freeze()
+    dask.config.set({fork_server.METHOD: method})
     return LocalWorkers(request, folder, cpus, gpus, no_gpu_reason)
 
 

@@ -59,6 +59,7 @@ class Candidate:
         self.failures: dict[str | None, str] = {}
         self._attempted: set[str | None] = set()
         self._digests: dict[tuple[str, ...], np.ndarray] = {}
+        self._kept: np.ndarray | None = None  # the positions that `rows` still has, after `release_rows`
 
     @cached_property
     def fingerprint(self) -> str:
@@ -95,10 +96,22 @@ class Candidate:
 
     def input_rows(self, positions: np.ndarray) -> Any:
         """These rows as `predict` would be given them."""
-        rows = take(self.rows, self.dataset.rows[positions])
+        places = self.dataset.rows[positions] if self._kept is None else np.searchsorted(self._kept, positions)
+        rows = take(self.rows, places)
         if isinstance(rows, pd.DataFrame) and "separator" in self.rows.attrs:  # read from a file
             return pa.table([pa.array(rows.iloc[:, place]) for place in range(rows.shape[1])], list(rows))
         return rows
+
+    def first_rows(self, by: str | None) -> np.ndarray:
+        return self.dataset.members[by][:4]
+
+    def release_rows(self) -> None:
+        """Keep of a table only its digests and each group's `first_rows`. As text, it is many times the dataset."""
+        if isinstance(self.rows, pd.DataFrame):
+            _ = self.fingerprint
+            self._kept = np.sort(np.concatenate([self.first_rows(by) for by in self.groups]))
+            self.rows = take(self.rows, self.dataset.rows[self._kept])
+            pa.default_memory_pool().release_unused()
 
     def hold_out(self, by: str | None, among: np.ndarray | None = None, share: float = HELD_SHARE) -> Fit | None:
         """A trial that tests on a share of the rows `among`, by default the group's. None if it has too few."""

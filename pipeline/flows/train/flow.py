@@ -28,6 +28,7 @@ def read_candidate(
 
 
 def train(candidate: Candidate, store: Store, reason: str = "trained on request") -> TrainSummary:
+    candidate.release_rows()
     with drafting(store) as draft:
         trials = [trial for trial in map(candidate.hold_out, candidate.groups) if trial]
         candidate.fit(trials, candidate.groups, draft)
@@ -56,7 +57,7 @@ def publish(candidate: Candidate, store: Store, draft: Draft, held_out: Mapping[
     """Make the draft current, once a worker has predicted with it from nothing but its files."""
     trained = [by for by, group in draft.groups.items() if group.trained == draft.number]
     version = draft.finish(held_out, {**candidate.provenance(trained), "previous": store.current()})
-    sample = candidate.input_rows(candidate.dataset.members[trained[0]][:4])
+    sample = candidate.input_rows(candidate.first_rows(trained[0]))
     predictor = Predictor(version, candidate.experiment.settings.backend, trust_code=version.manifest["needs_code"])
     list(predict_in_order(candidate.session, predictor, iter([sample])))
     store.publish(draft.folder, draft.number)

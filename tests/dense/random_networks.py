@@ -1,0 +1,81 @@
+"""Trains seeded random networks on the builds in a folder, and prints their losses: `python -m ... FOLDER COUNT`."""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.training.dense import library, trainer
+from pipeline.training.dense.model import (
+    ACTIVATIONS,
+    LOSSES,
+    OPTIMIZERS,
+    Architecture,
+    DenseModel,
+    Head,
+    Layer,
+    Optimizer,
+)
+from pipeline.training.spec import Replica, Rows
+
+SIZES = (1, 2, 3, 5, 8, 15, 16, 17, 31, 33, 64, 70, 128, 130)
+
+
+def random_fit(seed):
+    chance, numbers = random.Random(seed), np.random.default_rng(seed)
+    layers, weights, trainable = [Layer("input", 0, chance.choice(SIZES))], [], {}
+
+    def add_weight(value, trains=True):
+        if trains and chance.random() < 0.9:
+            trainable[len(weights)] = chance.choice([0, 0, 1e-3]), chance.choice([0, 0, 1e-3])
+        weights.append(np.float32(value))
+        return len(weights) - 1
+
+    def add_dense(source, units):
+        inputs = layers[source].units
+        kernel = add_weight(numbers.normal(size=(inputs, units)) / np.sqrt(4 * inputs))
+        layers.append(
+            Layer("dense", source, units, (kernel, chance.choice([add_weight, lambda _: None])([0.1] * units)))
+        )
+
+    for _ in range(chance.randrange(6)):
+        source, units = len(layers) - 1, layers[-1].units
+        kind = chance.choice(["dense", "dense", "activation", "dropout", "batch_norm"])
+        if kind == "dense":
+            add_dense(source, chance.choice(SIZES))
+        elif kind == "batch_norm":
+            places = tuple(add_weight([1] * units, trains=part < 2) for part in range(4))
+            layers.append(Layer(kind, source, units, places, parameter=0.9, epsilon=0.1, frozen=chance.random() < 0.3))
+        else:
+            layers.append(Layer(kind, source, units, (), chance.choice(ACTIVATIONS) * (kind == "activation"), 0.2))
+    trunk, heads = len(layers) - 1, []
+    for _ in range(chance.choice([1, 1, 2, 3])):
+        add_dense(trunk, chance.choice(SIZES[:8]))
+        layers.append(Layer("activation", len(layers) - 1, layers[-1].units, activation="sigmoid"))
+        heads.append(Head(len(layers) - 1, chance.choice(LOSSES), 0.1))
+    extra = {chance.choice(["weight_decay", "clipvalue", "clipnorm", "global_clipnorm"]): 0.5}
+    optimizer = Optimizer(chance.choice(OPTIMIZERS), 1e-3, 0.8, 0.9, 1e-2, chance.random() < 0.5, **extra)
+    architecture = Architecture(tuple(layers), tuple(head.layer for head in heads))
+    model = DenseModel(architecture, tuple(heads), optimizer, trainable, chance.choice(["tensorflow", "jax"]))
+    columns = sum(layers[head.layer].units for head in heads)
+    goal = "classification" if len(heads) == 1 and chance.random() < 0.5 and heads[0].loss != "mape" else "regression"
+
+    def table(count):
+        y = numbers.integers(0, max(2, columns), count)
+        y = y if goal == "classification" else numbers.uniform(0.2, 0.8, (count, columns))
+        return Rows(numbers.normal(size=(count, layers[0].units)), y, chance.choice([None, numbers.random(count)]))
+
+    sides = table(chance.choice(SIZES)), table(chance.choice(SIZES))
+    fit = trainer.Trainer(model, weights, Replica(seed, *sides), goal, chance.choice(SIZES))
+    fit.record_outputs()
+    return [*fit.epoch(), *fit.epoch()]
+
+
+if __name__ == "__main__":
+    losses = {}
+    for file in sorted(Path(sys.argv[1]).iterdir()):
+        trainer.cores = lambda file=file: library.Cores((library.Core(file.stem, file),))
+        losses[file.stem] = [random_fit(seed) for seed in range(int(sys.argv[2]))]
+    print(json.dumps(losses))
