@@ -171,6 +171,6 @@ def test_map_retries_out_of_memory_with_fewer_at_once_then_names_the_budget(mach
     monkeypatch.setattr("pipeline.cluster.map.check_cuda", passing_check)
     with machine(1, {"workers_per_gpu": 2, "gpu_memory": "6GiB"}) as (workers, notices):
         assert map_items(workers, needs_the_whole_card, range(6), device="gpu", notify=notices.append) == [*range(6)]
-        assert notices == ["A GPU ran out of memory, so fewer items now run at once."]
+        assert notices == ["A GPU ran out of memory, so that work is being retried with less at once."]
         with pytest.raises(MapError, match=r"Item 0.*out of GPU memory.*3\.0 GiB.*--workers-per-gpu"):
             map_items(workers, never_fits, [0], device="gpu", notify=print)
