@@ -24,13 +24,25 @@ BUSY_SCHEDULER_SECONDS = 30
 HEALTH_CHECK_SECONDS = 0.25
 
 
+class _TidyClient(Client):
+    """One that fails to start is otherwise closed by the garbage collector, which blocks whatever thread it is on."""
+
+    def start(self, **options: Any) -> None:
+        try:
+            super().start(**options)
+        except Exception:
+            with suppress(TimeoutError):
+                self.close(timeout=2)
+            raise
+
+
 def connect(address: str) -> Client:
     """A client for someone else's scheduler, with TLS as Dask's configuration has it."""
     try:
         # A wrong address is a plain OSError, and soon. These two come from a scheduler that is there, but busy.
         with suppress(TimeoutError, AssertionError):
-            return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-        return Client(address, timeout=BUSY_SCHEDULER_SECONDS, set_as_default=False)
+            return _TidyClient(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        return _TidyClient(address, timeout=BUSY_SCHEDULER_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise InputError(
             f"Cannot reach a Dask scheduler at {address}: {str(error).rstrip('.') or 'it does not answer'}. "

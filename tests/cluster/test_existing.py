@@ -1,5 +1,6 @@
 """Clusters that the run did not start."""
 
+import gc
 import json
 import os
 import shutil
@@ -121,6 +122,7 @@ def test_an_unreachable_scheduler_is_bad_input(monkeypatch):
                 pytest.raises(InputError, match="Cannot reach a Dask scheduler"),
             ):
                 workers.describe()
+    assert not [each for each in gc.get_objects() if issubclass(type(each), Client) and each.status == "connecting"]
 
 
 def test_a_scheduler_without_workers_is_an_error(bare, monkeypatch):
