@@ -1,5 +1,6 @@
 """How much memory this process and its workers can still take."""
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -49,6 +50,15 @@ def refusing_when_full(what: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise InputError(f"{what} cannot be read within {room}. Use fewer rows or columns.") from None
+
+
+def give_back_freed_memory() -> None:
+    """Arrow and glibc each keep what a table's columns took, which the workers need."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _cgroup_rooms() -> list[int]:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pandas as pd
-import pyarrow as pa
 
 from pipeline.data.dataset import Dataset
 from pipeline.data.splits import Splits, plan_splits, skipped_groups
@@ -20,6 +19,7 @@ from pipeline.flows.commands import Inputs
 from pipeline.flows.inputs import callers_splits, load_experiment
 from pipeline.hashing import derive_seed
 from pipeline.limits import MAX_FITS
+from pipeline.memory import give_back_freed_memory
 from pipeline.models.chain import Chain
 from pipeline.records import CvSummary, Timings
 from pipeline.report.page import write_report
@@ -46,7 +46,7 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
         plan_splits(dataset, settings, session.warn) if inputs.cv is None else callers_splits(inputs, dataset, rows)
     )
     del rows  # as text, it is many times the size of the dataset
-    pa.default_memory_pool().release_unused()
+    give_back_freed_memory()
     _check_size(experiment, splits, session)
 
     with _run_folder(settings, dataset, session) as folder:

@@ -23,6 +23,7 @@ from pipeline.execution.inspection import library_versions
 from pipeline.execution.runner import FitRunner
 from pipeline.execution.session import Session
 from pipeline.hashing import derive_seed, digest
+from pipeline.memory import give_back_freed_memory
 from pipeline.records import Figures, HeldOut, ModelSummary, Provenance
 from pipeline.results import FitResult, Prediction
 from pipeline.scoring.metrics import headline_metric, row_losses, score
@@ -111,7 +112,7 @@ class Candidate:
             _ = self.fingerprint
             self._kept = np.sort(np.concatenate([self.first_rows(by) for by in self.groups]))
             self.rows = take(self.rows, self.dataset.rows[self._kept])
-            pa.default_memory_pool().release_unused()
+            give_back_freed_memory()
 
     def hold_out(self, by: str | None, among: np.ndarray | None = None, share: float = HELD_SHARE) -> Fit | None:
         """A trial that tests on a share of the rows `among`, by default the group's. None if it has too few."""
