@@ -60,12 +60,13 @@ def _chains(settings: spec.Fitting, folder: Path) -> list[Chain]:
     return configure(chains, settings.set, getattr(settings, "grid", {}))
 
 
-def _demonstration(settings: spec.Cv) -> spec.Cv:
-    """On 442 noisy rows a network needs dropout and early stopping. Whatever the user says of it replaces both."""
+def _demonstration(settings: spec.Cv, terminal: Terminal) -> spec.Cv:
+    terminal.notice("No table was given, so this is a demonstration on scikit-learn's diabetes data.")
     chosen: dict[str, Any] = {"target": ("progression",)}
     if not settings.given("model"):
         chosen["model"] = ("mlp", "ridge")
     if not settings.given("model", "set", "grid", "epochs", "patience"):
+        terminal.notice("As suits 442 noisy rows, mlp has one layer of 32 units, a dropout of 0.3 and --patience 20.")
         chosen |= {"set": {"mlp.hidden": [32], "mlp.dropout": 0.3}, "patience": 20}
     return settings.model_copy(update=chosen)
 
@@ -76,8 +77,7 @@ def cv(typed: Invocation) -> None:
         if settings.data is None:
             if settings.target:
                 raise InputError("--target needs a table. Name one first: manyfit cv DATA --target COLUMN.")
-            terminal.notice("No table was given, so this is a demonstration on scikit-learn's diabetes data.")
-            settings = _demonstration(settings)
+            settings = _demonstration(settings, terminal)
         new_folder = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         settings = settings.model_copy(update={"out": settings.out or new_folder})
         with Session(settings, terminal) as session:

@@ -51,7 +51,7 @@ class DenseKind(NetworkKind):
         settings, sample = context.settings, context.plan.details.sample
         blueprint = context.builder((sample if context.index else data.x).shape[1:])()
         if blueprint.is_dense and context.plan.device == "CPU" and not why_no_core():
-            wins = is_faster_than_xla(_model(context, blueprint), settings.batch_size, len(data.rows))
+            wins = is_faster_than_xla(_model(context, blueprint), settings.batch_size)
             if settings.engine == "native" or (settings.engine == "auto" and wins):
                 return Choice("native", quick_seeds=True)
         load_keras(settings.backend)

@@ -16,14 +16,12 @@ from pipeline.training.order import row_orders
 from pipeline.training.spec import Goal, Replica, Rows, TrainingSettings
 
 _PRODUCTS_IN_A_CALL = 1 << 28  # some hundredths of a second, after which Python sees to Ctrl-C
-# Beyond these XLA is as fast, and can use several threads.
-_MOST_PRODUCTS = 400_000
-_MOST_PRODUCTS_IN_A_BATCH = 1 << 26
+_MOST_PRODUCTS_IN_A_BATCH = 10_000_000  # beyond this XLA is as fast on one thread, and can use several
 
 
-def is_faster_than_xla(model: DenseModel, batch_size: int, rows: int) -> bool:
-    products = model.architecture.products
-    return products <= _MOST_PRODUCTS and products * min(batch_size, rows) <= _MOST_PRODUCTS_IN_A_BATCH
+def is_faster_than_xla(model: DenseModel, batch_size: int) -> bool:
+    """Engines round differently, so this must not depend on the workers or on other groups' rows."""
+    return model.architecture.products * batch_size <= _MOST_PRODUCTS_IN_A_BATCH
 
 
 class _Table:

@@ -125,7 +125,7 @@ class EngineTrial:
         network, sample = self._network, self._sample
         try:
             fit = NativeFit(network, self._build(sample.seed ^ 1), sample)
-            if not (insist or is_faster_than_xla(fit.dense, network.schedule.batch_size, len(sample.train.x))):
+            if not (insist or is_faster_than_xla(fit.dense, network.schedule.batch_size)):
                 return ""
             if problem := why_no_core():
                 self.notice = f"The native engine would be faster, but {problem}."
