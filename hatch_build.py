@@ -24,13 +24,13 @@ def compilers():
 def build_core(report):
     """The files that could be built. The rest of manyfit works without them."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    files = {CORE["file_of"](name): build for name, build in CORE["BUILDS"].items() if is_x86 or not build.flags}
+    files = {CORE["file_of"](name): build for name, build in CORE["BUILDS"].items() if is_x86 or not build.instructions}
     for old in CORE["FOLDER"].glob("*-*.*"):
         old.unlink()
     for compiler in compilers():
         try:
             for file, build in files.items():
-                command = [*compiler, *CORE["FLAGS"], *build.flags, CORE["FOLDER"] / "core.c", "-o", file]
+                command = [*compiler, *build.flags, CORE["FOLDER"] / "core.c", "-o", file]
                 subprocess.run(command, check=True, timeout=600)
             break
         except (OSError, subprocess.SubprocessError) as error:

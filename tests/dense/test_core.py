@@ -48,8 +48,10 @@ def test_random_networks_under_the_sanitisers(tmp_path, names):
     if not os.path.isabs(runtime):
         pytest.skip("GCC has no libasan here")
     checks = "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Wall", "-Werror", "-Wno-psabi"
-    for name in set(names) & {core.name for core in library.cores().usable}:
-        flags = *builds.FLAGS, *builds.BUILDS[name].flags, *checks
+    for name in names:
+        is_runnable = name in [core.name for core in library.cores().usable]
+        build = builds.BUILDS[name] if is_runnable else builds.BUILDS[name]._replace(instructions=())  # GCC emulates it
+        flags = *build.flags, *checks
         subprocess.run(["gcc", *flags, builds.FOLDER / "core.c", "-o", tmp_path / f"{name}.so"], check=True)
     variables = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     done = command("-m", "tests.dense.random_networks", tmp_path, 300, cwd=tmp_path, env=variables)

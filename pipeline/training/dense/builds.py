@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 FOLDER = Path(__file__).parent / "core"
-FLAGS = ("-O3", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-fvisibility=hidden")
+_FLAGS = ("-O3", "-shared", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-fvisibility=hidden")
 
 
 class Build(NamedTuple):
     lanes: int  # floats in a vector
-    flags: tuple[str, ...]
+    instructions: tuple[str, ...]
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return *_FLAGS, f"-DLANES={self.lanes}", *self.instructions
 
 
 # The widest first. All but the last are for x86-64, and that one uses SSE2 there and NEON on ARM.

@@ -40,7 +40,8 @@ class _Table:
         if rows.weights is not None:
             self._arrays["weights"] = np.ascontiguousarray(rows.weights, np.float32).reshape(count)
         self.structure = structures.Table(y_columns=columns, **{k: v.ctypes.data for k, v in self._arrays.items()})
-        self.in_order = np.arange(count, dtype=np.int64)
+        self.order = np.arange(count, dtype=np.int64)  # in which the next pass takes the rows
+        self.addresses = addressof(self.structure), self.order.ctypes.data
 
 
 class Trainer:
@@ -63,7 +64,7 @@ class Trainer:
     def record_outputs(self) -> list[np.ndarray]:
         """Arrays that each epoch fills with the last layer's output, for the training and any validation rows."""
         units = self._model.architecture.layers[-1].units
-        self._outputs = [np.zeros((len(table.in_order), units), np.float32) for table in self._tables]
+        self._outputs = [np.zeros((len(table.order), units), np.float32) for table in self._tables]
         for table, outputs in zip(self._tables, self._outputs, strict=True):
             table.structure.outputs = outputs.ctypes.data
         return self._outputs
@@ -71,8 +72,8 @@ class Trainer:
     def epoch(self) -> list[float]:
         """Train once on every row. Gives the loss, and then any validation loss."""
         train, *held = self._tables
-        loss = self._run(train, next(self._orders), training=True)
-        return [loss, *(self._run(table, table.in_order, training=False) for table in held)]
+        train.order[:] = next(self._orders)
+        return [self._run(train, training=True), *[self._run(table, training=False) for table in held]]
 
     def fit(self, schedule: TrainingSettings) -> tuple[list[np.ndarray], Curve]:
         """With patience, as under `keras.callbacks.EarlyStopping(restore_best_weights=True)`."""
@@ -93,9 +94,9 @@ class Trainer:
     def _copy_weights(self) -> list[np.ndarray]:
         return [np.array(weight, order="C") for weight in self.state.weights]
 
-    def _run(self, table: _Table, order: np.ndarray, *, training: bool) -> float:
-        network, rows, total = addressof(self.state.network), addressof(table.structure), 0.0
-        for start in range(0, len(order), self._rows_in_a_call):
-            part = np.ascontiguousarray(order[start : start + self._rows_in_a_call], np.int64)
-            total += self._core.run_batches(network, rows, part.ctypes.data, len(part), training)
-        return total / len(order)
+    def _run(self, table: _Table, *, training: bool) -> float:
+        network, (rows, order), count, total = addressof(self.state.network), table.addresses, len(table.order), 0.0
+        for start in range(0, count, self._rows_in_a_call):
+            part = min(self._rows_in_a_call, count - start)
+            total += self._core.run_batches(network, rows, order + start * table.order.itemsize, part, training)
+        return total / count

@@ -16,20 +16,30 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
+INLINE Vector column_of(const float *cells, int64_t columns, const int64_t row[LANES]) {
+    Vector found = {0};
+    UNROLL for (int lane = 0; lane < LANES; lane++) found[lane] = cells[row[lane] * columns];
+    return found;
+}
+
 static void gather(const Network *network, const Table *table, const int64_t *rows, Batch batch) {
     const Layer input = network->layers[0];
-    for (int64_t place = 0; place < batch.vectors * LANES; place++) {
-        const int is_row = place < batch.rows;
-        const int64_t row = rows[is_row ? place : batch.rows - 1];
-        network->is_row[place] = (float)is_row;
-        network->row_weights[place] = (float)is_row * (table->weights ? table->weights[row] : 1);
+    for (int64_t first = 0; first < batch.vectors * LANES; first += LANES) {
+        int64_t row[LANES];
+        for (int lane = 0; lane < LANES; lane++) {
+            const int is_row = first + lane < batch.rows;
+            row[lane] = rows[is_row ? first + lane : batch.rows - 1];
+            network->is_row[first + lane] = (float)is_row;
+            network->row_weights[first + lane] = (float)is_row * (table->weights ? table->weights[row[lane]] : 1);
+        }
         for (int64_t unit = 0; unit < input.units; unit++) {
-            input.output[unit * batch.pitch + place] = table->x[row * input.units + unit];
+            AT(input.output + unit * batch.pitch + first) = column_of(table->x + unit, input.units, row);
         }
         for (const Head *head = network->heads; head < network->heads + network->n_heads; head++) {
             for (int64_t unit = 0; unit < network->layers[head->layer].units; unit++) {
-                const int64_t cell = row * table->y_columns + head->column + unit;
-                head->target[unit * batch.pitch + place] = table->y ? table->y[cell] : table->classes[row] == unit;
+                float *target = head->target + unit * batch.pitch + first;
+                if (table->y) AT(target) = column_of(table->y + head->column + unit, table->y_columns, row);
+                else for (int lane = 0; lane < LANES; lane++) target[lane] = table->classes[row[lane]] == unit;
             }
         }
     }

@@ -60,13 +60,22 @@ static void multiply(Product product, int64_t lines, int64_t vectors) {
     if (vector < vectors) multiply_panel(&product, lines, vector * LANES, 1);
 }
 
-/* Zipping the two halves of the block, once for each bit of an index, swaps its lines and its lanes. */
+/* Zipping two halves of some lines, once for each bit of an index, transposes them: first floats, then quads. */
 INLINE void transpose_block(Vector block[LANES]) {
-    UNROLL for (int left = LANES; left > 1; left /= 2) {
-        Vector zipped[LANES];
+    Vector zipped[LANES];
+    UNROLL for (int left = 4; left > 1; left /= 2) {
+        UNROLL for (int i = 0; i < LANES; i += 2) {
+            const int first = i / 4 * 4 + i % 4 / 2;
+            zipped[i] = ZIP(block[first], block[first + 2], ZIP_WITHIN, 0);
+            zipped[i + 1] = ZIP(block[first], block[first + 2], ZIP_WITHIN, 2);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) block[i] = zipped[i];
+    }
+    UNROLL for (int left = LANES; left > 4; left /= 2) {
         UNROLL for (int i = 0; i < LANES / 2; i++) {
-            zipped[2 * i] = zip_low(block[i], block[i + LANES / 2]);
-            zipped[2 * i + 1] = zip_high(block[i], block[i + LANES / 2]);
+            const int place = i / 4 * 8 + i % 4;
+            zipped[place] = ZIP(block[i], block[i + LANES / 2], ZIP_ACROSS, 0);
+            zipped[place + 4] = ZIP(block[i], block[i + LANES / 2], ZIP_ACROSS, LANES / 2);
         }
         UNROLL for (int i = 0; i < LANES; i++) block[i] = zipped[i];
     }

@@ -1,15 +1,18 @@
-/* The processor's widest vector of floats, and elementary functions on it to float precision. NaN stays NaN. */
+/* A vector of LANES floats, and elementary functions on it to float precision. NaN stays NaN. */
 #include <stdint.h>
 
-#if defined(__AVX512F__)
-#define LANES 16
-#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
-#elif defined(__AVX2__)
-#define LANES 8
-#define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
+/* A vector is made of quads of floats. Shuffling within quads, or whole quads, takes one quick instruction. */
+#define PAIRS(n) n, n + LANES, n + 1, n + 1 + LANES
+#define QUADS(n) n, n + 1, n + 2, n + 3, n + LANES, n + LANES + 1, n + LANES + 2, n + LANES + 3
+#if LANES == 16
+#define ZIP_WITHIN(n) PAIRS(n), PAIRS(n + 4), PAIRS(n + 8), PAIRS(n + 12)
+#define ZIP_ACROSS(n) QUADS(n), QUADS(n + 4)
+#elif LANES == 8
+#define ZIP_WITHIN(n) PAIRS(n), PAIRS(n + 4)
+#define ZIP_ACROSS(n) QUADS(n)
 #else
-#define LANES 4
-#define ZIP(n) n, n + 4, n + 1, n + 5
+#define ZIP_WITHIN(n) PAIRS(n)
+#define ZIP_ACROSS(n) 0, 1, 2, 3 /* never used */
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -38,12 +41,11 @@ INLINE Vector square_root(Vector x) {
 #endif
 }
 
-INLINE Vector zip_low(Vector a, Vector b) { return __builtin_shufflevector(a, b, ZIP(0)); }
-INLINE Vector zip_high(Vector a, Vector b) { return __builtin_shufflevector(a, b, ZIP(LANES / 2)); }
+#define ZIP(a, b, how, half) __builtin_shufflevector(a, b, how(half))
 
 INLINE float total(Vector x) {
-    UNROLL for (int left = LANES; left > 1; left /= 2) x = zip_low(x, x) + zip_high(x, x);
-    return x[0];
+    UNROLL for (int left = LANES; left > 4; left /= 2) x = ZIP(x, x, ZIP_ACROSS, 0) + ZIP(x, x, ZIP_ACROSS, LANES / 2);
+    return (x[0] + x[2]) + (x[1] + x[3]);
 }
 
 /* exp(x) - 1 for |x| < 0.35, by its series. */
