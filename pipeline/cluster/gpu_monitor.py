@@ -81,7 +81,11 @@ SAMPLE_SECONDS = 0.25
 class _Tally:
     peak_memory: int = 0
     utilisation: int = 0
-    samples: int = 0
+    samples: int = 0  # of the utilisation
+
+    def summary(self) -> dict[str, float | None]:
+        utilisation = round(self.utilisation / self.samples, 1) if self.samples else None
+        return {"peak_memory": self.peak_memory, "utilisation": utilisation}
 
 
 class GpuUsage:
@@ -96,12 +100,9 @@ class GpuUsage:
             await self._sample_all()
             await asyncio.sleep(SAMPLE_SECONDS)
 
-    async def summary(self) -> dict[int, dict[str, float]]:
+    async def summary(self) -> dict[int, dict[str, float | None]]:
         await self._sample_all()
-        return {
-            gpu: {"peak_memory": tally.peak_memory, "utilisation": round(tally.utilisation / tally.samples, 1)}
-            for gpu, tally in sorted(self._tallies.items())
-        }
+        return {gpu: tally.summary() for gpu, tally in sorted(self._tallies.items())}
 
     async def _sample_all(self) -> None:
         one_per_card = {(m.info.host, m.info.gpu): m for m in self._pool.handles.values() if m.healthy}
@@ -115,5 +116,6 @@ class GpuUsage:
             memory, utilisation = await asyncio.wait_for(reading, 2)
             tally = self._tallies[handle.info.gpu]
             tally.peak_memory = max(tally.peak_memory, memory)
-            tally.utilisation += utilisation
-            tally.samples += 1
+            if utilisation is not None:
+                tally.utilisation += utilisation
+                tally.samples += 1

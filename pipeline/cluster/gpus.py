@@ -2,9 +2,12 @@
 
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import psutil
 import pynvml
 
 from pipeline.messages import gigabytes
@@ -47,15 +50,37 @@ def survey() -> tuple[list[Gpu], str]:
     return gpus, ""
 
 
-def sample(selector: str) -> tuple[int, int]:
-    """The bytes in use on a GPU, by anyone, and its utilisation in percent."""
+def sample(selector: str) -> tuple[int, int | None]:
+    """The bytes in use on a GPU, by anyone, and its utilisation in percent, which MIG and some WSL2 drivers hide."""
+    _start_nvml()
+    find = pynvml.nvmlDeviceGetHandleByIndex if selector.isdecimal() else pynvml.nvmlDeviceGetHandleByUUID
+    handle, utilisation = find(int(selector) if selector.isdecimal() else selector), None
+    with suppress(pynvml.NVMLError):
+        utilisation = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+    total, free = _memory(handle)
+    return total - free, utilisation
+
+
+@cache
+def _start_nvml() -> None:
     pynvml.nvmlInit()
+
+
+def _memory(handle: Any) -> tuple[int, int]:
+    """A card's total and free bytes."""
     try:
-        find = pynvml.nvmlDeviceGetHandleByIndex if selector.isdecimal() else pynvml.nvmlDeviceGetHandleByUUID
-        handle = find(int(selector) if selector.isdecimal() else selector)
-        return pynvml.nvmlDeviceGetMemoryInfo(handle).used, pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-    finally:
-        pynvml.nvmlShutdown()
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError_NotSupported:  # it shares the host's, as a GB10 does
+        host = psutil.virtual_memory()
+        return host.total, host.available
+    return memory.total, memory.free
+
+
+def _name(handle: Any) -> str:
+    try:
+        return pynvml.nvmlDeviceGetName(handle)
+    except (pynvml.NVMLError, UnicodeError):  # some WSL2 drivers give garbage
+        return "unknown"
 
 
 def _select(gpus: list[Gpu], allowed: str) -> list[Gpu]:
@@ -77,15 +102,12 @@ def _select(gpus: list[Gpu], allowed: str) -> list[Gpu]:
 def _inspect(index: int, mig: str = "") -> Gpu:
     try:
         handle: Any = pynvml.nvmlDeviceGetHandleByUUID(mig) if mig else pynvml.nvmlDeviceGetHandleByIndex(index)
-        uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        uuid, (total, free) = pynvml.nvmlDeviceGetUUID(handle), _memory(handle)
     except pynvml.NVMLError as error:
         return Gpu(index, mig, "unknown", 0, 0, False, f"GPU {index} does not answer ({error}). Check `nvidia-smi`")
     # A CUDA context and cuBLAS take about 1 GiB before any model does.
-    if memory.free < min(2 * GIB, memory.total / 4):
-        reason = (
-            f"other processes have filled GPU {index} ({gigabytes(memory.free)} of {gigabytes(memory.total)} is free). "
-            "`nvidia-smi` lists them"
-        )
-        return Gpu(index, uuid, name, memory.total, memory.free, False, reason)
-    return Gpu(index, uuid, name, memory.total, memory.free)
+    if free < min(2 * GIB, total / 4):
+        share = f"{gigabytes(free)} of {gigabytes(total)} is free"
+        reason = f"other processes have filled GPU {index} ({share}). `nvidia-smi` lists them"
+        return Gpu(index, uuid, _name(handle), total, free, False, reason)
+    return Gpu(index, uuid, _name(handle), total, free)

@@ -161,7 +161,7 @@ class Workers:
         outcomes = self._connection.finish(_all(dispatcher.run([call], only=name) for name in names))
         return [_opened(outcome) for outcome in outcomes]
 
-    def gpu_usage(self) -> dict[int, dict[str, float]]:
+    def gpu_usage(self) -> dict[int, dict[str, float | None]]:
         """For each GPU in use: the most bytes seen in use on the whole card, and its mean utilisation in percent."""
         return self._connection.finish(self._usage.summary()) if self._usage else {}
 

@@ -87,6 +87,24 @@ def test_a_filled_gpu_is_skipped_and_a_killed_worker_returns_in_its_role(machine
     assert (role.name, role.gpu, role.estimator_memory, visible, proven) == ("gpu-1", 3, 4 * GIB, "3", "yes")
 
 
+@pytest.mark.parametrize(
+    ("quirk", "visible", "utilisation"),
+    [
+        ("mig", "MIG-slice-of-card-0", None),
+        pytest.param("no utilisation", "1", None, marks=pytest.mark.slow),
+        pytest.param("garbled name", "1", 20, marks=pytest.mark.slow),
+        pytest.param("lost card", "1", 20, marks=pytest.mark.slow),
+        pytest.param("unified memory", "1", 20, marks=pytest.mark.slow),
+    ],
+)
+def test_a_gpu_is_used_despite_its_drivers_quirks(machine, quirk, visible, utilisation):
+    with machine(2, quirk=quirk, visible=visible) as (workers, notices):
+        assert workers.claim_gpus({"TRAIN": passing_check}) == {"TRAIN"}
+        assert workers.on_each(gpu("TRAIN", os.getenv, "CUDA_VISIBLE_DEVICES")) == [visible]
+        assert [usage["utilisation"] for usage in workers.gpu_usage().values()] == [utilisation]
+    assert notices == []
+
+
 def test_stages_on_different_gpus_overlap_and_a_lost_input_is_made_again(machine, tmp_path):
     def meet(_, mine, theirs):
         (tmp_path / mine).touch()

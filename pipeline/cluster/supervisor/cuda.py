@@ -23,6 +23,7 @@ class IsolatedCudaCluster(LocalCUDACluster):
             CUDA_VISIBLE_DEVICES=[gpu.selector for gpu in gpus],
             n_workers=len(workers),
             device_memory_limit=None,  # results are never device objects, so there is nothing to spill
+            data={},  # or dask-cuda asks for each card's memory, which a MIG slice's parent refuses
             **options,
         )
 

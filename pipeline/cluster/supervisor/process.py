@@ -54,12 +54,11 @@ def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
     from pipeline.memory import shared_room
 
     request = Request(**json.loads(request_json))
-    gpus, no_gpu_reason = survey() if request.use_gpus else ([], "")
-    if not gpus or not all(gpu.total_memory for gpu in gpus):
-        # Dask's own GPU monitor, which starts on import, would stop the cluster over a driver or card that is broken.
-        os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
+    # Dask's own GPU monitor would stop the cluster over any reading that a driver or a card refuses.
+    os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
     memory = shared_room().size
     method = fork_server.start(request, memory, folder)
+    gpus, no_gpu_reason = survey() if request.use_gpus else ([], "")
     with importing():
         cpus = plan_and_limit_threads(request, memory)
         import dask
