@@ -183,7 +183,7 @@ def _advance(
             features = encoded, fitted.transform(x_test) if is_tested else encoded[:0]
         elif is_tested:
             prediction = predict(x_test)
-            gap = _gap(context, state.fit, predict, x_train, prediction) if fitted.curve else None
+            gap = _measure_overfitting(context, state.fit, predict, x_train, prediction) if fitted.curve else None
             outcome = replace(outcome, prediction=prediction, gap=gap)
         if outcome.artifact:
             saved = fitted.save()
@@ -199,7 +199,7 @@ def _advance(
     return FitState(state.fit, state.statistics, outcome, features)
 
 
-def _gap(
+def _measure_overfitting(
     context: FitContext, fit: Fit, predict: Callable[[Any], Prediction], x_train: Any, prediction: Prediction
 ) -> float | None:
     rows, y = np.arange(0, len(fit.train), -(-len(fit.train) // TRAINING_ROWS)), context.dataset.y

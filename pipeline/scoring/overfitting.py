@@ -15,7 +15,7 @@ def generalisation_gap(
 ) -> float | None:
     """The squared error on held-out rows less that on training rows, as a share of a constant's error on those.
 
-    For regression this is a difference in R². For classes, the errors are those of the probabilities.
+    It means overfitting only where rows are held out at random. For classes, the errors are the probabilities'.
     """
 
     def one_hot(values: np.ndarray) -> np.ndarray:

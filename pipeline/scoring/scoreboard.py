@@ -277,7 +277,8 @@ class Scoreboard:
             },
             "errors": [{"message": message, "count": count} for message, count in errors],
         }
-        if (gap := typical_gap([fit.gap for fit in fits])) is not None:
+        is_shuffled = self._split_kind in ("random", "kfold")  # otherwise held-out rows may simply be different
+        if is_shuffled and (gap := typical_gap([fit.gap for fit in fits])) is not None:
             described["generalisation_gap"] = gap
         return described
 

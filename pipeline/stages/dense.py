@@ -50,7 +50,7 @@ class DenseKind(NetworkKind):
     def select_engine(self, context: FitContext, data: FitData) -> Choice:
         settings, sample = context.settings, context.plan.details.sample
         blueprint = context.builder((sample if context.index else data.x).shape[1:])()
-        if blueprint.is_dense and context.plan.device == "CPU" and not why_no_core():
+        if _needs_no_keras(blueprint) and context.plan.device == "CPU":
             wins = is_faster_than_xla(_model(context, blueprint), settings.batch_size)
             if settings.engine == "native" or (settings.engine == "auto" and wins):
                 return Choice("native", quick_seeds=True)
@@ -58,7 +58,8 @@ class DenseKind(NetworkKind):
         return super().select_engine(context, data)
 
     def fit_many(self, context: FitContext, fits: Sequence[FitData]) -> list[FittedStage | Exception]:
-        if context.plan.choice and context.plan.choice.engine == "native" and not why_no_core():
+        choice, blueprint = context.plan.choice, context.builder(fits[0].x.shape[1:])()
+        if choice and choice.engine == "native" and _needs_no_keras(blueprint):
             return [_fit(context, data) for data in fits]
         load_keras(context.settings.backend)
         return super().fit_many(context, fits)
@@ -94,6 +95,11 @@ class _Trained(FittedNetwork):
         architecture = self.network.architecture
         name = digest(architecture.to_json(), self._replica.train.x.shape[1:])
         return self.saved_as(name, self._replica, architecture, repeatable=True)
+
+
+def _needs_no_keras(blueprint: Blueprint) -> bool:
+    """Otherwise it becomes a Keras model, which the native engine may still take like any other."""
+    return blueprint.is_dense and not why_no_core()
 
 
 def _fit(context: FitContext, data: FitData) -> FittedStage | Exception:

@@ -9,14 +9,15 @@ import numpy as np
 from keras import layers
 
 from pipeline.training.dense.model import KERAS_ACTIVATIONS, Architecture, Layer
+from pipeline.training.engines.callbacks import NeedsPlainFit
 from pipeline.training.outputs import declared_input, encoding_layer
 
 _FUNCTIONS = {getattr(keras.activations, name): ours for name, ours in KERAS_ACTIVATIONS.items()}
 _METHODS = ("call", "train_step", "test_step", "compute_loss", "compute_metrics", "fit", "make_train_function")
 
 
-class NotDense(Exception):
-    """Its message ends the sentence "it has ..."."""
+class NotDense(NeedsPlainFit):
+    """The core does not have some part of the model."""
 
 
 def require(condition: Any, otherwise: str) -> None:
@@ -93,10 +94,8 @@ class DenseLayers:
             return self._activate(dense, layer.activation)
         if kind is layers.Activation:
             return self._activate(source, layer.activation)
-        if kind is layers.LeakyReLU or (kind is layers.ReLU and layer.max_value is None and not layer.threshold):
-            return self._append("activation", source, activation="relu", parameter=float(layer.negative_slope))
-        if kind is layers.ELU:
-            return self._append("activation", source, activation="elu", parameter=float(layer.alpha))
+        if _as_activation(layer):
+            return self._activate(source, layer)
         if kind is layers.Softmax and layer.axis in (-1, 1):
             return self._append("activation", source, activation="softmax")
         if kind is layers.BatchNormalization and layer.axis in (-1, 1) and not getattr(layer, "renorm", False):
@@ -114,8 +113,7 @@ class DenseLayers:
     def _activate(self, source: int, function: Any) -> int:
         if function is keras.activations.linear:
             return source
-        known = next((ours for theirs, ours in _FUNCTIONS.items() if theirs is function), None)
-        if known is None:
+        if (known := _as_activation(function)) is None:
             raise NotDense(f"the activation {getattr(function, '__name__', type(function).__name__)}")
         return self._append("activation", source, activation=known[0], parameter=known[1])
 
@@ -136,6 +134,16 @@ class DenseLayers:
 
 
 _PARTLY_KNOWN = (layers.Dense, layers.Dropout, layers.ReLU, layers.BatchNormalization, layers.Reshape)
+
+
+def _as_activation(function: Any) -> tuple[str, float] | None:
+    """Our name and parameter for one of Keras's functions, or for a layer, which may stand in for one."""
+    kind = type(function)
+    if kind is layers.LeakyReLU or (kind is layers.ReLU and function.max_value is None and not function.threshold):
+        return "relu", float(function.negative_slope)
+    if kind is layers.ELU:
+        return "elu", float(function.alpha)
+    return next((ours for theirs, ours in _FUNCTIONS.items() if theirs is function), None)
 
 
 def _require_plain(layer: keras.Layer) -> None:

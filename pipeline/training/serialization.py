@@ -21,7 +21,7 @@ from pipeline.errors import InputError, gist
 from pipeline.hashing import digest
 from pipeline.training.build import build_model
 from pipeline.training.dense.forward import DenseNetwork
-from pipeline.training.dense.model import Architecture as DenseArchitecture
+from pipeline.training.dense.model import Architecture
 from pipeline.training.dense_layers import DenseLayers, NotDense
 from pipeline.training.forms import agree
 from pipeline.training.inference import ForwardPass, TrainedNetwork
@@ -32,11 +32,11 @@ from pipeline.training.spec import Goal, Network, TrainingSettings
 
 
 @dataclass(frozen=True)
-class Architecture:
+class KerasFile:
     file: bytes  # empty if Keras cannot read back what it writes of this model, which is then rebuilt by its function
     needs_code: bool
     repeatable: bool  # no layer stays random at inference
-    dense: DenseArchitecture | None = None  # by which it predicts without Keras
+    dense: Architecture | None = None  # by which it predicts without Keras
 
 
 class FrozenModel:
@@ -64,10 +64,10 @@ class FrozenModel:
         return to_bytes(keras.Model(self.model.inputs[0], layer.output if wants_output else layer.input))
 
 
-_architectures: LRUCache[tuple[str, str], Architecture] = LRUCache(16)
+_architectures: LRUCache[tuple[str, str], KerasFile] = LRUCache(16)
 
 
-def architecture(trained: TrainedNetwork, probe: np.ndarray, names: Mapping[str, Any]) -> Architecture:
+def architecture(trained: TrainedNetwork, probe: np.ndarray, names: Mapping[str, Any]) -> KerasFile:
     """How networks like this one are stored. Found once, by saving it and loading it back with the user's `names`."""
     if (key := (trained.signature, trained.owner)) not in _architectures:
         model, repeatable = trained.to_model(), False
@@ -79,9 +79,9 @@ def architecture(trained: TrainedNetwork, probe: np.ndarray, names: Mapping[str,
             loaded = from_bytes(file, names if custom else {})
             if repeatable and not agree(_call(loaded, probe), _call(model, probe)):
                 raise ValueError("the copy differs")
-            _architectures[key] = Architecture(file, custom, repeatable, None if custom else _as_dense(trained, probe))
+            _architectures[key] = KerasFile(file, custom, repeatable, None if custom else _as_dense(trained, probe))
         except Exception:  # a Lambda, or a layer without get_config: Keras raises all sorts
-            _architectures[key] = Architecture(b"", True, repeatable)
+            _architectures[key] = KerasFile(b"", True, repeatable)
     return _architectures[key]
 
 
@@ -89,7 +89,7 @@ def _call(model: keras.Model, x: np.ndarray) -> np.ndarray:
     return keras.ops.convert_to_numpy(keras.tree.flatten(model(as_input(model, x), training=False))[0])
 
 
-def _as_dense(trained: TrainedNetwork, probe: np.ndarray) -> DenseArchitecture | None:
+def _as_dense(trained: TrainedNetwork, probe: np.ndarray) -> Architecture | None:
     try:
         dense = DenseLayers(trained.to_model(), probe.shape[1:], trained.form).architecture
     except NotDense:

@@ -83,6 +83,15 @@ def test_an_activation_that_the_core_lacks_goes_to_keras_without_a_warning(cli, 
     assert not [warning for warning in summary["warnings"] if "engine" in warning]
 
 
+def test_a_built_in_takes_what_keras_takes(cluster, table):
+    def rmse(params):
+        settings = {"splits": 1, "epochs": 3, "client": cluster, "set": params}
+        return pipeline.cross_validate("mlp", table, "y", **settings).scores.rmse[0]
+
+    expected = rmse({"mlp.activation": "linear", "mlp.hidden": [4, 5]})
+    assert rmse({"mlp.activation": None, "mlp.hidden": range(4, 6)}) == pytest.approx(expected, rel=1e-5)
+
+
 def test_fit_timeout_ends_a_native_fit(cli, table):
     flags = "--model", "mlp", "--set", "mlp.hidden=[256,256]", "--splits", 1, "--epochs", 100_000, "--fit-timeout", 1
     assert "longer than --fit-timeout" in cli("cv", "table.csv", "--target", "y", *flags, code=1).err
@@ -107,6 +116,12 @@ def test_the_report_says_when_a_network_has_overfitted(cli, table):
         flags = "--model", "mlp", "--splits", 5, "--epochs", 400, "--out", target
         cli("cv", "table.csv", "--target", target, *flags)
         assert ("<b>mlp</b> has overfitted" in Path(target, "report.html").read_text()) == has_overfitted
+
+
+def test_drift_is_not_called_overfitting(cli, table):
+    table.assign(day=table.index, y=table.y + table.index**2 / 100).to_csv("table.csv", index=False)
+    cli("cv", "table.csv", "--target", "y", "--time", "day", "--model", "mlp", "--set", "mlp.hidden=[]", "--out", "run")
+    assert "overfitted" not in Path("run/report.html").read_text()
 
 
 def test_the_generalisation_gap_by_hand():

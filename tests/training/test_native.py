@@ -13,7 +13,7 @@ from pipeline.training.dense import library, trainer
 from pipeline.training.dense.model import KERAS_ACTIVATIONS
 from pipeline.training.engines.select import choose_engine, fit_networks
 from pipeline.training.spec import Choice, Replica, Rows
-from tests.training.helpers import assert_matches, dense, fit, network, plain_fit, replica, rows, stack
+from tests.training.helpers import BACKEND, assert_matches, dense, fit, network, plain_fit, replica, rows, stack
 from tests.training.zoo import Case, classifier, column, compiled, graph, hidden, one_hot, tanh, with_optimizer
 
 
@@ -38,6 +38,18 @@ class Halving(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None):
         self.model.set_weights([weight / 2 for weight in self.model.get_weights()])
         self.model.stop_training = epoch == 1
+
+
+class Calibrating(keras.callbacks.Callback):
+    def on_train_end(self, logs=None):
+        self.model.layers[-1].scale = 0.5
+
+
+class Recompiling(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        if epoch == 0:
+            self.model.compile("adam", "mae")
+            self.model.make_train_function(force=True)
 
 
 SPARSE = losses.SparseCategoricalCrossentropy
@@ -74,13 +86,15 @@ CASES = {
         noisy=True,
         tolerance=2e-4,
     ),
+    "layer_as_activation": hidden(lambda: Dense(9, layers.LeakyReLU(0.1))),
+    "calibrated": Case(lambda: (stack(tanh(), Dense(1), layers.Rescaling(1.0)), [Calibrating()])),
     "own_callback": with_callbacks(Halving),
     "best_weights": with_callbacks(
         lambda: keras.callbacks.EarlyStopping("val_mae", min_delta=9, patience=1, restore_best_weights=True),
         metrics=["mae"],
     ),
 }
-QUICK = ("activation_layers", "sparse", "centred_rmsprop", "branching", "own_callback")
+QUICK = ("activation_layers", "sparse", "centred_rmsprop", "branching", "own_callback", "calibrated")
 
 
 def table(case, count, seed):
@@ -178,6 +192,15 @@ def test_a_build_that_is_not_dense_like_the_checked_ones_is_trained_by_keras():
     net = network(lambda: stack(tanh(), layers.LayerNormalization(), Dense(1)))
     with pytest.warns(UserWarning, match="left the native engine.*LayerNormalization"):
         (trained,) = fit_networks(net, Choice("native"), [replica()])
+    assert_matches(trained, *plain_fit(net, replica()))
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="plain `fit` cannot do this on JAX")
+@pytest.mark.parametrize("engine", ["native", "compiled"])
+def test_a_fit_whose_callback_compiles_again_is_trained_by_keras(engine):
+    net = network(lambda: (dense(), [Recompiling()]))
+    with pytest.warns(UserWarning, match="compiles the model again"):
+        (trained,) = fit(net, engine, replica())
     assert_matches(trained, *plain_fit(net, replica()))
 
 

@@ -1,7 +1,7 @@
 """The built-in networks, described once for Keras and for the native core."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -79,7 +79,7 @@ class Blueprint:
 
 
 def _widths(hidden: int | Sequence[int]) -> list[int]:
-    return list(hidden) if isinstance(hidden, list | tuple | np.ndarray) else [hidden]  # type: ignore[list-item]
+    return list(hidden) if isinstance(hidden, Iterable) else [hidden]
 
 
 def mlp(

@@ -14,6 +14,10 @@ from pipeline.training.outputs import columns_for, outputs_of
 from pipeline.training.spec import Network, Replica
 
 
+class NeedsPlainFit(Exception):
+    """A fast engine cannot go on as `model.fit` would. The message ends the sentence "it has ..."."""
+
+
 def callbacks_for(network: Network, built: Built, replica: Replica) -> list[keras.callbacks.Callback]:
     """The user's callbacks, then the one that `patience` stands for."""
     if (patience := network.schedule.patience) is None:
@@ -58,7 +62,8 @@ class EpochCallbacks:
         """What `fit` calls before it traces the model."""
         self._model.stop_training = False
         self._callbacks.on_train_begin()
-        self._callbacks.on_epoch_begin(0)
+        self._begin_epoch(0)
+        self._compiled = self._compilation()
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> bool:
         """Whether the fit is over."""
@@ -68,5 +73,15 @@ class EpochCallbacks:
             model.optimizer.finalize_variable_values(model.trainable_weights)
             self._callbacks.on_train_end(logs)
             return True
-        self._callbacks.on_epoch_begin(epoch + 1)
+        self._begin_epoch(epoch + 1)
+        if self._compilation() != self._compiled:
+            raise NeedsPlainFit("a callback that compiles the model again")
         return False
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self._callbacks.on_epoch_begin(epoch)
+        if self._model.stop_training:
+            raise NeedsPlainFit("a callback that stops it within an epoch")
+
+    def _compilation(self) -> tuple[Any, ...]:
+        return self._model.optimizer, self._model.train_function

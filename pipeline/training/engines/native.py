@@ -1,6 +1,5 @@
 """The `native` engine: each fit's own Keras build is read as a dense model, and trained by the core."""
 
-import warnings
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -15,12 +14,11 @@ from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.dense.library import why_no_core
 from pipeline.training.dense.model import DenseModel
 from pipeline.training.dense.trainer import Trainer
-from pipeline.training.dense_layers import DenseLayers, NotDense, require
+from pipeline.training.dense_layers import DenseLayers, require
 from pipeline.training.dense_training import compile_settings, dense_model
 from pipeline.training.engines.callbacks import EpochCallbacks
 from pipeline.training.engines.eligibility import why_not_compiled
 from pipeline.training.engines.equivalence import CHECKED_EPOCHS, first_difference
-from pipeline.training.engines.keras_fit import fit_plainly
 from pipeline.training.forms import agree
 from pipeline.training.inference import ForwardPass, TrainedNetwork
 from pipeline.training.introspection import State, build_optimizer, is_custom, read_state, variables_of, write_state
@@ -44,13 +42,8 @@ class _Side(NamedTuple):
 
 
 def fit_natively(network: Network, choice: Choice, replica: Replica) -> TrainedNetwork:
-    built = build_model(network, replica.seed, quick=choice.quick_seeds)
-    try:
-        require(not why_no_core(), "a worker without the core")
-        return NativeFit(network, built, replica).train()
-    except NotDense as obstacle:
-        warnings.warn(f"some fits left the native engine for `model.fit`, because it has {obstacle}", stacklevel=1)
-        return fit_plainly(network, choice, replica)
+    require(not why_no_core(), "a worker without the core")
+    return NativeFit(network, build_model(network, replica.seed, quick=choice.quick_seeds), replica).train()
 
 
 class NativeFit:
@@ -88,9 +81,11 @@ class NativeFit:
             self._describe()  # `fit` traces the model as those calls leave it
         trainer, views = self._trainer(self._replica, self._network.schedule.batch_size)
         _copy(read_state(variables_of(self._model)), views)
-        weights, curve = (
-            self._with_callbacks(trainer, views) if self._callbacks else trainer.fit(self._network.schedule)
-        )
+        if self._callbacks:
+            weights, curve = self._with_callbacks(trainer, views)
+            self._describe()  # and `predict` as they leave it in the end
+        else:
+            weights, curve = trainer.fit(self._network.schedule)
         dense = DenseNetwork(self.dense.architecture, weights, self._form)
         signature = digest(dense.architecture.to_json())
         return TrainedNetwork(weights, curve, signature, self._form, self._model, self._network.owner, dense)

@@ -1,6 +1,7 @@
 """Choosing the fastest engine that is exact for a network, and fitting with it."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -16,6 +17,7 @@ from pipeline.training.build import Built, build_model
 from pipeline.training.dense.library import why_no_core
 from pipeline.training.dense.trainer import is_faster_than_xla
 from pipeline.training.dense_layers import NotDense
+from pipeline.training.engines.callbacks import NeedsPlainFit
 from pipeline.training.engines.eligibility import best_mode, why_not_compiled, why_not_stacked
 from pipeline.training.engines.equivalence import find_difference
 from pipeline.training.engines.keras_fit import fit_plainly
@@ -82,6 +84,10 @@ def choose_engine(network: Network, requested: Engine | Literal["auto"], sample:
 def fit_networks(network: Network, choice: Choice, replicas: Sequence[Replica]) -> list[TrainedNetwork | Exception]:
     """A trained network for each replica, or in its place the error that stopped it."""
     results = ENGINES[choice.engine if choice.trains else "keras"].fit(network, choice, replicas)
+    for place, result in enumerate(results):
+        if isinstance(result, NeedsPlainFit):
+            warnings.warn(f"some fits left the {choice.engine} engine for `model.fit`: it has {result}", stacklevel=1)
+            results[place] = ENGINES["keras"].fit(network, choice, [replicas[place]])[0]
     return [each if isinstance(each, Exception) else divergence(each.curve, each.weights) or each for each in results]
 
 

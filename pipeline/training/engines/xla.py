@@ -10,7 +10,7 @@ from pipeline.errors import is_out_of_memory
 from pipeline.results import Curve
 from pipeline.training.backends import NAME, backend
 from pipeline.training.build import build_model
-from pipeline.training.engines.callbacks import EpochCallbacks
+from pipeline.training.engines.callbacks import EpochCallbacks, NeedsPlainFit
 from pipeline.training.engines.eligibility import ELEMENTWISE_OPTIMIZERS
 from pipeline.training.engines.equivalence import find_difference
 from pipeline.training.engines.program import Program, ReplicaArrays, ReplicaResult, forget_program, program_for
@@ -46,7 +46,8 @@ def fit_stacked(network: Network, choice: Choice, replicas: Sequence[Replica]) -
                 try:
                     results.update(zip(stack, _train(list(stack.values()), width), strict=True))
                 except Exception as error:
-                    if width > 1 and (is_out_of_memory(error) or len(stack) > 1):
+                    is_for_all = isinstance(error, NeedsPlainFit) or (len(stack) == 1 and not is_out_of_memory(error))
+                    if width > 1 and not is_for_all:
                         widest = width // 2  # its replicas are built again in the next round
                     else:
                         results.update(dict.fromkeys(stack, error))
