@@ -91,8 +91,14 @@ def test_forked_workers_draw_their_own_numbers_and_outlive_their_server():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are spawned elsewhere")
-def test_an_import_that_ends_the_fork_server_does_not_stop_the_workers(tmp_path, monkeypatch):
-    (tmp_path / "fatal.py").write_text("import multiprocessing, os\nmultiprocessing.parent_process() or os._exit(1)")
+@pytest.mark.parametrize(
+    "ending",
+    ["end()", "os.register_at_fork(before=lambda forks=[]: forks.append(1) or len(forks) == 2 and end())"],
+    ids=["as it imports", "as it forks the worker"],
+)
+def test_a_fork_server_that_ends_does_not_stop_the_workers(tmp_path, monkeypatch, ending):
+    end = "def end(): multiprocessing.parent_process() or os._exit(1)"
+    (tmp_path / "fatal.py").write_text(f"import multiprocessing, os\n{end}\n{ending}")
     monkeypatch.syspath_prepend(tmp_path)
     with open_workers(ONE, notify=pytest.fail, preload=["fatal"]) as workers:
         assert workers.on_each(cpu(lambda: "fatal" in sys.modules)) == [True]

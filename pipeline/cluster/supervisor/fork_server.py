@@ -48,8 +48,8 @@ def start(request: Request, memory: int, folder: Path) -> str:
     return "forkserver"
 
 
-def wait() -> None:
-    """Until it can fork. If an import has ended the server, each worker meets the cause by itself, and reports it."""
+def wait() -> bool:
+    """Whether it can fork. If an import has ended it, each worker meets the cause by itself, and reports that."""
     import dask
 
     if dask.config.get(METHOD) == "forkserver":
@@ -58,6 +58,7 @@ def wait() -> None:
         except (EOFError, OSError):
             _log.warning("The fork server has ended, so each worker imports its own libraries")
             stop_forking()
+    return dask.config.get(METHOD) == "forkserver"
 
 
 def stop_forking() -> None:
