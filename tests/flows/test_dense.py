@@ -60,7 +60,7 @@ def test_mlp_is_cross_validated_with_no_framework(table, tmp_path, without):
     assert model["metrics"]["r2"]["mean"] > 0.9
 
 
-@pytest.mark.parametrize("model", ["mlp", f"{NETWORKS}:tiny"])
+@pytest.mark.parametrize("model", ["mlp", pytest.param(f"{NETWORKS}:tiny", marks=pytest.mark.slow)])
 def test_a_stored_dense_network_predicts_without_keras_what_its_export_does_with_it(
     cli, table, tmp_path, without, model
 ):

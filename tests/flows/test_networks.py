@@ -182,6 +182,7 @@ def test_a_function_may_load_a_base_and_add_a_head(cli, table, tmp_path):
     assert (model["fits"], model["failed"]) == (2, 0)
 
 
+@pytest.mark.slow
 def test_an_export_rebuilds_a_network_whose_lambda_uses_globals(cli, table):
     Path("transfer.py").write_text(TRANSFER)
     flags = "--model", "transfer.py:build", "--set", "build.units=5", "--epochs", 2

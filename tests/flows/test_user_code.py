@@ -102,6 +102,7 @@ def test_a_package_installed_anywhere_travels_by_name(tmp_path, monkeypatch):
     assert not is_installed(str(tmp_path / "deps/mine.py"))
 
 
+@pytest.mark.slow
 def test_the_backend_reaches_keras_through_an_installed_package(table, tmp_path):
     write(tmp_path / "deps/house/__init__.py", "from keras import Input, Sequential, layers")
     write(tmp_path / "deps/house-1.dist-info/RECORD", "house/__init__.py,,")
