@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks import gpu, scale, soak, speed
+from benchmarks import gpu, host_work, scale, soak, speed
 from benchmarks.harness import ROOT, Bench, generated_table
 
 ON_THE_CPU = {
@@ -24,20 +24,21 @@ ON_THE_CPU = {
     "table": scale.table,
     "soak": soak.soak,
 }
-PARTS = ON_THE_CPU | {"gpu": gpu.gpu}
+ON_A_GPU = {"gpu-tests": gpu.tests, "gpu-thresholds": gpu.thresholds, "gpu-speed": gpu.speed}
+PARTS = ON_THE_CPU | ON_A_GPU | {"host-work": host_work.host_work}
+SETS = {"all": ON_THE_CPU, "gpu": ON_A_GPU}
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}, or all but gpu: all. Default: A B"
-    )
+    choices = f"{', '.join(PARTS)}; all, for those up to soak; gpu, for the next three. Default: A B"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=choices)
     parser.add_argument("--data", type=Path, help="a CSV of numbers. Default: 1,030 generated rows of 8 features")
     parser.add_argument("--target", help="default: the last column")
     parser.add_argument("--splits-file", type=Path, help="for D: the UCI benchmark's test rows of the concrete data")
     parser.add_argument("--backend", choices=["tensorflow", "jax"], default="tensorflow")
     given = parser.parse_args()
-    parts = list(ON_THE_CPU) if given.parts == ["all"] else given.parts or ["A", "B"]
+    parts = [part for name in given.parts or ["A", "B"] for part in SETS.get(name, [name])]
     if unknown := [part for part in parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}")
     if missing := [path for path in (given.data, given.splits_file) if path and not path.is_file()]:

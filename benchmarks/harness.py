@@ -89,8 +89,9 @@ class Bench:
         return self.run(f"pipeline.flows.{verb}", *flags, "--backend", self.backend, "--json", **options)
 
     def cv(self, model, *flags, data=None, **options):
-        network = ("--model", model if model in ("mlp", "ridge") else f"{NETWORKS}:{model}")
-        network += ("--scale-target",) * (model != "ridge")
+        is_estimator = model in ("ridge", "forest")
+        network = ("--model", model if is_estimator or model == "mlp" else f"{NETWORKS}:{model}")
+        network += ("--scale-target",) * (not is_estimator)
         table = (data, "--target", "strength") if data else (self.data, "--target", self.target)
         return self.manyfit("cv", *table, *network, *flags, **options)
 

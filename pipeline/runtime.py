@@ -17,6 +17,7 @@ Device = Literal["CPU", "GPU"]
 
 # The role lives in the environment, so that a restarted worker has it before any library loads.
 ROLE_VARIABLE = "MANYFIT_ROLE"
+JAX_SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"  # of a GPU's total memory
 _LONGEST_HOLD_SECONDS = 30  # well within the time after which a scheduler gives a silent worker up
 
 
@@ -29,6 +30,14 @@ class Role:
     gpu: int | None = None  # as nvidia-smi numbers it
     network_memory: int | None = None  # bytes of GPU memory for TensorFlow or JAX
     estimator_memory: int | None = None  # bytes of GPU memory for RMM
+    capability: str = ""  # the GPU's compute capability, such as "7.5", if it is known
+
+    def require_capability(self, library: str, oldest: tuple[int, int], remedy: str = "Use a newer card") -> None:
+        if self.capability and tuple(map(int, self.capability.split("."))) < oldest:
+            raise RuntimeError(
+                f"GPU {self.gpu} is too old for {library}, which needs compute capability "
+                f"{oldest[0]}.{oldest[1]}; it has {self.capability}. {remedy}"
+            )
 
     def out_of_memory(self, stage: str) -> str:
         """What to tell a user whose stage did not fit on this worker's GPU."""

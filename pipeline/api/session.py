@@ -31,7 +31,7 @@ def in_python_terms(message: str) -> str:
             return match[0]
         return f"{name}={match[2]!r}" if match[2] else f"{name}="
 
-    choices = "regression|classification|balanced|blank|whitespace"
+    choices = "regression|classification|balanced|blank|whitespace|all|none|auto"
     return re.sub(rf"`[^`]*`|(?<![\w-])--([a-z][a-z-]*)(?: ({choices})\b)?", keyword, message)
 
 

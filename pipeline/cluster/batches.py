@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 
 _SHORTEST_SECONDS = 0.25  # of a batch: long beside a round trip
 _GROWTH = 8  # of one batch over the last, whose items may all have been easy ones
-_PARTS = 32  # that a lost batch is cut into, to find the item to blame in few restarts
+_PARTS = 32  # that a lost batch is cut into, to find the item to blame in few restarts. A stack is halved
 _HOPELESS = 8  # workers lost to a queue that has never finished an item
 
 
@@ -51,6 +51,7 @@ class Queue(Generic[Item]):
     largest: int = 1  # batch
     workers: int = 1
     is_stacked: bool = False  # a full batch takes no longer than one item
+    parts: Callable[[list[Item]], int] = lambda items: 1  # into which a batch is cut, for steps that are not joint
     longest_seconds: float = 3.0  # of a batch: short enough for checkpoints and the progress bar
     attempts: int = 3  # of an item by itself, before it is blamed for its worker's death
     shares_memory: bool = False  # running fewer batches at once leaves each more GPU memory
@@ -61,6 +62,7 @@ class Queue(Generic[Item]):
     _losses: int = 0
     _running: int = 0
     _at_once: float = math.inf
+    _stacks_sent: int = 0
 
     def stop(self) -> None:
         """Send nothing more. Batches that are running still end."""
@@ -71,13 +73,15 @@ class Queue(Generic[Item]):
             return None
         if self.is_ready() and (items := list(islice(self.items, max(1, min(self._size(), self.largest))))):
             self.left -= len(items)
+            self._stacks_sent += 1
             return _Batch(items)
         return self._retries.popleft() if self._retries else None
 
     def _size(self) -> int:
         workers = max(1, self.workers)
-        if self.is_stacked:
-            return math.ceil(self.left / workers)
+        if self.is_stacked:  # as few stacks as give every worker the same number, and all of one size
+            stacks = math.ceil(self.left / max(1, self.largest))
+            return math.ceil(self.left / max(1, stacks + -(self._stacks_sent + stacks) % workers))
         if self._timing is None:
             return 1
         last, each = self._timing
@@ -100,14 +104,17 @@ class Batches(Generic[Item]):
 
         The result of an item that was given up is a `WorkerLost`.
         """
-        for job, result in self._workers.run(self._next_job):
-            queue, batch = job.label
+        for job, results in self._workers.run(self._next_job):
+            queue, batch, parts = job.label
             queue._running -= 1
-            if isinstance(result, WorkerLost):
-                yield queue, self._after_loss(queue, batch, result), None
-            else:
-                result = result if isinstance(result, BatchResult) else BatchResult([result])
-                yield queue, self._after_result(queue, batch, result), result
+            if isinstance(results, WorkerLost):
+                yield queue, self._after_loss(queue, batch, results), None
+                continue
+            results = [each if isinstance(each, BatchResult) else BatchResult([each]) for each in results]
+            done = sum(len(result.results) for result in results)
+            queue._timing = len(batch.items), max(sum(result.seconds for result in results) / done, 1e-7)
+            for items, result in zip(parts, results, strict=True):
+                yield queue, self._after_result(queue, replace(batch, items=items), result), result
         while self._queues:
             queue = self._queues.pop(0)
             left = itertools.chain(*(batch.items for batch in queue._retries), queue.items)
@@ -118,12 +125,12 @@ class Batches(Generic[Item]):
         for queue in self._queues:
             if batch := queue._next_batch():
                 queue._running += 1
-                return Job(queue.steps(batch.items, batch.after_oom), (queue, batch))
+                parts = _cut(batch.items, queue.parts(batch.items))
+                return Job([queue.steps(items, batch.after_oom) for items in parts], (queue, batch, parts))
         return None
 
     def _after_result(self, queue: Queue[Item], batch: _Batch[Item], result: BatchResult) -> list[tuple[Item, Any]]:
-        queue._timing = len(batch.items), max(result.seconds / len(result.results), 1e-7)
-        finished = []
+        finished, starved = [], []
         for item, own in zip(batch.items, result.results, strict=False):
             if not isinstance(own, OutOfMemory):
                 finished.append((item, own))
@@ -133,7 +140,9 @@ class Batches(Generic[Item]):
                 self._notify("A GPU ran out of memory, so that work is being retried with less at once.")
                 if queue.shares_memory:
                     queue._at_once = max(1, min(queue._at_once, queue.workers) // 2)
-                queue._retries.append(_Batch([item], after_oom=not queue.shares_memory or queue._at_once == 1))
+                starved.append(item)
+        for items in _cut(starved, 1 if queue.is_stacked else len(starved)):  # a stack narrows by itself
+            queue._retries.append(_Batch(items, after_oom=not queue.shares_memory or queue._at_once == 1))
         if unreached := batch.items[len(result.results) :]:
             queue._retries.append(_Batch(unreached))
         return finished
@@ -149,9 +158,13 @@ class Batches(Generic[Item]):
         if len(items) == 1:
             queue._retries.appendleft(replace(batch, deaths=batch.deaths + 1))
         else:
-            size = math.ceil(len(items) / _PARTS)
-            queue._retries.extend(_Batch(items[start : start + size]) for start in range(0, len(items), size))
+            queue._retries.extend(map(_Batch, _cut(items, 2 if queue.is_stacked else _PARTS)))
         return []
+
+
+def _cut(items: list[Item], most: int) -> list[list[Item]]:
+    size = max(1, math.ceil(len(items) / max(1, most)))
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def run_each(workers: Workers, steps: Sequence[Step], notify: Notify) -> Iterator[tuple[int, Any]]:

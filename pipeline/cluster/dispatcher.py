@@ -5,7 +5,9 @@ resources, and would rerun one that kills its worker on three more.
 """
 
 import asyncio
+import operator
 import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +16,7 @@ import dask
 from distributed import Future, KilledWorker
 
 from pipeline.cluster import worker_process
-from pipeline.cluster.gpu_monitor import HealthCheck, check_failure
+from pipeline.cluster.gpu_checks import HealthCheck, check_failure
 from pipeline.cluster.jobs import Job, Shared, Step, WorkerLost
 from pipeline.cluster.pool import Pool, Wanted, WorkerHandle
 from pipeline.cluster.serialization import Pickled
@@ -41,8 +43,12 @@ class Call:
         return cls(step, Pickled.of((step.function, [None if isinstance(a, Shared) else a for a in args])), shared)
 
     @classmethod
-    def all_of(cls, job: Job) -> list["Call"]:
-        return [cls.of(step, follows=depth > 0) for depth, step in enumerate(job.steps)]
+    def all_of(cls, job: Job) -> list[list["Call"]]:
+        """For each step, its call in each part, or its one joint call."""
+        return [
+            [cls.of(step, follows=depth > 0) for step in (steps[:1] if steps[0].is_joint else steps)]
+            for depth, steps in enumerate(zip(*job.parts, strict=True))
+        ]
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,9 @@ class _Held:
 
     future: Future
     holder: WorkerHandle
+
+
+_Outcome = list[Pickled] | list[_Held] | WorkerLost  # of a step: one result, or after a joint one, one for each part
 
 
 class _Bystander(Exception):
@@ -62,14 +71,14 @@ class Dispatcher:
         self.pool = pool
         self.checks: dict[Tag | None, HealthCheck] = {}
 
-    async def run(self, calls: list[Call], only: str | None = None) -> Pickled | WorkerLost:
-        """A job's last result; `only` names the one worker that may run it."""
+    async def run(self, calls: list[list[Call]], only: str | None = None) -> list[Pickled] | WorkerLost:
+        """The last result of each part of a job; `only` names the one worker that may run it."""
         for _ in range(RESTARTS):
             try:
                 return await self._run_once(calls, only)
             except _Bystander:
                 continue
-        return WorkerLost(calls[0].step.name, False, "its workers kept dying under other tasks")
+        return WorkerLost(calls[0][0].step.name, False, "its workers kept dying under other tasks")
 
     async def check_gpu(self, name: str, tag: Tag | None) -> None:
         """Have one GPU worker check its device for a stage. A failure is recorded in the pool."""
@@ -80,31 +89,40 @@ class Dispatcher:
         finally:
             self.pool.release(handle)
 
-    async def _run_once(self, calls: list[Call], only: str | None) -> Pickled | WorkerLost:
-        outcome: Any = None
-        for depth, call in enumerate(calls):
-            previous: _Held | None = outcome
-            try:
-                handle = await self._acquire(call.step, only, depth, previous)
-                try:
-                    outcome = await self._attempt(handle, call, previous, fetch=call is calls[-1])
-                    if isinstance(outcome, Pickled):
-                        await restart_if_leaking(self.pool, handle)
-                finally:
-                    self.pool.release(handle)
-            finally:
-                if previous:
-                    previous.future.release()
-            if isinstance(outcome, WorkerLost):
-                break
-        return outcome
+    async def _run_once(self, calls: list[list[Call]], only: str | None) -> list[Pickled] | WorkerLost:
+        results: list[Any] = []
+        for depth, alike in enumerate(calls):
+            inputs = [results] if len(alike) == 1 else [results[part : part + 1] for part in range(len(alike))]
+            steps = (self._run_step(*own, only, depth, alike is calls[-1]) for own in zip(alike, inputs, strict=True))
+            # Each is seen to its end, since a task that is dropped would cost its worker a restart.
+            outcomes = await asyncio.gather(*steps, return_exceptions=True)
+            results = [result for outcome in outcomes if isinstance(outcome, list) for result in outcome]
+            if failures := [outcome for outcome in outcomes if not isinstance(outcome, list)]:
+                _release(results)
+                if isinstance(failure := min(failures, key=lambda each: isinstance(each, _Bystander)), WorkerLost):
+                    return failure
+                raise failure
+        return results
 
-    async def _acquire(self, step: Step, only: str | None, depth: int, previous: _Held | None) -> WorkerHandle:
+    async def _run_step(self, call: Call, previous: list[_Held], only: str | None, depth: int, fetch: bool) -> _Outcome:
+        try:
+            handle = await self._acquire(call.step, only, depth, previous[0].holder if previous else None)
+            try:
+                outcome = await self._attempt(handle, call, previous, fetch)
+                if fetch and isinstance(outcome, list):
+                    await restart_if_leaking(self.pool, handle)
+                return outcome
+            finally:
+                self.pool.release(handle)
+        finally:
+            _release(previous)
+
+    async def _acquire(self, step: Step, only: str | None, depth: int, preferred: WorkerHandle | None) -> WorkerHandle:
         serving = self.pool.serving(step.tag, step.device)
         wanted: Wanted = serving if only is None else lambda info: info.name == only and serving(info)
         what = f"{step.name}, which needs the tags {' and '.join(filter(None, (step.tag, step.device)))}"
         while True:
-            handle = await self.pool.acquire(wanted, what, depth, previous.holder if previous else None)
+            handle = await self.pool.acquire(wanted, what, depth, preferred)
             with ExitStack() as unless_healthy:
                 unless_healthy.callback(self.pool.release, handle)
                 if await self._is_healthy(handle, step.tag):
@@ -115,19 +133,19 @@ class Dispatcher:
         """A GPU worker is checked once in each life, which also puts its memory caps back after a restart."""
         if handle.info.device == "CPU" or tag in handle.healthy or tag not in self.checks:
             return True
-        step = Step("check GPU", tag, "GPU", check_failure, (self.checks[tag], handle.process.nanny is not None))
-        outcome: Any = await self._attempt(handle, Call.of(step), None, fetch=True)
-        if gpu_failure := outcome.detail if isinstance(outcome, WorkerLost) else outcome.value:
+        failed = [other for name, other in self.pool.gpu_failures if name == handle.info.name]
+        arguments = self.checks[tag], handle.process.nanny is not None, failed
+        step = Step("check GPU", tag, "GPU", check_failure, arguments)
+        outcome: Any = await self._attempt(handle, Call.of(step), [], fetch=True)
+        if gpu_failure := outcome.detail if isinstance(outcome, WorkerLost) else outcome[0].value:
             self.pool.gpu_failures[handle.info.name, tag] = gpu_failure
         else:
             handle.healthy.add(tag)
         return not gpu_failure
 
-    async def _attempt(
-        self, handle: WorkerHandle, call: Call, previous: _Held | None, fetch: bool
-    ) -> Pickled | _Held | WorkerLost:
+    async def _attempt(self, handle: WorkerHandle, call: Call, previous: Sequence[_Held], fetch: bool) -> _Outcome:
         """Run one step on one worker, unless that worker or the step's input dies first."""
-        if previous and previous.future.status != "finished":
+        if any(held.future.status != "finished" for held in previous):
             raise _Bystander
         handle.step, handle.task = call.step.name, f"{call.step.name}-{uuid.uuid4().hex}"
         handle.is_behind_another = False
@@ -137,18 +155,22 @@ class Dispatcher:
         task = asyncio.create_task(self._submit(handle, call, previous, fetch))
         watch = self.pool.spawn(watch_task(self.pool, handle))
         ends: set[asyncio.Future[Any]] = {task, handle.death}
+        holders = {held.holder.death for held in previous}
         try:
-            await asyncio.wait(ends | ({previous.holder.death} if previous else set()), return_when="FIRST_COMPLETED")
-            if previous and not any(end.done() for end in ends):
-                if not any((await self.pool.client.who_has([previous.future])).values()):
+            while True:
+                ended, _ = await asyncio.wait(ends | holders, return_when="FIRST_COMPLETED")
+                if ended & ends:
+                    break
+                holders -= ended
+                copies = await self.pool.client.who_has([held.future for held in previous])
+                if not all(copies.values()):
                     raise _Bystander
-                await asyncio.wait(ends, return_when="FIRST_COMPLETED")
             if task.done() and (outcome := task.result()) is not None:
                 return outcome
         finally:
             task.cancel()
             watch.cancel()
-        if previous and previous.holder is not handle and await self.pool.client.nthreads([handle.address]):
+        if any(held.holder is not handle for held in previous) and await self.pool.client.nthreads([handle.address]):
             raise _Bystander  # Dask gave up on the task, yet its worker lives
         self.pool.mark_dead(handle)
         death = await asyncio.shield(handle.death)
@@ -157,11 +179,11 @@ class Dispatcher:
         return WorkerLost(call.step.name, death.timed_out, death.cause)
 
     async def _submit(
-        self, handle: WorkerHandle, call: Call, previous: _Held | None, fetch: bool
-    ) -> Pickled | _Held | None:
+        self, handle: WorkerHandle, call: Call, previous: Sequence[_Held], fetch: bool
+    ) -> _Outcome | None:
         """None means that Dask has noticed the worker's death."""
-        client, step = self.pool.client, call.step
-        inputs = {0: previous.future} if previous else {}
+        client, step, futures = self.pool.client, call.step, [held.future for held in previous]
+        inputs: dict[int, Any] = {0: futures if step.is_joint else futures[0]} if previous else {}
         try:
             await self._anchor(handle, step.name)
             for place, shared in call.shared.items():
@@ -190,10 +212,27 @@ class Dispatcher:
                 return None
             if fetch:
                 # Before the worker's next step, which could crash and take this result with it.
-                results = await client.gather([future], errors="skip")
-                return results[0] if results else None
+                return await client.gather([future], errors="skip") or None
+            if step.is_joint:
+                return await self._divide(handle, future, len(previous))
             unless_held.pop_all()
-            return _Held(future, handle)
+            return [_Held(future, handle)]
+
+    async def _divide(self, handle: WorkerHandle, whole: Future, parts: int) -> list[_Held] | None:
+        """A key for each part of a joint result, so that the part's next worker fetches that alone."""
+        keys = [f"{handle.step}-{uuid.uuid4().hex}" for _ in range(parts)]
+        pieces = self.pool.client.map(
+            operator.getitem, [whole] * parts, range(parts), key=keys, workers=[handle.address]
+        )
+        held = [_Held(piece, handle) for piece in pieces]
+        with ExitStack() as unless_held:
+            unless_held.callback(_release, held)
+            for piece in pieces:
+                await piece.exception()
+            if any(piece.status != "finished" for piece in pieces):
+                return None
+            unless_held.pop_all()
+            return held
 
     async def _anchor(self, handle: WorkerHandle, name: str) -> None:
         """Keep one key of each name alive. Whenever a name has no task left, the scheduler leaks 5 kB of statistics."""
@@ -208,6 +247,12 @@ class Dispatcher:
             copies = await self.pool.client.scatter({key: shared.pickled}, workers=[handle.address], timeout=600)
             handle.copies[shared] = copies[key]
         return handle.copies[shared]
+
+
+def _release(results: Sequence[_Held | Pickled]) -> None:
+    for result in results:
+        if isinstance(result, _Held):
+            result.future.release()
 
 
 def _as_ours(error: BaseException, step: Step, handle: WorkerHandle) -> Exception:

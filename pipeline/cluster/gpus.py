@@ -1,18 +1,15 @@
-"""The machine's GPUs, as NVML reports them. Nothing here creates a CUDA context."""
+"""The machine's GPUs."""
 
+import ctypes
+import json
 import os
+import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
-
-import psutil
-import pynvml
-
-from pipeline.messages import gigabytes
+from pathlib import Path
 
 GIB = 2**30
+SURVEY_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,7 @@ class Gpu:
     free_memory: int
     usable: bool = True
     reason: str = ""
+    capability: str = ""  # such as "7.5", if the driver says
 
     @property
     def selector(self) -> str:
@@ -36,78 +34,26 @@ def survey() -> tuple[list[Gpu], str]:
     if sys.platform == "win32":
         return [], "TensorFlow and RAPIDS have no GPU support on native Windows. Run under WSL2 to use a GPU"
     try:
-        pynvml.nvmlInit()
-        gpus = [_inspect(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError_LibraryNotFound:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
         return [], "no NVIDIA driver was found. A GPU needs one, and in a container, `docker run --gpus all`"
-    except pynvml.NVMLError as error:
-        return [], f"the NVIDIA driver does not answer ({error}). Check `nvidia-smi`; a reboot often mends it"
-    if not gpus:
-        return [], "the NVIDIA driver lists no GPU. Check `nvidia-smi`"
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if allowed is not None and not (gpus := _select(gpus, allowed)):
-        return [], f"CUDA_VISIBLE_DEVICES={allowed!r} hides every GPU. Unset it, or name a GPU in it"
-    return gpus, ""
-
-
-def sample(selector: str) -> tuple[int, int | None]:
-    """The bytes in use on a GPU, by anyone, and its utilisation in percent, which MIG and some WSL2 drivers hide."""
-    _start_nvml()
-    find = pynvml.nvmlDeviceGetHandleByIndex if selector.isdecimal() else pynvml.nvmlDeviceGetHandleByUUID
-    handle, utilisation = find(int(selector) if selector.isdecimal() else selector), None
-    with suppress(pynvml.NVMLError):
-        utilisation = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-    total, free = _memory(handle)
-    return total - free, utilisation
-
-
-@cache
-def _start_nvml() -> None:
-    pynvml.nvmlInit()
-
-
-def _memory(handle: Any) -> tuple[int, int]:
-    """A card's total and free bytes."""
     try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    except pynvml.NVMLError_NotSupported:  # it shares the host's, as a GB10 does
-        host = psutil.virtual_memory()
-        return host.total, host.available
-    return memory.total, memory.free
+        gpus, why_none = json.loads(_ask_nvml().splitlines()[-1])
+    except (subprocess.SubprocessError, OSError) as error:
+        what = f"within {SURVEY_SECONDS} s" if isinstance(error, subprocess.TimeoutExpired) else "without crashing"
+        return [], f"the NVIDIA driver does not answer {what}. Check `nvidia-smi`; a reboot often mends it"
+    return [Gpu(**fields) for fields in gpus], why_none
 
 
-def _name(handle: Any) -> str:
+def _ask_nvml() -> bytes:
+    """In a process of its own, which a broken driver may hang or crash."""
+    path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, "-P", "-m", "pipeline.cluster.nvml"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": path})
     try:
-        return pynvml.nvmlDeviceGetName(handle)
-    except (pynvml.NVMLError, UnicodeError):  # some WSL2 drivers give garbage
-        return "unknown"
-
-
-def _select(gpus: list[Gpu], allowed: str) -> list[Gpu]:
-    """Read the list as CUDA does: numbers or UUID prefixes, up to the first entry that names nothing."""
-    chosen: list[Gpu] = []
-    for entry in map(str.strip, allowed.split(",")):
-        if entry.startswith("MIG-"):
-            found = [_inspect(len(chosen), mig=entry)]
-        elif entry.startswith("GPU-"):
-            found = [gpu for gpu in gpus if gpu.uuid.startswith(entry)]
-        else:
-            found = [gpu for gpu in gpus if str(gpu.index) == entry]
-        if len(found) != 1 or found[0] in chosen:
-            break
-        chosen += found
-    return chosen
-
-
-def _inspect(index: int, mig: str = "") -> Gpu:
-    try:
-        handle: Any = pynvml.nvmlDeviceGetHandleByUUID(mig) if mig else pynvml.nvmlDeviceGetHandleByIndex(index)
-        uuid, (total, free) = pynvml.nvmlDeviceGetUUID(handle), _memory(handle)
-    except pynvml.NVMLError as error:
-        return Gpu(index, mig, "unknown", 0, 0, False, f"GPU {index} does not answer ({error}). Check `nvidia-smi`")
-    # A CUDA context and cuBLAS take about 1 GiB before any model does.
-    if free < min(2 * GIB, total / 4):
-        share = f"{gigabytes(free)} of {gigabytes(total)} is free"
-        reason = f"other processes have filled GPU {index} ({share}). `nvidia-smi` lists them"
-        return Gpu(index, uuid, _name(handle), total, free, False, reason)
-    return Gpu(index, uuid, _name(handle), total, free)
+        answer, _ = process.communicate(timeout=SURVEY_SECONDS)
+    finally:
+        process.kill()  # without waiting, since a process that is stuck in the driver may never end
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return answer

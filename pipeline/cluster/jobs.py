@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.cluster.serialization import Pickled
 from pipeline.runtime import Device, Tag
@@ -23,14 +23,23 @@ class Step:
     device: Device
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
+    is_joint: bool = False  # it runs once for all parts of a job: from a list of their results, it makes another
 
 
 @dataclass(eq=False)
 class Job:
-    """The first step runs `function(*args)`; each later one, `function(previous_result, *args)`."""
+    """Parts that run side by side, each through like steps. Its result is a list, with a result for each.
 
-    steps: Sequence[Step]
+    The first step runs `function(*args)`; each later one, `function(previous_result, *args)`.
+    """
+
+    parts: Sequence[Sequence[Step]]
     label: Any = None
+
+
+class Devices(NamedTuple):
+    cores: int
+    gpus: int
 
 
 @dataclass(frozen=True)

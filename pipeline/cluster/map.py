@@ -12,11 +12,11 @@ from typing import Any, Literal
 import cloudpickle
 
 from pipeline.cluster.batches import Batches, BatchResult, OutOfMemory, Queue
-from pipeline.cluster.gpu_monitor import check_cuda
+from pipeline.cluster.gpu_checks import check_cuda, restart_if_gpu_is_broken
 from pipeline.cluster.jobs import Notify, Step, WorkerLost
 from pipeline.cluster.serialization import pack
 from pipeline.cluster.workers import Workers
-from pipeline.errors import InputError, RunError, is_out_of_memory
+from pipeline.errors import InputError, RunError, describe, is_out_of_memory
 from pipeline.messages import gigabytes
 from pipeline.runtime import Device
 
@@ -113,6 +113,8 @@ class _Program:
             for item in pickle.loads(batch):
                 results.append(cloudpickle.dumps(function(item)))
         except (Exception, SystemExit) as error:
+            if on_gpu:
+                restart_if_gpu_is_broken(describe(error))
             raised = _Raised(traceback.format_exc().rstrip(), on_gpu and is_out_of_memory(error))
             results.append(OutOfMemory(raised) if raised.out_of_gpu_memory else raised)
         return BatchResult(results, time.perf_counter() - started)

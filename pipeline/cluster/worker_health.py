@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import psutil
 
 OWNER_VARIABLE = "MANYFIT_WORKER"  # a worker's crash log, by which the processes that it starts are known
+GAVE_UP = "Gave up: "  # in a crash log, before the cause for which a worker ended itself
 _KEEP_SECONDS = 3600  # of a crash log, which every run that used the worker reads
 
 
@@ -79,6 +80,8 @@ def after_exit(crash_log: str) -> Exit:
     task, _, text = _read(crash_log).partition("\n")
     if text.startswith("Timeout"):
         return Exit(task, True, "ran out of time")
+    if text.startswith(GAVE_UP):
+        return Exit(task, False, text.removeprefix(GAVE_UP).strip())
     if crash := re.match(r"(?:Fatal Python error|Windows fatal exception): (.+)", text):
         where = re.search(r"Current thread .*\n\s*File (.+)", text)
         return Exit(task, False, f"crashed: {crash[1]}" + (f" at {where[1]}" if where else ""))

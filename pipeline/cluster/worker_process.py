@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from pipeline.cluster.jobs import WorkerInfo
 from pipeline.cluster.serialization import Pickled
-from pipeline.cluster.worker_health import OWNER_VARIABLE, WorkerProcess, crash_log_beside
+from pipeline.cluster.worker_health import GAVE_UP, OWNER_VARIABLE, WorkerProcess, crash_log_beside
 from pipeline.errors import InputError
 from pipeline.runtime import current_role, on_event_loop
 
@@ -75,8 +75,18 @@ def deadline(seconds: float | None, *, required: bool = True) -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
-def execute(call: Pickled, places: tuple[int, ...], *inputs: Pickled) -> Pickled:
-    """Run one step. `inputs`, the previous result and shared values, go to these `places` among its arguments."""
+def end_worker(cause: str) -> None:
+    """End this worker, if it has a nanny to start another. Its job is then lost, for this `cause`."""
+    if _running.crash_log:
+        print(f"{GAVE_UP}{cause}", file=_running.crash_log, flush=True)
+        os._exit(1)
+
+
+def execute(call: Pickled, places: tuple[int, ...], *inputs: Pickled | list[Pickled]) -> Pickled | list[Pickled]:
+    """Run one step. `inputs`, the previous result and shared values, go to these `places` among its arguments.
+
+    A joint step is given a list of results, and its own are pickled one by one, since they go their separate ways.
+    """
     from distributed import get_worker
 
     worker = get_worker()
@@ -85,8 +95,9 @@ def execute(call: Pickled, places: tuple[int, ...], *inputs: Pickled) -> Pickled
         try:
             function, args = call.value
             for place, pickled in zip(places, inputs, strict=True):
-                args[place] = pickled.value
-            return Pickled.of(function(*args))
+                args[place] = [each.value for each in pickled] if isinstance(pickled, list) else pickled.value
+            result = function(*args)
+            return list(map(Pickled.of, result)) if inputs and isinstance(inputs[0], list) else Pickled.of(result)
         except BaseException as error:  # SystemExit included, which would take the worker with it
             failure = StepFailure(str(error), traceback.format_exc(), isinstance(error, InputError))
     raise failure  # outside the handler, so that the original does not travel as its context

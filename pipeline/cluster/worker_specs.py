@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pipeline.cluster.gpus import GIB, Gpu
 from pipeline.cluster.jobs import STAGE_TAGS, Library
 from pipeline.messages import gigabytes
-from pipeline.runtime import ROLE_VARIABLE, Role, Tag
+from pipeline.runtime import JAX_SHARE_VARIABLE, ROLE_VARIABLE, Role, Tag
 
 FREE_SHARE = 0.9
 CONTEXT_MEMORY = GIB // 2  # what CUDA takes for each process, outside any cap
@@ -72,7 +72,7 @@ class WorkerSpec:
             "TF_FORCE_GPU_ALLOW_GROWTH": "true",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "XLA_PYTHON_CLIENT_MEM_FRACTION": "",  # JAX refuses to start with a user's old setting beside ours
-            "XLA_CLIENT_MEM_FRACTION": f"{self._jax_memory / self.gpu.total_memory:.6f}",
+            JAX_SHARE_VARIABLE: f"{self._jax_memory / self.gpu.total_memory:.6f}",
         }
 
     @property
@@ -107,6 +107,7 @@ def plan_gpus(
                 gpu.index,
                 network_memory=cap if "TRAIN" in served else None,
                 estimator_memory=cap if "ESTIMATE" in served else None,
+                capability=gpu.capability,
             )
             specs.append(WorkerSpec(role, served, gpu))
     return specs, skipped
@@ -122,8 +123,11 @@ def _divide(count: int, tags: Collection[Tag]) -> list[tuple[Tag, ...]]:
 
 
 def _budget(request: Request, gpu: Gpu) -> int:
-    beside_contexts = gpu.free_memory - request.workers_per_gpu * CONTEXT_MEMORY
-    return request.gpu_memory or min(int(gpu.free_memory * FREE_SHARE), beside_contexts)
+    return request.gpu_memory or min(int(gpu.free_memory * FREE_SHARE), _beside_contexts(request, gpu))
+
+
+def _beside_contexts(request: Request, gpu: Gpu) -> int:
+    return gpu.free_memory - request.workers_per_gpu * CONTEXT_MEMORY
 
 
 def _choose(request: Request, gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
@@ -143,8 +147,11 @@ def _why_unusable(request: Request, gpu: Gpu) -> str:
     free = f"GPU {gpu.index} has {gigabytes(gpu.free_memory)} free"
     if not gpu.usable:
         return gpu.reason
-    if request.gpu_memory and request.gpu_memory > gpu.free_memory:
-        return f"{free}, less than the budget of {gigabytes(request.gpu_memory)}. Lower --gpu-memory"
+    if request.gpu_memory and request.gpu_memory > _beside_contexts(request, gpu):
+        needs = (
+            f"the budget of {gigabytes(request.gpu_memory)} and {gigabytes(CONTEXT_MEMORY)} for each worker's context"
+        )
+        return f"{free}, less than {needs}. Lower --gpu-memory"
     if not request.gpu_memory and _budget(request, gpu) < request.workers_per_gpu * SMALLEST_DEFAULT_SHARE:
         return f"{free}, too little for {request.workers_per_gpu} workers. Lower --workers-per-gpu"
     return ""

@@ -14,8 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.cluster.gpu_monitor import GpuUsage, HealthCheck, health_check_for
-from pipeline.cluster.jobs import Job, Library, Notify, Shared, Step, WorkerInfo, WorkerLost
+from pipeline.cluster.gpu_checks import HealthCheck, health_check_for
+from pipeline.cluster.gpu_usage import GpuUsage
+from pipeline.cluster.jobs import Devices, Job, Library, Notify, Shared, Step, WorkerInfo, WorkerLost
 from pipeline.cluster.serialization import Pickled
 from pipeline.cluster.supervisor.client import Supervisor, cannot_listen, check_dashboard, request_for
 from pipeline.cluster.worker_process import has_dashboard
@@ -70,9 +71,20 @@ class Workers:
         """Where our own workers' output goes."""
         return self._supervisor.log if self._supervisor else None
 
-    def place(self, tags: Collection[Tag]) -> dict[Tag, Device]:
+    def devices(self) -> Devices:
+        """The CPU pool's cores, and the GPUs that a run could ask for. None has been started or checked for this."""
+        roster = self._connection.pool.roster()
+        cores = max(1, sum(info.threads or 1 for info in roster if info.device == "CPU"))
+        if self.placement.gpus == "none":
+            return Devices(cores, 0)
+        if self._supervisor:
+            return Devices(cores, self._supervisor.greeting["gpus"])
+        return Devices(cores, len({(info.host, info.gpu) for info in roster if info.device == "GPU"}))
+
+    def place(self, tags: Collection[Tag], *, convolves: bool = False) -> dict[Tag, Device]:
         """Where each of these stages runs: on the GPUs that pass its health check, otherwise on the CPU."""
-        healthy = self.claim_gpus({tag: health_check_for(tag, self.placement.backend) for tag in sorted(tags)})
+        backend = self.placement.backend
+        healthy = self.claim_gpus({tag: health_check_for(tag, backend, convolves) for tag in sorted(tags)})
         return {tag: "GPU" if tag in healthy else "CPU" for tag in tags}
 
     def claim_gpus(self, checks: Mapping[Tag | None, HealthCheck], *, required: bool = False) -> set[Tag | None]:
@@ -128,12 +140,12 @@ class Workers:
         return Shared(Pickled.of(value))
 
     def run(self, next_job: Callable[[], Job | None]) -> Iterator[tuple[Job, Any]]:
-        """Each job with its result or a `WorkerLost`, as it ends. `next_job` is asked again after every one."""
+        """Each job with its results or a `WorkerLost`, as it ends. `next_job` is asked again after every one."""
         from pipeline.cluster.dispatcher import Call
 
         connection = self._connection
-        ended: queue.SimpleQueue[Future[Pickled | WorkerLost]] = queue.SimpleQueue()
-        in_flight: dict[Future[Pickled | WorkerLost], Job] = {}
+        ended: queue.SimpleQueue[Future[list[Pickled] | WorkerLost]] = queue.SimpleQueue()
+        in_flight: dict[Future[list[Pickled] | WorkerLost], Job] = {}
         load: Counter[Device] = Counter()
         try:
             while True:
@@ -154,12 +166,19 @@ class Workers:
 
     def on_each(self, step: Step) -> list[Any]:
         """Run a step once on every worker that can, in parallel. A worker that dies gives `WorkerLost`."""
+        outcomes = self._connection.finish(self._on_each(step))
+        return [outcome if isinstance(outcome, WorkerLost) else outcome[0].value for outcome in outcomes]
+
+    def warm_up(self, step: Step) -> None:
+        """Like `on_each`, for a step that only saves time later: nobody waits for it, or hears of its failure."""
+        self._connection.start(self._on_each(step))
+
+    async def _on_each(self, step: Step) -> list[list[Pickled] | WorkerLost]:
         from pipeline.cluster.dispatcher import Call
 
         dispatcher, call = self._connection.dispatcher, Call.of(step)
         names: list[str | None] = [*self._names(step.tag, step.device)] or [None]  # nobody: fails like any step
-        outcomes = self._connection.finish(_all(dispatcher.run([call], only=name) for name in names))
-        return [_opened(outcome) for outcome in outcomes]
+        return await _all(dispatcher.run([[call]], only=name) for name in names)
 
     def gpu_usage(self) -> dict[int, dict[str, float | None]]:
         """For each GPU in use: the most bytes seen in use on the whole card, and its mean utilisation in percent."""
@@ -248,11 +267,11 @@ async def _all(work: Iterable[Any]) -> list[Any]:
 
 def _scarcest_device(job: Job) -> Device:
     """A job with a GPU step counts against the GPUs, or a large CPU pool would pile up inputs in front of them."""
-    return "GPU" if any(step.device == "GPU" for step in job.steps) else "CPU"
+    return "GPU" if any(step.device == "GPU" for step in job.parts[0]) else "CPU"
 
 
-def _opened(outcome: Pickled | WorkerLost) -> Any:
-    return outcome if isinstance(outcome, WorkerLost) else outcome.value
+def _opened(outcome: list[Pickled] | WorkerLost) -> Any:
+    return outcome if isinstance(outcome, WorkerLost) else [part.value for part in outcome]
 
 
 def _close_quietly(client: "Client") -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from pipeline.cluster.worker_process import deadline
@@ -65,6 +66,11 @@ def select_engine(experiment: Experiment, plan: ChainPlan, index: int, fit: Fit)
     x = first_input(experiment.dataset, experiment.raw, experiment.statistics(plan, fit.train), fit.train)
     with _trying(context.stage, context.settings):
         return kind.select_engine(context, kind.training_data(context, x, fit.train, fit.seed)[0])
+
+
+def import_engines(backend: str) -> None:
+    load_keras(backend)
+    import_module("pipeline.training.engines.select")
 
 
 def library_versions(names: set[str]) -> dict[str, str]:

@@ -1,20 +1,20 @@
 """Deciding where each stage runs, and on which engine."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from pipeline.cluster.batches import run_each
-from pipeline.cluster.gpus import survey
 from pipeline.cluster.jobs import Shared, Step, WorkerLost
 from pipeline.errors import InputError
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
-from pipeline.execution.inspection import inspect_chain, select_engine
+from pipeline.execution.inspection import import_engines, inspect_chain, select_engine
+from pipeline.execution.placement import Workload, small_work
 from pipeline.execution.session import Session
-from pipeline.runtime import Device, Tag
 from pipeline.spec.settings import flag
-from pipeline.training.spec import Choice, safest
+from pipeline.stages.base import StagePlan
+from pipeline.training.spec import Choice, Footprint, safest
 
 WAVE = 8  # networks whose programs are compiled together: few enough for the workers to keep them all
 
@@ -22,12 +22,14 @@ WAVE = 8  # networks whose programs are compiled together: few enough for the wo
 class Planner:
     """Inspects every chain at once, so that bad input is refused before any fit."""
 
-    def __init__(self, session: Session, experiment: Experiment, shared: Shared, sample: Fit) -> None:
+    def __init__(
+        self, session: Session, experiment: Experiment, shared: Shared, sample: Fit, fits: Mapping[int, int]
+    ) -> None:
+        """`fits` counts one chain's fits by their number of training rows."""
         self._session, self._experiment, self._shared, self._sample = session, experiment, shared, sample
         plans = self._inspect()
         _mind_idle_settings(session, experiment, plans)
-        places = session.workers.place({stage.tag for plan in plans for stage in plan.stages if stage.wants_gpu})
-        self._plans = [_placed(plan, places) for plan in plans]
+        self._plans = self._place(plans, Workload(fits, experiment.settings, session.workers.devices()))
 
     def plans(self) -> list[ChainPlan]:
         """A plan for each chain, with its engines selected."""
@@ -56,6 +58,35 @@ class Planner:
             _failed(chain, found[chain]) if isinstance(found[chain], WorkerLost) else found[chain] for chain in chains
         ]
 
+    def _place(self, plans: Sequence[ChainPlan], work: Workload) -> list[ChainPlan]:
+        wanting = self._wanting_gpus(plans, work)
+        if work.devices.gpus and any(stage.uses_epochs for stage in wanting):  # while the GPU's worker does the same
+            self._session.workers.warm_up(Step("import", "PREP", "CPU", import_engines, (work.settings.backend,)))
+        convolves = any(isinstance(stage.cost, Footprint) and stage.cost.convolves for stage in wanting)
+        places = self._session.workers.place({stage.tag for stage in wanting}, convolves=convolves)
+
+        def placed(stage: StagePlan) -> StagePlan:
+            return replace(stage, device=places[stage.tag]) if stage in wanting else stage
+
+        return [replace(plan, stages=tuple(map(placed, plan.stages))) for plan in plans]
+
+    def _wanting_gpus(self, plans: Sequence[ChainPlan], work: Workload) -> set[StagePlan]:
+        """Without a GPU nothing is weighed, so that the fallback says why there is none."""
+        wanting, small = set(), []
+        weighs = work.devices.gpus and self._session.placement.gpus == "auto"
+        for plan in plans:
+            for stage, planned in zip(self._experiment.chains[plan.chain].stages, plan.stages, strict=False):
+                is_small = weighs and not work.repays_gpu(planned)
+                if planned.wants_gpu and is_small:
+                    small.append(stage.name)
+                elif planned.wants_gpu:
+                    wanting.add(planned)
+                elif planned.gpu_obstacle and work.devices.gpus and not is_small:
+                    self._session.notify(f"{stage.name} runs on the CPU: {planned.gpu_obstacle}.")
+        if small:
+            self._session.notify(small_work(small))
+        return wanting
+
     def _with_engines(self, plans: Sequence[ChainPlan], *, everywhere: bool) -> list[ChainPlan]:
         workers, by_chain = self._session.workers, {plan.chain: plan for plan in plans}
         networks = [(plan, index) for plan in plans for index, stage in enumerate(plan.stages) if stage.uses_epochs]
@@ -69,12 +100,20 @@ class Planner:
             )
             for plan, index in networks
         ]
-        # Every worker is about to need the first network's program, so they all compile it now, side by side.
-        first = [each for each in workers.on_each(steps[0]) if isinstance(each, Choice)] if steps and everywhere else []
-        choices = [safest(first)] if first else []
-        others = dict(run_each(workers, steps[len(choices) :], self._session.notify))
-        choices += [others[place] for place in sorted(others)]
-        for (plan, index), choice in zip(networks, choices, strict=True):
+        choices: dict[int, Choice | WorkerLost | None] = {}
+        for place, step in enumerate(steps):
+            # Every worker is about to need the first network's program, so they all compile it now, side by side.
+            # Cards may differ, and a stack is built by several workers, so those must all agree on every network.
+            is_for_all = (
+                (everywhere and not place) or step.device == "GPU" or self._experiment.settings.engine == "stacked"
+            )
+            if is_for_all and (found := [each for each in workers.on_each(step) if isinstance(each, Choice)]):
+                choices[place] = safest(found)
+        others = [place for place in range(len(steps)) if place not in choices]
+        for number, choice in run_each(workers, [steps[place] for place in others], self._session.notify):
+            choices[others[number]] = choice
+        for place, (plan, index) in enumerate(networks):
+            choice = choices[place]
             if isinstance(choice, WorkerLost):
                 by_chain[plan.chain] = _failed(plan.chain, choice)
             elif not by_chain[plan.chain].error:
@@ -83,8 +122,7 @@ class Planner:
 
     def _describe(self, plans: Sequence[ChainPlan]) -> dict[str, str]:
         """Pass on each plan's warnings, and return where its stages will run."""
-        session, workers, described = self._session, self._session.workers, {}
-        has_gpus = workers.placement.gpus != "none" and bool(workers.count(None, "GPU") or survey()[0])
+        session, described = self._session, {}
         for plan in plans:
             chain = self._experiment.chains[plan.chain]
             for warning in plan.warnings:
@@ -97,8 +135,6 @@ class Planner:
                     session.warn(f"{stage.name} uses the {choice.engine} engine: {choice.reason.rstrip('.')}.")
                 if choice and choice.notice:
                     session.notify(choice.notice)
-                if planned.gpu_obstacle and has_gpus:
-                    session.notify(f"{stage.name} runs on the CPU: {planned.gpu_obstacle}.")
             described[chain.name] = plan.error or " > ".join(steps)
         return described
 
@@ -106,11 +142,6 @@ class Planner:
 def _failed(chain: int, lost: WorkerLost) -> ChainPlan:
     what = "hung" if lost.timed_out else f"ended its worker ({lost.detail})"
     return ChainPlan(chain, error=f"building the model and taking its first steps {what}")
-
-
-def _placed(plan: ChainPlan, places: dict[Tag, Device]) -> ChainPlan:
-    stages = [replace(stage, device=places[stage.tag]) if stage.wants_gpu else stage for stage in plan.stages]
-    return replace(plan, stages=tuple(stages))
 
 
 def _mind_idle_settings(session: Session, experiment: Experiment, plans: Sequence[ChainPlan]) -> None:

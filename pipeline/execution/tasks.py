@@ -12,6 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from pipeline.cluster.batches import BatchResult, OutOfMemory
+from pipeline.cluster.gpu_checks import restart_if_gpu_is_broken
 from pipeline.cluster.worker_process import deadline, whereabouts
 from pipeline.data.dataset import take
 from pipeline.data.preprocessing import Statistics
@@ -62,6 +63,7 @@ class FitState:
     outcome: FitOutcome
     features: tuple[Any, Any] | None = None  # training and test rows, as the previous stage left them
     out_of_gpu_memory: bool = False
+    under_way: Any = None  # what its stage's kind hands from one worker to the next
 
     def inputs(self, experiment: Experiment) -> tuple[Any, Any]:
         """The first stage's rows are made here, so that they never travel."""
@@ -74,6 +76,8 @@ class FitState:
         name = context.stage.name
         if context.plan.device == "GPU" and is_out_of_memory(error):
             return FitState(self.fit, None, FitOutcome(error=current_role().out_of_memory(name)), None, True)
+        if context.plan.device == "GPU":
+            restart_if_gpu_is_broken(describe(error))
         return FitState(self.fit, None, FitOutcome(error=f"{name}: {describe(error)}"))
 
 
@@ -102,12 +106,22 @@ def prepare(experiment: Experiment, plan: ChainPlan, fits: Sequence[Fit]) -> Fit
     return batch
 
 
+Work = Callable[[FitBatch, StageKind, FitContext, list[FitState], Experiment], list[FitState]]
+
+
 def run_stage(before: FitBatch, experiment: Experiment, plan: ChainPlan, index: int, after_oom: bool) -> FitBatch:
     """Fit stage `index` for every fit that has not failed."""
+    return after_stage(work_through(_fit_together, before, experiment, plan, index, after_oom), plan, index)
+
+
+def work_through(
+    work: Work, before: FitBatch, experiment: Experiment, plan: ChainPlan, index: int, after_oom: bool = False
+) -> FitBatch:
+    """Apply `work` to the fits that have not failed, as many at once as the stage's engine takes."""
     batch = FitBatch(list(before.results), before.seconds, before.observed.copy(), list(before.warnings))
-    planned, stages = plan.stages[index], experiment.chains[plan.chain].stages
+    planned, stage = plan.stages[index], experiment.chains[plan.chain].stages[index]
     kind = kind_named(planned.kind)
-    kind.start(stages[index], experiment.settings.backend, planned.choice)
+    kind.start(stage, experiment.settings.backend, planned.choice)
     if after_oom:
         release_programs()
     for places in _stacks(batch.results, planned.choice.width if planned.choice else 1):
@@ -115,12 +129,18 @@ def run_stage(before: FitBatch, experiment: Experiment, plan: ChainPlan, index: 
         context = experiment.context(plan, index, states[0].fit.params)
         with _watched(batch, context, len(states)):
             try:
-                states = _fit_together(batch, kind, context, states, experiment)
+                with isolated(context.stage, context.settings.backend), seeded(states[0].fit.seed):
+                    states = work(batch, kind, context, states, experiment)
             except (Exception, SystemExit) as error:
                 states = [state.failed(context, error) for state in states]
         for place, state in zip(places, states, strict=True):
             batch.results[place] = state
-    if index == len(stages) - 1:
+    return batch
+
+
+def after_stage(batch: FitBatch, plan: ChainPlan, index: int) -> FitBatch:
+    """After the last one, only the outcomes are left."""
+    if index == len(plan.stages) - 1:
         batch.results = [
             OutOfMemory(each.outcome) if each.out_of_gpu_memory else each.outcome for each in batch.results
         ]
@@ -146,22 +166,21 @@ def _fit_together(
         kind.training_data(context, x, state.fit.train, state.fit.seed)
         for state, (x, _) in zip(states, inputs, strict=True)
     ]
-    with isolated(context.stage, context.settings.backend), seeded(states[0].fit.seed):
-        if states[0].fit.params and context.plan.choice:  # the run's engine was checked with other parameters
-            if context.owner not in _choices:
-                _choices[context.owner] = kind.select_engine(context, prepared[0][0])
-            context = replace(context, plan=replace(context.plan, choice=_choices[context.owner]))
-        fitted = kind.fit_many(context, [data for data, _ in prepared])
-        states = [
-            _advance(context, state, stage, rows, transform)
-            for state, stage, rows, (_, transform) in zip(states, fitted, inputs, prepared, strict=True)
-        ]
+    if states[0].fit.params and context.plan.choice:  # the run's engine was checked with other parameters
+        if context.owner not in _choices:
+            _choices[context.owner] = kind.select_engine(context, prepared[0][0])
+        context = replace(context, plan=replace(context.plan, choice=_choices[context.owner]))
+    fitted = kind.fit_many(context, [data for data, _ in prepared])
+    states = [
+        advance(context, state, stage, rows, transform)
+        for state, stage, rows, (_, transform) in zip(states, fitted, inputs, prepared, strict=True)
+    ]
     if seen := next((each for each in fitted if not isinstance(each, Exception)), None):
         batch.observe(context.stage.name, context.plan.tag, seen.library, seen.on_gpu, started)
     return states
 
 
-def _advance(
+def advance(
     context: FitContext,
     state: FitState,
     fitted: FittedStage | Exception,

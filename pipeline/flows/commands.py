@@ -35,7 +35,7 @@ class Inputs:
 
 
 NO_INPUTS = Inputs()
-_TO_FIT = ("pipeline.execution.inspection", "pipeline.execution.tasks", "pipeline.stages.dense")
+_TO_FIT = ("pipeline.execution.inspection", "pipeline.execution.stacks", "pipeline.stages.dense")
 
 
 def cv(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> "CvResult":
@@ -116,6 +116,7 @@ def _libraries_to_fit(settings: Fitting, chains: Sequence[Chain]) -> list[Librar
     libraries = list(_TO_FIT)
     if any(stage.uses_keras for stage in stages):
         libraries += ["keras", "pipeline.training.engines.select", "pipeline.training.serialization"]
+        libraries.append("pipeline.training.footprint")
     if not all(stage.is_keras_alone for stage in stages):
         libraries.append("sklearn.linear_model")
     return libraries

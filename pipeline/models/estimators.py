@@ -24,13 +24,20 @@ class Entry:
     several_targets: bool = True  # in scikit-learn; otherwise one copy is fitted for each target
     several_targets_on_gpu: bool = False
     scales_target: bool = False
+    on_gpu: Mapping[str, Any] = field(default_factory=dict)  # parameters that cuML needs to solve the same problem
 
 
 _DESCENT = ("alpha", "fit_intercept", "max_iter", "tol", "selection")
 _TREES = ("n_estimators", "max_depth", "max_features", "min_samples_leaf", "min_samples_split", "bootstrap")
 
 ESTIMATORS = {
-    "linear": Entry("linear_model.LinearRegression", None, shared=("fit_intercept",), several_targets_on_gpu=True),
+    "linear": Entry(
+        "linear_model.LinearRegression",
+        None,
+        shared=("fit_intercept",),
+        several_targets_on_gpu=True,
+        on_gpu={"algorithm": "svd"},  # its default goes astray on many rows of collinear columns, such as one-hot ones
+    ),
     "ridge": Entry("linear_model.Ridge", None, shared=("alpha", "fit_intercept"), several_targets_on_gpu=True),
     "lasso": Entry("linear_model.Lasso", None, {"tol": 1e-4}, _DESCENT),
     "elasticnet": Entry("linear_model.ElasticNet", None, {"tol": 1e-4}, (*_DESCENT, "l1_ratio")),
@@ -90,7 +97,7 @@ def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: 
     module, _, class_name = class_path(name, task).partition(".")
     kind = getattr(import_module(f"{'cuml' if gpu else 'sklearn'}.{module}"), class_name)
     accepted = kind().get_params() | dict.fromkeys(["C"] * (name == "logistic"))
-    chosen = {**entry.defaults, **params}
+    chosen = {**entry.defaults, **(entry.on_gpu if gpu else {}), **params}
     if gpu and "random_state" not in accepted:
         chosen.pop("random_state", None)
     if unknown := [key for key in chosen if key not in accepted]:

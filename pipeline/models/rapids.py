@@ -1,8 +1,9 @@
-"""Every call to cuML, cuDF and RMM. They are imported inside a GPU worker only, after its cap is known."""
+"""Every call to cuML and RMM. They are imported inside a GPU worker only, after its cap is known."""
 
 import importlib
 import sys
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -32,27 +33,26 @@ def load() -> None:
     importlib.import_module("cuml")
 
 
+def oldest_capability() -> tuple[int, int]:
+    """Of the cards that the installed build has code for."""
+    return (7, 5) if any(metadata.distributions(name="cuml-cu13")) else (7, 0)
+
+
 def check_gpu() -> None:
     """Fit something, because importing cuML succeeds without a GPU."""
     load()
     from cuml.linear_model import Ridge
 
     x = np.arange(8.0).reshape(4, 2)
-    ridge = Ridge()
-    ridge.fit(placed(ridge, x), placed(ridge, x[:, 0]))
+    Ridge().fit(x, x[:, 0])
 
 
-def placed(estimator: Any, rows: Any) -> Any:
-    """Rows as the estimator takes them. For cuML's, that is cuDF: a Series for one dimension, else a DataFrame."""
-    if not is_cuml(estimator):
-        return rows
-    import cudf
+def rows_for(estimator: Any, rows: Any) -> Any:
+    """cuML's trees split at the data's own values, and scikit-learn's round each row to float32 before they compare.
 
-    if rows.ndim == 1:
-        return cudf.Series(rows)
-    # cuML's trees split at the data's own values, and scikit-learn's round each row to float32 before they compare.
-    # A stored forest that had learnt in float64 would send rows that sit on a threshold down the wrong branch.
-    return cudf.DataFrame(rows.astype(np.float32) if hasattr(estimator, "as_treelite") else rows)
+    A stored forest that had learnt in float64 would send rows that sit on a threshold down the wrong branch.
+    """
+    return rows.astype(np.float32) if is_cuml(estimator) and hasattr(estimator, "as_treelite") else rows
 
 
 def to_host(result: Any) -> np.ndarray:

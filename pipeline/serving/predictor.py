@@ -16,8 +16,9 @@ from pipeline.data.features import by_values, encode
 from pipeline.data.frames import as_trained, untyped_categories, without_missing_codes
 from pipeline.data.preprocessing import preprocess
 from pipeline.errors import InputError, RunError
+from pipeline.execution.placement import predicting, small_work
 from pipeline.execution.session import Session
-from pipeline.runtime import Tag
+from pipeline.runtime import Device, Tag
 from pipeline.serving.stored_chain import StoredChain
 from pipeline.spec.settings import Reading
 from pipeline.store.model_store import needs_keras
@@ -140,13 +141,16 @@ class Predictor:
 
 
 def predict_in_order(
-    session: Session, predictor: Predictor, pieces: Iterator[Any], blank_unknown: bool = False
+    session: Session, predictor: Predictor, pieces: Iterator[Any], blank_unknown: bool = False, rows: int | None = None
 ) -> Iterator[tuple[Any, Predictions]]:
-    """Each piece of a table with its predictions, from the workers. Only a few pieces are held at once."""
+    """Each piece of a table with its predictions, from the workers. Only a few pieces are held at once.
+
+    A network may get a GPU only if the caller says about how many `rows` there are.
+    """
     pieces = itertools.chain([next(pieces)], pieces)  # an unreadable table is reported before waiting for workers
     workers = session.workers
     tag: Tag = "TRAIN" if needs_keras(predictor.version.manifest) else "ESTIMATE"
-    device = workers.place([tag])[tag] if tag == "TRAIN" else "CPU"
+    device = _place_network(session, predictor.version, rows) if tag == "TRAIN" and rows is not None else "CPU"
     shared, window = workers.share(predictor), 2 * workers.count(tag, device) + 1
     held: dict[int, Any] = {}  # by first row, as is `finished`
     finished: dict[int, Predictions] = {}
@@ -170,3 +174,17 @@ def predict_in_order(
             finished[first_row] = result
         while held and (earliest := next(iter(held))) in finished:
             yield held.pop(earliest), finished.pop(earliest)
+
+
+def _place_network(session: Session, version: Version, rows: int) -> Device:
+    devices = session.workers.devices()
+    if devices.gpus and session.placement.gpus == "auto":
+        stages = version.artifact(next(iter(version.groups))).stages
+        # A frozen network's weights are in its file.
+        weights = sum(
+            sum(each.size for each in stage.arrays.values()) or len(stage.architecture) // 4 for stage in stages
+        )
+        if not predicting(weights, rows, devices).favour_gpu:
+            session.notify(small_work([version.manifest["model"]]))
+            return "CPU"
+    return session.workers.place(["TRAIN"])["TRAIN"]

@@ -136,7 +136,9 @@ class Placement(Settings):
     """Where it runs"""
 
     backend: Annotated[Backend, AnyCase] = _about("The library under Keras.", "tensorflow", affects="networks")
-    gpus: Annotated[str, BeforeValidator(as_text), AnyCase] = _about("auto, none, or GPU numbers such as 0,2.", "auto")
+    gpus: Annotated[str, BeforeValidator(as_text), AnyCase] = _about(
+        "auto (where the work repays them), all, none, or GPU numbers such as 0,2.", "auto"
+    )
     workers_per_gpu: int = _about("Processes that share each GPU's memory budget.", 1, ge=1, le=64)
     gpu_memory: Annotated[int | None, BeforeValidator(byte_size)] = _about(
         "The budget on each GPU, such as 4GB. Default: 90% of what is free."
@@ -151,8 +153,8 @@ class Placement(Settings):
     @classmethod
     def _gpu_list(cls, value: str) -> str:
         value = value.replace(" ", "")
-        if not re.fullmatch(r"auto|none|\d+(,\d+)*", value):
-            raise ValueError("must be auto, none, or GPU numbers such as 0,2")
+        if not re.fullmatch(r"auto|all|none|\d+(,\d+)*", value):
+            raise ValueError("must be auto, all, none, or GPU numbers such as 0,2")
         if len(set(value.split(","))) < len(value.split(",")):
             raise ValueError("names a GPU twice; to share one between processes use --workers-per-gpu")
         return value
@@ -170,7 +172,7 @@ class Placement(Settings):
     @property
     def named_gpus(self) -> list[int] | None:
         """The GPUs that the user insisted on, if any."""
-        return None if self.gpus in ("auto", "none") else [int(number) for number in self.gpus.split(",")]
+        return [int(number) for number in self.gpus.split(",")] if self.gpus[0].isdecimal() else None
 
 
 class Fitting(Placement, Modelling, Columns, Reading):

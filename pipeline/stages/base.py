@@ -18,7 +18,7 @@ from pipeline.stages.factory import maker
 from pipeline.stages.sample import Sample
 from pipeline.stages.target_transform import TargetTransform
 from pipeline.training.keras_setup import load_keras
-from pipeline.training.spec import Choice
+from pipeline.training.spec import Choice, Footprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,12 @@ class FitData:
     y: np.ndarray  # regression: (rows, targets), already transformed; classification: (rows,) class codes
     rows: np.ndarray  # positions in the dataset
     seed: int
+
+
+@dataclass(frozen=True)
+class EstimatorCost:
+    name: str  # of a built-in
+    columns: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +48,7 @@ class StagePlan:
     trains: bool = True
     uses_epochs: bool = False  # --epochs and its like shape the fit, and an engine is selected for it
     details: Any = None  # for the kind's own use
+    cost: Footprint | EstimatorCost | None = None  # by which small work stays on the CPU
     kind: str = ""  # this and the rest are filled in by the planner
     device: Device = "CPU"
     choice: Choice | None = None
@@ -142,6 +149,18 @@ class StageKind(Protocol):
     def fit_many(self, context: FitContext, fits: Sequence[FitData]) -> Sequence[FittedStage | Exception]:
         """As many fits as the engine's width, which is one unless `select_engine` says otherwise."""
         return [self.fit(context, data) for data in fits]
+
+    def start_fit(self, context: FitContext, data: FitData) -> Any:
+        """These three stand for `fit_many` if the engine trains `from_arrays`. The CPU pool runs this one."""
+        return data
+
+    def train_started(self, context: FitContext, started: Sequence[Any]) -> Sequence[Any | Exception]:
+        """On the stage's device. What comes back has a `library` and `on_gpu`, as a fitted stage has."""
+        return self.fit_many(context, started)
+
+    def finish_fit(self, context: FitContext, data: FitData, trained: Any) -> FittedStage:
+        """On the CPU pool again."""
+        return trained
 
     def target_transform(self, context: FitContext, y: np.ndarray) -> TargetTransform:
         asked = not context.stage.is_builtin("baseline")

@@ -16,7 +16,7 @@ from pipeline.training.dense.library import why_no_core
 from pipeline.training.dense.model import Architecture, DenseModel
 from pipeline.training.dense.trainer import Trainer, is_faster_than_xla
 from pipeline.training.keras_setup import load_keras
-from pipeline.training.spec import Choice, NetworkFacts, Replica, TrainingSettings, divergence
+from pipeline.training.spec import Choice, Footprint, NetworkFacts, Replica, TrainingSettings, divergence
 
 
 class DenseKind(NetworkKind):
@@ -45,7 +45,8 @@ class DenseKind(NetworkKind):
         if not context.last:
             sample.x = FittedNetwork(context, untrained).transform(x)
         goal: Any = "reconstruction" if context.stage.name == "autoencoder" else context.schema.task
-        return self.plan(context, digest(built, start.weights), NetworkFacts(goal, True, False), x)
+        footprint = Footprint(untrained.architecture.products, stacks=True, pads=True)
+        return self.plan(context, digest(built, start.weights), NetworkFacts(goal, True, False), footprint, x)
 
     def select_engine(self, context: FitContext, data: FitData) -> Choice:
         settings, sample = context.settings, context.plan.details.sample

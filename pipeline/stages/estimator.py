@@ -1,6 +1,7 @@
 """Stages that follow scikit-learn's protocol: estimators, and transformers ahead of them."""
 
 import copy
+import math
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,7 +21,16 @@ from pipeline.models.fit_arguments import label_forms, passing_groups, row_order
 from pipeline.models.skops_files import foreign_types, from_skops, to_skops, types_in
 from pipeline.results import Prediction, SavedStage
 from pipeline.runtime import undisturbed
-from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StageKind, StagePlan
+from pipeline.stages.base import (
+    EstimatorCost,
+    FitContext,
+    FitData,
+    FittedStage,
+    LoadContext,
+    StageContext,
+    StageKind,
+    StagePlan,
+)
 from pipeline.stages.factory import given_object
 from pipeline.stages.isolation import sklearn_settings
 from pipeline.stages.sample import Sample
@@ -57,7 +67,8 @@ class EstimatorKind(StageKind):
         with_coded_class_weight(stage, schema.classes, context.dataset.y[sample.rows])
         estimator_checks.check_parameters(stage.name, built)
         obstacle = gpu_obstacle(stage.name, stage.params, schema.task, schema.n_outputs)
-        return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle)
+        cost = EstimatorCost(stage.name, math.prod(sample.x.shape[1:]))
+        return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle, cost=cost)
 
     def fit(self, context: FitContext, data: FitData) -> "FittedEstimator":
         """A classifier is given the classes in the first form that it accepts."""
@@ -106,7 +117,7 @@ class FittedEstimator(FittedStage):
 
     def predict(self, x: Any) -> Prediction:
         rows = x.shape[0]
-        x = rapids.placed(self.estimator, x)
+        x = rapids.rows_for(self.estimator, x)
         output = rapids.to_host(self.estimator.predict(x))
         if len(output) != rows:
             raise ValueError(f"it gave {len(output):,} predictions for {rows:,} rows")
@@ -201,7 +212,7 @@ def _fit(
     weights = {}
     if context.last and context.settings.class_weight and not stage.is_builtin("baseline"):
         weights = dict.fromkeys(weigh_classes(estimator, stage), balanced_weights(data.y))
-    x, y = rapids.placed(estimator, data.x), rapids.placed(estimator, target)
+    x, y = rapids.rows_for(estimator, data.x), target
     with passing_groups(
         estimator, None if groups is None or stage.source == "builtin" else groups[data.rows]
     ) as routed:

@@ -18,6 +18,7 @@ class FrozenKind(NetworkKind):
         return stage.source == "saved"
 
     def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
+        from pipeline.training.footprint import frozen_footprint
         from pipeline.training.validation import check_input, check_output_order
 
         name, schema, fitted = context.stage.name, context.schema, _opened(context)
@@ -27,6 +28,7 @@ class FrozenKind(NetworkKind):
         suit_inputs(context, model, sample)
         if context.last and schema.task == "regression":
             check_output_order(model, schema.targets)
+        cost = frozen_footprint(model, sample.x.shape[1:])
         sample.x = fitted.transform(sample.x)
         width = sample.x.shape[1]
         if context.last and width != schema.n_outputs:
@@ -40,7 +42,7 @@ class FrozenKind(NetworkKind):
         if context.settings.scale and not sample.unscaled:
             warning += " It is given standardised features; --no-scale leaves them as they are."
         sample.warnings.append(warning)
-        return StagePlan("TRAIN", "", wants_gpu=True, trains=False)
+        return StagePlan("TRAIN", "", wants_gpu=True, trains=False, cost=cost)
 
     def target_transform(self, context: FitContext, y: np.ndarray) -> TargetTransform:
         """It learns nothing from these rows, so its output is taken to be in the target's own units."""

@@ -25,7 +25,7 @@ from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.dense.model import Architecture
 from pipeline.training.forms import agree, probe_rows
 from pipeline.training.keras_setup import load_keras
-from pipeline.training.spec import Choice, Network, NetworkFacts, Replica, Rows, TrainingSettings
+from pipeline.training.spec import Choice, End, Footprint, Goal, Network, NetworkFacts, Replica, Rows, TrainingSettings
 
 _VALIDATION_SHARE = 0.1
 
@@ -56,6 +56,7 @@ class NetworkKind(StageKind):
 
     def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
         from pipeline.training import serialization, validation
+        from pipeline.training.footprint import footprint_of
 
         schema, shape, encodes = context.schema, sample.x.shape[1:], not context.last
         build = self.builder(context, shape)
@@ -73,12 +74,14 @@ class NetworkKind(StageKind):
         x = network_input(sample.x)
         if encodes:
             sample.x = FittedNetwork(context, untrained).transform(x)
-        return self.plan(context, fingerprint, facts, x)
+        return self.plan(context, fingerprint, facts, footprint_of(self._network(context, shape, facts.goal)), x)
 
-    def plan(self, context: FitContext, build: str, facts: NetworkFacts, x: np.ndarray) -> StagePlan:
+    def plan(self, context: FitContext, build: str, facts: NetworkFacts, cost: Footprint, x: np.ndarray) -> StagePlan:
         details = Details(facts, x[:64] if context.index else None)
         wants_gpu = context.settings.engine != "native"
-        return StagePlan("TRAIN", build, wants_gpu, trains=facts.trainable, uses_epochs=True, details=details)
+        return StagePlan(
+            "TRAIN", build, wants_gpu, trains=facts.trainable, uses_epochs=True, details=details, cost=cost
+        )
 
     def select_engine(self, context: FitContext, data: FitData) -> Choice:
         from pipeline.training.engines.select import choose_engine
@@ -94,23 +97,50 @@ class NetworkKind(StageKind):
         return fitted
 
     def fit_many(self, context: FitContext, fits: Sequence[FitData]) -> list[FittedStage | Exception]:
-        """One call of the engine for each input shape."""
+        replicas: list[Replica | Exception] = []
+        for data in fits:
+            try:
+                replicas.append(replica_of(context, data))
+            except InputError as error:
+                replicas.append(error)
+        return [
+            _Trained(context, network, replica) if _succeeded(network) and isinstance(replica, Replica) else network
+            for network, replica in zip(self._train(context, replicas), replicas, strict=True)
+        ]
+
+    def start_fit(self, context: FitContext, data: FitData) -> Replica:
+        from pipeline.training.engines.xla import with_start
+
+        assert context.plan.choice
+        return with_start(self._network(context, data.x.shape[1:]), context.plan.choice, replica_of(context, data))
+
+    def train_started(self, context: FitContext, started: Sequence[Replica]) -> list[End | Exception]:
+        from pipeline.training.engines.xla import end_of
+
+        return [end_of(network) if _succeeded(network) else network for network in self._train(context, started)]
+
+    def finish_fit(self, context: FitContext, data: FitData, trained: End) -> FittedStage:
+        from pipeline.training.engines.xla import restored
+
+        assert context.plan.choice
+        network, replica = self._network(context, data.x.shape[1:]), replica_of(context, data)
+        return _Trained(context, restored(network, context.plan.choice, replica.seed, trained), replica)
+
+    def _train(self, context: FitContext, replicas: Sequence[Replica | Exception]) -> list[Any]:
+        """Each replica's network, or its error. The engine is called once for each input shape."""
         from pipeline.training.engines.select import fit_networks
 
-        choice = context.plan.choice
-        assert choice
-        results: dict[int, FittedStage | Exception] = {}
+        assert context.plan.choice
+        results: list[Any] = list(replicas)
         by_shape: dict[tuple[int, ...], dict[int, Replica]] = defaultdict(dict)
-        for place, data in enumerate(fits):
-            try:
-                by_shape[data.x.shape[1:]][place] = replica_of(context, data)
-            except InputError as error:
-                results[place] = error
-        for shape, replicas in by_shape.items():
-            networks = fit_networks(self._network(context, shape), choice, list(replicas.values()))
-            for (place, replica), network in zip(replicas.items(), networks, strict=True):
-                results[place] = network if isinstance(network, Exception) else _Trained(context, network, replica)
-        return [results[place] for place in range(len(fits))]
+        for place, replica in enumerate(replicas):
+            if isinstance(replica, Replica):
+                by_shape[replica.train.x.shape[1:]][place] = replica
+        for shape, alike in by_shape.items():
+            networks = fit_networks(self._network(context, shape), context.plan.choice, list(alike.values()))
+            for place, network in zip(alike, networks, strict=True):
+                results[place] = network
+        return results
 
     def load(self, context: LoadContext, saved: SavedStage) -> "FittedNetwork":
         return FittedNetwork(context, self._open(context, saved))
@@ -147,18 +177,23 @@ class NetworkKind(StageKind):
             entry["rebuild"] = {"offered": offered, "params": context.stage.params, "seed": saved.about["seed"]}
         return entry, network.standalone()
 
-    def _network(self, context: FitContext, input_shape: tuple[int, ...]) -> Network:
-        settings, stage = context.settings, context.stage
+    def _network(self, context: FitContext, input_shape: tuple[int, ...], goal: Goal | None = None) -> Network:
+        settings, stage, cost = context.settings, context.stage, context.plan.cost
         return Network(
             stage.name,
             self.builder(context, input_shape),
             input_shape,
-            context.plan.details.facts.goal,
+            goal or context.plan.details.facts.goal,
             context.schema.n_outputs,
             encodes=not context.last,
             schedule=TrainingSettings(settings.epochs, settings.batch_size, settings.patience),
             owner="" if stage.source == "builtin" else context.owner,
+            inspected=cost if isinstance(cost, Footprint) else None,
         )
+
+
+def _succeeded(outcome: Any) -> bool:
+    return not isinstance(outcome, Exception)
 
 
 class FittedNetwork(FittedStage):

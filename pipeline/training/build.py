@@ -57,6 +57,15 @@ def build_model(network: Network, seed: int, *, quick: bool = False, device: str
         return as_first_build(build, network.build)
 
 
+def build_for_xla(network: Network, seed: int, *, quick: bool = False) -> Built:
+    """Beside a GPU, Keras gives LSTM and GRU to cuDNN, which XLA can neither compile into a loop nor stack."""
+    built = build_model(network, seed, quick=quick)
+    for layer in layers_of(built.model):
+        if type(layer) in (keras.layers.LSTM, keras.layers.GRU):
+            layer.use_cudnn, layer.supports_jit = False, True
+    return built
+
+
 def is_network(candidate: Any) -> bool:
     if isinstance(candidate, (tuple, list)) and len(candidate) == 2:
         candidate = candidate[0]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,7 +102,7 @@ class TrainedNetwork:
     curve: Curve
     signature: str
     form: str
-    _model: keras.Model = field(repr=False)  # this fit's own build, which may still hold its starting weights
+    _model: Callable[[], keras.Model] = field(repr=False)  # this fit's own build, perhaps with its starting weights
     owner: str = ""  # as in `Network`
     dense: DenseNetwork | None = None  # the same network, if it needs no Keras
 
@@ -115,7 +115,7 @@ class TrainedNetwork:
         shared, checks = _forward_passes.get(key, (None, Counter()))
         if shared and (not self.owner or checks[self.owner] >= _CHECKS or not len(x)):
             return shared
-        own = ForwardPass(self._model, self.form)
+        own = ForwardPass(self._model(), self.form)
         if shared and self._agree(shared, own, np.resize(x[:_CHECKED_ROWS], (_CHECKED_ROWS, *x.shape[1:]))):
             checks[self.owner] += 1
             return shared
@@ -124,13 +124,13 @@ class TrainedNetwork:
 
     def _agree(self, shared: ForwardPass, own: ForwardPass, x: np.ndarray) -> bool:
         expected = own.apply_eagerly(self.weights, x)
-        tolerance = 1e-4 if self._model.compute_dtype in ("float32", "float64") else 3e-2
+        tolerance = 1e-4 if self._model().compute_dtype in ("float32", "float64") else 3e-2
         size = np.nan_to_num(np.abs(expected), posinf=0).max()
         return np.allclose(shared.apply(self.weights, x), expected, tolerance, tolerance * size, equal_nan=True)
 
     def to_model(self) -> keras.Model:
-        self._model.set_weights(self.weights)
-        return self._model
+        self._model().set_weights(self.weights)
+        return self._model()
 
 
 def forget_forward_passes() -> None:

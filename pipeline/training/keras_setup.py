@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.errors import InputError, RunError
+from pipeline.errors import InputError
 from pipeline.files import cache_folder
 from pipeline.installed import installed_version
 from pipeline.runtime import current_role, importing
@@ -39,6 +39,8 @@ def load_keras(backend: str) -> None:
         raise InputError(f"The {backend} backend is not installed. Run `{_REMEDIES[backend]}`, or change --backend.")
     os.environ["KERAS_BACKEND"] = backend
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if current_role().gpu is not None:
+        _set_gpu_flags()
     with importing():
         _start_tensorflow() if backend == "tensorflow" else _start_jax()
         import keras  # noqa: F401
@@ -60,14 +62,17 @@ def limit_tensorflow_memory() -> None:
             tf.config.set_logical_device_configuration(gpu, limit)
 
 
-def check_gpu(name: str) -> None:
-    """Multiply two matrices on the GPU, or raise an error that says why that is not possible."""
-    load_keras(name)
-
-    from pipeline.training.backends import backend
-
-    if (total := backend.multiply_on_gpu(64)) != 64**3:
-        raise RunError(f"the GPU gave {total} for a product that is {64**3}")
+def _set_gpu_flags() -> None:
+    # Autotuning triples the time to compile, and picks kernels by timing them, so that results would vary.
+    wanted = {"xla_gpu_autotune_level": "0"}
+    # TensorFlow prefers the system's ptxas to the one that came with it, and a newer one refuses older cards.
+    folders = [Path(entry, "nvidia", "cuda_nvcc") for entry in sys.path]
+    if os.environ["KERAS_BACKEND"] == "tensorflow" and (folder := next(filter(Path.is_dir, folders), None)):
+        wanted["xla_gpu_cuda_data_dir"] = f'"{folder}"'
+    given = os.environ.get("XLA_FLAGS", "")
+    if not given.strip() or given.lstrip().startswith("--"):  # otherwise it names a file of flags
+        ours = [f"--{name}={value}" for name, value in wanted.items() if name not in given]
+        os.environ["XLA_FLAGS"] = " ".join([*ours, given])
 
 
 def release_programs() -> None:
@@ -80,8 +85,9 @@ def release_programs() -> None:
 
 
 def _cache_folder(backend: str) -> Path | None:
-    """One folder for each version and host, because the entries are machine code and home folders are often shared."""
-    return cache_folder(f"{backend}-{installed_version(backend)}-{platform.node()}")
+    """One for each version, host and kind of card: the entries are machine code, and home folders are often shared."""
+    parts = backend, installed_version(backend), platform.node(), current_role().capability
+    return cache_folder("-".join(filter(None, parts)))
 
 
 def _start_tensorflow() -> None:

@@ -153,6 +153,8 @@ def _keras_parts(thing: Any) -> Iterator[Any]:
         if stock and (isinstance(value, keras.Initializer) or (name == "seed" and hasattr(thing, "seed_generator"))):
             continue
         yield name
+        if name == "_compile_config":  # Keras's own choice of XLA follows the device, and binds no other engine
+            value = {key: given for key, given in value.config.items() if key != "jit_compile"}
         yield value
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.errors import RunError
 from pipeline.results import Curve
 from pipeline.spec.settings import Engine
+from pipeline.training.order import RowOrders
 
 Goal = Literal["regression", "classification", "reconstruction"]
 
@@ -33,6 +34,7 @@ class Network:
     schedule: TrainingSettings
     # One model in one run. What another owner compiled is checked before it is used. Empty for a built-in.
     owner: str = ""
+    inspected: "Footprint | None" = None  # by a worker of the CPU pool
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,38 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Start:
+    """What a program needs of one build of a network, so that the worker that trains need not make it."""
+
+    signature: str
+    state: list[np.ndarray]
+    orders: RowOrders
+
+
+@dataclass(frozen=True)
+class End:
+    """A fit as the worker that trained it hands it back."""
+
+    weights: list[np.ndarray]
+    curve: Curve
+    signature: str
+    form: str
+    library: str
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
 class Replica:
     """One fit of a network. The seed fixes its starting weights, its row order and its random layers."""
 
     seed: int
     train: Rows
     validation: Rows | None = None
+    start: Start | None = None
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(len(rows.x) for rows in (self.train, self.validation) if rows is not None)
 
 
 @dataclass(frozen=True)
@@ -64,12 +92,25 @@ class NetworkFacts:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What bears on where a network should run."""
+
+    products: int  # multiplications in one row's forward pass
+    stacks: bool = False
+    pads: bool = False  # fits whose last batches differ in size can share a program
+    convolves: bool = False  # a GPU needs cuDNN for it
+    signature: str = ""  # of a build for rows of `input_shape`
+    input_shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Mode:
     """How a fast engine runs one model."""
 
     fused: bool = True  # whole epochs are one XLA program
     pads_training: bool = False  # the last batch is filled up with rows of zero weight
     pads_validation: bool = False
+    counted: bool = False  # steps run in blocks of a fixed length, within which a GPU need not wait for the host
 
 
 @dataclass(frozen=True)
@@ -83,6 +124,8 @@ class Choice:
     quick_seeds: bool = False  # seeding `random` and NumPy is enough to fix what the builder returns
     trains: bool = True  # false for a frozen network
     notice: str = ""  # what keeps this machine from a faster engine
+    most_rows: tuple[int, ...] = ()  # in the run's largest fit: for training, then for any validation
+    from_arrays: bool = False  # it trains from a `Start`, so the CPU pool builds before it and predicts after it
 
 
 def divergence(curve: Curve, weights: Sequence[np.ndarray]) -> RunError | None:
@@ -100,7 +143,11 @@ def safest(choices: Sequence[Choice]) -> Choice:
     def boldness(choice: Choice) -> tuple[int, ...]:
         return get_args(Engine).index(choice.engine), *astuple(choice.mode), choice.width
 
-    choice = replace(min(choices, key=boldness), quick_seeds=all(each.quick_seeds for each in choices))
+    choice = replace(
+        min(choices, key=boldness),
+        quick_seeds=all(each.quick_seeds for each in choices),
+        from_arrays=all(each.from_arrays for each in choices),
+    )
     if fewer := sum((each.engine, each.mode) != (choice.engine, choice.mode) for each in choices):
         stepped = f"{len(choices) - fewer} of {len(choices)} workers failed the check of a faster way"
         return replace(choice, reason="; ".join(filter(None, (stepped, choice.reason))))

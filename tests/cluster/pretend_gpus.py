@@ -12,7 +12,9 @@ import pytest
 CARD_MEMORY = 16 * 2**30
 
 
-def environment(folder, count, *, used_mib=None, dead_driver=False, quirk="", visible=None, needs_dask_cuda=True):
+def environment(
+    folder, count, *, used_mib=None, capabilities=(), dead_driver=False, quirk="", visible=None, needs_dask_cuda=True
+):
     """The variables that show a new process `count` GPUs, to add to `os.environ`. Skips the test where that cannot be.
 
     `used_mib` maps a GPU's number to the memory that others have taken. `visible` is the caller's CUDA_VISIBLE_DEVICES.
@@ -29,6 +31,7 @@ def environment(folder, count, *, used_mib=None, dead_driver=False, quirk="", vi
     variables = {
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")])),
         "PRETEND_GPU_USED_MIB": " ".join(str((used_mib or {}).get(gpu, 0)) for gpu in range(count)),
+        "PRETEND_CAPABILITIES": " ".join(map(str, capabilities or [90] * count)),
         "PRETEND_QUIRK": quirk,
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))) if visible is None else visible,
     }

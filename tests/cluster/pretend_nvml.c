@@ -1,19 +1,21 @@
 /* A stand-in for NVIDIA's management library, enough for dask-cuda to start workers on cards that are not there.
  *
  * PRETEND_GPU_USED_MIB   one number for each 16 GiB card: how much of it others have taken
+ * PRETEND_CAPABILITIES   one number for each card: 75 for compute capability 7.5
  * PRETEND_DRIVER_DEAD    if set, the driver fails as it does after an upgrade without a reboot
  * PRETEND_QUIRK          one way in which real drivers are reported to misbehave: see the calls of `has_quirk`
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef enum {
     SUCCESS = 0, BAD_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NO_SUCH_CARD = 6, CARD_IS_LOST = 15,
     VERSION_MISMATCH = 18, UNKNOWN = 999,
 } Status;
 typedef unsigned long long Bytes;
-typedef struct { unsigned index; char uuid[48]; Bytes used; } Card;
+typedef struct { unsigned index; char uuid[48]; Bytes used; int capability; } Card;
 typedef struct { Bytes total, free, used; } Memory;
 typedef struct { unsigned gpu, memory; } Utilisation;
 
@@ -28,11 +30,12 @@ static int has_quirk(const char *name) {
 }
 
 __attribute__((constructor)) static void install_cards(void) {
-    char *rest = getenv("PRETEND_GPU_USED_MIB");
+    char *rest = getenv("PRETEND_GPU_USED_MIB"), *capabilities = getenv("PRETEND_CAPABILITIES");
     while (rest && *rest && card_count < sizeof cards / sizeof *cards) {
         Card *card = &cards[card_count];
         card->index = card_count++;
         card->used = strtoull(rest, &rest, 10) * 1024 * 1024;
+        card->capability = strtol(capabilities, &capabilities, 10);
         snprintf(card->uuid, sizeof card->uuid, "GPU-%08x-feed-face-cafe-0123456789ab", 0xabc0 + card->index);
     }
 }
@@ -42,7 +45,12 @@ static Status write_text(char *out, unsigned size, const char *text) {
     return SUCCESS;
 }
 
-Status nvmlInit_v2(void) { return getenv("PRETEND_DRIVER_DEAD") ? VERSION_MISMATCH : SUCCESS; }
+Status nvmlInit_v2(void) {
+    if (has_quirk("crashes")) abort();
+    if (has_quirk("hangs")) pause();
+    return getenv("PRETEND_DRIVER_DEAD") ? VERSION_MISMATCH : SUCCESS;
+}
+
 Status nvmlInitWithFlags(unsigned flags) { return nvmlInit_v2(); }
 Status nvmlShutdown(void) { return SUCCESS; }
 const char *nvmlErrorString(Status status) { return "pretend failure"; }
@@ -69,7 +77,14 @@ Status nvmlDeviceGetHandleByUUID(const char *uuid, Card **out) {
 Status nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Card *slice, Card **out) { return nvmlDeviceGetHandleByIndex_v2(0, out); }
 
 Status nvmlDeviceGetName(Card *card, char *out, unsigned size) {
-    return write_text(out, size, has_quirk("garbled name") ? "\xff\xfe" : "Pretend 16GB");
+    snprintf(out, size, has_quirk("garbled name") ? "\xff\xfe" : "Pretend sm_%d", card->capability);
+    return SUCCESS;
+}
+
+Status nvmlDeviceGetCudaComputeCapability(Card *card, int *major, int *minor) {
+    *major = card->capability / 10;
+    *minor = card->capability % 10;
+    return card == &mig_slice ? BAD_ARGUMENT : SUCCESS;
 }
 
 Status nvmlDeviceGetUUID(Card *card, char *out, unsigned size) { return write_text(out, size, card->uuid); }
@@ -96,6 +111,7 @@ Status nvmlDeviceGetUtilizationRates(Card *card, Utilisation *out) {
 }
 
 Status nvmlDeviceGetCpuAffinity(Card *card, unsigned words, unsigned long *cores) {
+    if (has_quirk("no affinity") && card == cards) return UNKNOWN;
     while (words--) cores[words] = ~0UL;
     return SUCCESS;
 }

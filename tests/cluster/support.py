@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.cluster.jobs import Job, Step
+from pipeline.cluster.jobs import Job, Step, WorkerLost
 
 ROOT = Path(__file__).parents[2]
 
@@ -18,9 +18,9 @@ def cpu(function, *args, tag="PREP", name="step"):
 
 def run_all(workers, *jobs):
     """The outcomes of these jobs, each a step or a list of steps, in the order given."""
-    waiting = (Job(steps if isinstance(steps, list) else [steps], number) for number, steps in enumerate(jobs))
+    waiting = (Job([steps if isinstance(steps, list) else [steps]], number) for number, steps in enumerate(jobs))
     outcomes = {job.label: outcome for job, outcome in workers.run(lambda: next(waiting, None))}
-    return [outcomes[number] for number in range(len(jobs))]
+    return [each if isinstance(each, WorkerLost) else each[0] for each in map(outcomes.get, range(len(jobs)))]
 
 
 def eventually(condition, seconds=60):

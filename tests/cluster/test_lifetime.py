@@ -139,7 +139,7 @@ def test_workers_killed_at_random_never_hang_a_run_or_change_a_result(seed):
 
     with open_workers(Placement(cpu_workers=2, gpus="none"), notify=pytest.fail) as workers:
         squares = workers.share([n * n for n in range(200)])
-        waiting = [Job([cpu(slowly(abs), n), cpu(slowly(lambda n, s: s[n]), squares)], n) for n in range(200)]
+        waiting = [Job([[cpu(slowly(abs), n), cpu(slowly(lambda n, s: s[n]), squares)]], n) for n in range(200)]
         killer = threading.Thread(target=kill_at_random, args=[psutil.Process(workers.describe()[0].pid).parent()])
         killer.start()
         results = {}
@@ -147,7 +147,7 @@ def test_workers_killed_at_random_never_hang_a_run_or_change_a_result(seed):
             if isinstance(outcome, WorkerLost):
                 waiting.append(job)
             else:
-                results[job.label] = outcome
+                (results[job.label],) = outcome
         killer.join()
         assert results == {n: n * n for n in range(200)}
         assert eventually(lambda: workers.on_each(cpu(abs, -1)) == [1, 1])

@@ -72,7 +72,7 @@ def test_the_default_budget_leaves_room_for_every_context():
     ("settings", "why"),
     [
         ({"named_gpus": [5]}, "no GPU 5"),
-        ({"gpu_memory": 11 * GIB}, "Lower --gpu-memory"),
+        ({"gpu_memory": 10 * GIB}, "for each worker's context. Lower --gpu-memory"),
         ({"workers_per_gpu": 30}, "Lower --workers-per-gpu"),
     ],
 )

@@ -155,8 +155,19 @@ def test_named_gpus_are_used_or_refused(machine):
         assert eventually(lambda: [(w.gpu, w.usable) for w in workers.describe()] == [(None, True), (1, False)])
 
 
-def test_a_dead_driver_leads_to_the_cpu(machine):
-    with machine(1, dead_driver=True, needs_dask_cuda=False) as (workers, notices):
+def test_a_gpu_whose_worker_cannot_start_takes_no_other_with_it(machine):
+    with machine(2, quirk="no affinity") as (workers, notices):
+        assert workers.claim_gpus({"TRAIN": passing_check}) == {"TRAIN"}
+        assert workers.on_each(gpu("TRAIN", whereabouts)) == [("gpu-1", 1)]
+    (notice,) = notices
+    assert notice.startswith("Not every GPU is used: the worker on GPU 0 did not start")
+
+
+@pytest.mark.parametrize(
+    "fault", [{"dead_driver": True}, {"quirk": "crashes"}, pytest.param({"quirk": "hangs"}, marks=pytest.mark.slow)]
+)
+def test_a_dead_driver_leads_to_the_cpu(machine, fault):
+    with machine(1, **fault, needs_dask_cuda=False) as (workers, notices):
         assert workers.place(["TRAIN"]) == {"TRAIN": "CPU"}
         assert run_all(workers, cpu(abs, -1, tag="TRAIN")) == [1]
     (notice,) = notices

@@ -62,9 +62,9 @@ def test_jobs_are_drawn_only_as_workers_free_up_and_may_be_added_late(workers):
         if not waiting:
             return None
         drawn.append(waiting.pop())
-        return Job([cpu(abs, drawn[-1])])
+        return Job([[cpu(abs, drawn[-1])]])
 
-    for _, result in workers.run(next_job):
+    for _, (result,) in workers.run(next_job):
         assert len(drawn) - len(done) <= 4
         done.append(result)
         if len(done) == 30:

@@ -95,6 +95,15 @@ def test_the_three_engines_give_the_same_scores(cli, table):
         )
 
 
+def test_groups_in_stacks_are_built_and_applied_in_parts_and_score_as_they_do_alone(cli, table):
+    table.assign(shop=np.repeat([0, 1, 2], [25, 70, 25])).to_csv("table.csv", index=False)
+    flags = ("cv", "table.csv", "--target", "y", "--by", "shop", "--model", "m=mlp+ridge", "--epochs", 3, "--splits", 4)
+    stacked, alone = (cli(*flags, "--engine", engine).summary for engine in ("stacked", "native"))
+    assert {each["stage"] for each in stacked["stages"]} > {"build mlp", "mlp", "apply mlp", "ridge"}
+    found, expected = (predictions_of(each["run"], "m").sort_values(["split", "row"]) for each in (stacked, alone))
+    np.testing.assert_allclose(found.predicted, expected.predicted, rtol=1e-4)
+
+
 def test_nothing_about_the_test_rows_reaches_training(cli, table):
     pd.DataFrame({"split": 0, "row": range(20)}).to_csv("splits.csv", index=False)
     flags = (*CV, *TINY, "--epochs", 60, "--patience", 2, "--splits-file", "splits.csv")

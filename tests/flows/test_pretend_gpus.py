@@ -14,11 +14,19 @@ def gpus(tmp_path):
 
 
 def test_a_chain_finishes_on_the_cpu_and_says_why(table, tmp_path, gpus):
-    done = command(*CV, "--model", "mlp+ridge", cwd=tmp_path, env=gpus)
+    done = command(*CV, "--model", "mlp+ridge", "--gpus", "all", cwd=tmp_path, env=gpus)
     assert done.summary["models"]["mlp+ridge"]["metrics"]["r2"]["mean"] > 0.9
     assert {(stage["worker"], stage["device"]) for stage in done.summary["stages"]} == {("cpu-0", "cpu")}
     assert done.stderr.count("on the CPU: ") == 1
     assert "gpu-0" in done.stderr
+
+
+def test_small_work_starts_no_gpu_worker_and_says_so_once(table, tmp_path, gpus):
+    done = command(*CV, "--model", "mlp+ridge", "--model", "boosting", cwd=tmp_path, env=gpus)
+    (notice,) = done.summary["notices"]
+    assert notice.startswith("Running mlp and ridge on the CPU: ")
+    assert "--gpus all" in notice
+    assert "gpu-0" not in done.stderr
 
 
 def test_a_gpu_that_was_asked_for_by_number_is_an_error(table, tmp_path, gpus):

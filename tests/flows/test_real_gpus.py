@@ -40,9 +40,9 @@ def where(result, stage):
 @pytest.mark.parametrize("engine", ["auto", "compiled", "keras"])
 def test_a_network_scores_on_the_gpu_as_on_the_cpu(card, engine):
     settings = {"splits": 4, "epochs": 5, "client": card}
-    on_gpu = pipeline.cross_validate("mlp", FRAME, "y", engine=engine, **settings)
+    on_gpu = pipeline.cross_validate("mlp", FRAME, "y", engine=engine, gpus="all", **settings)
     on_cpu = pipeline.cross_validate("mlp", FRAME, "y", gpus="none", **settings)
-    assert (where(on_gpu, "mlp"), where(on_cpu, "mlp")) == ({("gpu", BACKEND)}, {("cpu", BACKEND)})
+    assert (where(on_gpu, "mlp"), where(on_cpu, "mlp")) == ({("gpu", BACKEND)}, {("cpu", "native")})
     assert on_gpu.summary["models"]["mlp"]["engine"] == engine.replace("auto", "stacked")
     assert on_gpu.summary["gpus"][0]["peak_memory"] > 0
     np.testing.assert_allclose(on_gpu.scores.mse, on_cpu.scores.mse, rtol=1e-2)
@@ -53,12 +53,12 @@ def test_cuml_solves_scikit_learns_problem_and_is_stored_as_scikit_learn(card, m
     needs("cuml")
     frame, target, metric = (classification_table(), "kind", "log_loss") if model == "logistic" else (FRAME, "y", "mse")
     on_gpu, on_cpu = (
-        pipeline.cross_validate(model, frame, target, splits=3, gpus=gpus, client=card) for gpus in ("auto", "none")
+        pipeline.cross_validate(model, frame, target, splits=3, gpus=gpus, client=card) for gpus in ("all", "none")
     )
     assert (where(on_gpu, model), where(on_cpu, model)) == ({("gpu", "cuml")}, {("cpu", "scikit-learn")})
     np.testing.assert_allclose(on_gpu.scores[metric], on_cpu.scores[metric], rtol=0.25 if model == "forest" else 0.02)
     answers = []
-    for gpus in ("auto", "none"):
+    for gpus in ("all", "none"):
         pipeline.train(model, frame, target, store=tmp_path, gpus=gpus, client=card)
         answers.append(pipeline.load(tmp_path).predict(frame)["proba_bee" if model == "logistic" else "predicted"])
     assert np.corrcoef(answers)[0, 1] > 0.99
@@ -67,7 +67,7 @@ def test_cuml_solves_scikit_learns_problem_and_is_stored_as_scikit_learn(card, m
 def test_a_stored_forest_sends_rows_on_a_threshold_the_way_that_it_learnt(card, tmp_path):
     needs("cuml")
     frame = FRAME[["a"]].round().assign(y=lambda frame: frame.a**2 + 0.5)
-    pipeline.train("forest", frame, "y", store=tmp_path, client=card)
+    pipeline.train("forest", frame, "y", store=tmp_path, gpus="all", client=card)
     common = frame[frame.a.abs() < 3]
     np.testing.assert_allclose(pipeline.load(tmp_path).predict(common).predicted, common.y, atol=0.01)
 
@@ -75,7 +75,7 @@ def test_a_stored_forest_sends_rows_on_a_threshold_the_way_that_it_learnt(card, 
 def test_keras_then_cuml_then_keras_share_one_card(card):
     needs("cuml")
     runs = [
-        pipeline.cross_validate(model, FRAME, "y", splits=2, epochs=5, client=card)
+        pipeline.cross_validate(model, FRAME, "y", splits=2, epochs=5, gpus="all", client=card)
         for model in ("mlp", "mlp+forest", "mlp")
     ]
     assert where(runs[1], "forest") == {("gpu", "cuml")}

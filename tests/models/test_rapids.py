@@ -1,4 +1,4 @@
-"""Our calls against the real cuML, cuDF and RMM, as far as they go without a GPU. Skipped where RAPIDS is absent."""
+"""Our calls against the real cuML and RMM, as far as they go without a GPU. Skipped where RAPIDS is absent."""
 
 import inspect
 
@@ -11,7 +11,7 @@ from pipeline.errors import InputError, is_out_of_memory
 from pipeline.models import rapids
 from pipeline.models.estimators import ESTIMATORS, cpu_equivalent, make_estimator
 
-cuml, cudf, rmm = (pytest.importorskip(name) for name in ("cuml", "cudf", "rmm"))
+cuml, rmm = (pytest.importorskip(name) for name in ("cuml", "rmm"))
 
 ON_GPU = [
     (name, task)
@@ -55,19 +55,16 @@ def test_rmms_limit_is_recognised_as_out_of_memory():
     assert callable(rmm.mr.set_current_device_resource)
 
 
-def test_cudf_takes_and_gives_what_we_pass():
-    for container in (cudf.DataFrame, cudf.Series):
-        assert inspect.signature(container).bind(np.zeros(2)).arguments.keys() == {"data"}
-        assert inspect.signature(container.to_numpy).bind(None)
+def test_linear_takes_the_solver_that_stands_collinear_columns():
+    assert make_estimator("linear", {}, "regression", 1, seed=0, gpu=True).get_params()["algorithm"] == "svd"
 
 
-def test_a_forest_learns_on_the_numbers_that_scikit_learns_trees_compare(monkeypatch):
-    monkeypatch.setattr(cudf, "DataFrame", np.asarray)  # cuDF's own needs a GPU
+def test_a_forest_learns_on_the_numbers_that_scikit_learns_trees_compare():
     x = np.array([[0.1], [0.7]])
     for task in ("regression", "classification"):
         forest = make_estimator("forest", {}, task, 1, seed=0, gpu=True)
-        assert rapids.placed(forest, x).tolist() == x.astype(np.float32).tolist() != x.tolist()
-    assert rapids.placed(cuml.Ridge(), x).tolist() == x.tolist()
+        assert rapids.rows_for(forest, x).tolist() == x.astype(np.float32).tolist() != x.tolist()
+    assert rapids.rows_for(cuml.Ridge(), x).tolist() == x.tolist()
 
 
 def test_cuml_is_found_inside_a_pipeline():

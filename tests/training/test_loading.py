@@ -10,7 +10,8 @@ from pipeline.files import CACHE_VARIABLE
 from pipeline.runtime import ROLE_VARIABLE, Role
 from pipeline.training.backends import backend
 from pipeline.training.engines.select import choose_engine
-from pipeline.training.keras_setup import check_gpu, load_keras
+from pipeline.training.gpu_check import check_gpu
+from pipeline.training.keras_setup import load_keras
 from tests.training.helpers import BACKEND, assert_matches, dense, fit, network, plain_fit, replica
 
 FIT = f"""
@@ -41,7 +42,7 @@ def test_without_a_gpu_the_check_says_why():
     if backend.observed_device() == "GPU":
         pytest.skip("there is a GPU")
     with pytest.raises(RunError, match="sees no GPU"):
-        check_gpu(BACKEND)
+        check_gpu()
 
 
 @pytest.mark.slow
@@ -66,7 +67,7 @@ def test_the_disk_cache_serves_the_next_process_and_survives_damage(tmp_path):
 def test_on_a_gpu_the_engines_match_plain_fit(engine):
     if backend.observed_device() != "GPU":
         pytest.skip("needs a GPU")
-    check_gpu(BACKEND)
+    check_gpu(convolves=True)
     net = network(dense)
     assert choose_engine(net, "auto", replica()).engine == "stacked"
     assert_matches(fit(net, engine, replica(1), replica(2))[1], *plain_fit(net, replica(2)), tolerance=1e-4)

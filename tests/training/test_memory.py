@@ -3,20 +3,20 @@ import gc
 import psutil
 import pytest
 
-from pipeline.training.engines.program import Program
+from pipeline.training.engines.program import Program, forget_programs
 from pipeline.training.engines.select import choose_engine, fit_networks
 from pipeline.training.spec import Choice
 from tests.training.helpers import assert_same_weights, dense, network, replica
 
 
-def limit_width(monkeypatch, limit):
+def limit_width(monkeypatch, limit, message="RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2GiB"):
     """Stands in for a card that holds `limit` replicas. Gives the widths that were tried."""
     widths, train = [], Program.train
 
     def limited(self, jobs, layout, width, epochs):
         widths.append(width)
         if width > limit:
-            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2GiB")
+            raise RuntimeError(message)
         return train(self, jobs, layout, width, epochs)
 
     monkeypatch.setattr(Program, "train", limited)
@@ -38,6 +38,13 @@ def test_at_width_one_the_error_is_returned(monkeypatch):
     limit_width(monkeypatch, 0)
     results = fit_networks(network(dense), Choice("stacked", width=2, quick_seeds=True), [replica(1), replica(2)])
     assert ["Out of memory" in str(result) for result in results] == [True, True]
+
+
+def test_any_other_error_is_tried_once_more_and_not_at_every_width(monkeypatch):
+    forget_programs()
+    widths = limit_width(monkeypatch, 0, "a bug")
+    results = fit_networks(network(dense), Choice("stacked", width=64, quick_seeds=True), [replica()] * 33)
+    assert (widths, set(map(str, results))) == ([64, 8], {"a bug"})
 
 
 @pytest.mark.slow

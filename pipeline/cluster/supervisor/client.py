@@ -93,7 +93,7 @@ class Supervisor:
 
     @functools.cached_property
     def greeting(self) -> dict[str, Any]:
-        """The scheduler's `address`, the `dashboard` link and the CPU `workers`' names, once they are all up."""
+        """The scheduler's `address`, the `dashboard` link, the CPU `workers`' names and the number of usable `gpus`."""
         return self._reply()
 
     def add_gpus(self, tags: Collection[Tag]) -> tuple[list[str], list[str]]:

@@ -1,5 +1,6 @@
 """A LocalCUDACluster whose workers each see one GPU, or none."""
 
+import asyncio
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -27,15 +28,20 @@ class IsolatedCudaCluster(LocalCUDACluster):
             **options,
         )
 
-    def add(self, workers: list[tuple[WorkerSpec, dict[str, Any]]]) -> None:
-        """Start more workers, and wait for them."""
+    def add(self, workers: list[tuple[WorkerSpec, dict[str, Any]]]) -> list[BaseException | None]:
+        """Start more workers, and wait for them. Gives for each the error, if it did not start."""
 
-        async def start() -> None:
-            self._unstarted += workers
-            await self.scale(len(self.worker_spec) + len(workers))
-            await self
+        async def start(worker: tuple[WorkerSpec, dict[str, Any]]) -> None:
+            self._unstarted = [worker]
+            ((name, spec),) = self.new_worker_spec().items()
+            # Not through `scale`, under which one worker that fails takes the others with it.
+            self.workers[name] = await spec["cls"](self.scheduler.address, **spec["options"])
+            self.worker_spec[name] = spec
 
-        self.sync(start)
+        async def start_all() -> list[BaseException | None]:
+            return await asyncio.gather(*map(start, workers), return_exceptions=True)
+
+        return self.sync(start_all)
 
     def new_worker_spec(self) -> dict[str, dict[str, Any]]:
         worker, own = self._unstarted.pop(0)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import dask
+import pynvml
 from distributed import LocalCluster, Nanny, Scheduler, Worker, WorkerPlugin
 from distributed.utils import format_dashboard_link
 
@@ -21,6 +22,7 @@ from pipeline.cluster.supervisor import fork_server
 from pipeline.cluster.supervisor.nanny import WatchfulNanny
 from pipeline.cluster.supervisor.preload import preload
 from pipeline.cluster.worker_specs import Request, WorkerSpec, plan_gpus
+from pipeline.errors import gist
 from pipeline.runtime import Tag
 
 DASK_SETTINGS: dict[str, Any] = {
@@ -39,6 +41,7 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.admin.tick.limit": "1h",
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+GPU_START_SECONDS = 90
 DASHBOARD_ROUTES = [f"distributed.http.{name}" for name in ("scheduler.info", "scheduler.json", "health", "statics")]
 
 
@@ -55,7 +58,7 @@ class LocalWorkers:
         )
         self.cpu_specs, self.threads = cpu_specs, cpu_specs[0].role.threads or 1
         self.gpus, self.no_gpu_reason = gpus, no_gpu_reason
-        self.gpu_plan: tuple[list[WorkerSpec], list[str]] = [], []
+        self._gpu_reply: dict[str, Any] = {}
         self.cluster = self._start()
 
     def greeting(self) -> dict[str, Any]:
@@ -63,19 +66,30 @@ class LocalWorkers:
             "address": self.cluster.scheduler_address,
             "dashboard": self._dashboard_link(),
             "workers": [spec.role.name for spec in self.cpu_specs],
+            "gpus": 0 if self.no_gpu_reason else sum(gpu.usable for gpu in self.gpus),
         }
 
     def add_gpus(self, tags: Collection[Tag]) -> dict[str, Any]:
         """Start the GPU workers for these stages, unless an earlier call has divided the GPUs already."""
         if self.no_gpu_reason:
             return {"workers": [], "skipped": [self.no_gpu_reason]}
-        if not self.gpu_plan[0]:
-            self.gpu_plan = plan_gpus(self.request, self.gpus, tags, self.threads)
-            if self.gpu_plan[0]:
-                fork_server.stop_forking()
-                self.cluster.add([(spec, self._options(spec)) for spec in self.gpu_plan[0]])
-        specs, skipped = self.gpu_plan
-        return {"workers": [spec.role.name for spec in specs], "skipped": skipped}
+        if self._gpu_reply:
+            return self._gpu_reply
+        specs, skipped = plan_gpus(self.request, self.gpus, tags, self.threads)
+        if not specs:
+            return {"workers": [], "skipped": skipped}
+        fork_server.stop_forking()
+        errors = self.cluster.add(
+            [(spec, self._options(spec) | {"death_timeout": GPU_START_SECONDS}) for spec in specs]
+        )
+        started = []
+        for spec, error in zip(specs, errors, strict=True):
+            if error:
+                skipped.append(f"the worker on GPU {spec.role.gpu} did not start ({gist(error)}). Check `nvidia-smi`")
+            else:
+                started.append(spec.role.name)
+        self._gpu_reply = {"workers": started, "skipped": skipped}
+        return self._gpu_reply
 
     def _dashboard_link(self) -> str | None:
         if self.request.join or not self.request.dashboard:
@@ -121,7 +135,11 @@ class LocalWorkers:
         except Exception as error:  # a broken CUDA installation fails in many ways
             self.no_gpu_reason = f"dask-cuda cannot be imported ({error}). In a clone, run `pip install '.[gpu]'`"
             return None
-        return IsolatedCudaCluster(usable, workers, options)
+        try:
+            return IsolatedCudaCluster(usable, workers, options)
+        except pynvml.NVMLError as error:  # from its constructor, before it has started anything
+            self.no_gpu_reason = f"dask-cuda cannot read the NVIDIA driver ({error}). Check `nvidia-smi`"
+            return None
 
 
 class _CpuCluster(LocalCluster):
@@ -143,13 +161,19 @@ class _Joined:
         self._nannies: list[Nanny] = []
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self.add(workers)
+        for error in filter(None, self.add(workers)):
+            raise error
 
-    def add(self, workers: list[tuple[WorkerSpec, dict[str, Any]]]) -> None:
-        async def start() -> None:
-            self._nannies += await asyncio.gather(*(WatchfulNanny(self.scheduler_address, **own) for _, own in workers))
+    def add(self, workers: list[tuple[WorkerSpec, dict[str, Any]]]) -> list[BaseException | None]:
+        """Gives for each worker the error, if it did not start."""
 
-        asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+        async def start(own: dict[str, Any]) -> None:
+            self._nannies.append(await WatchfulNanny(self.scheduler_address, **own))
+
+        async def start_all() -> list[BaseException | None]:
+            return await asyncio.gather(*(start(own) for _, own in workers), return_exceptions=True)
+
+        return asyncio.run_coroutine_threadsafe(start_all(), self._loop).result()
 
 
 class _DashboardOnDemand:

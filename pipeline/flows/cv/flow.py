@@ -92,7 +92,7 @@ def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: Fi
         return (_fit(experiment, splits, index, by) for index, by in pairs if (index, by) not in skipped)
 
     largest = max(splits.groups, key=lambda by: len(experiment.dataset.members[by]))
-    runner = FitRunner(session, experiment, _fit(experiment, splits, splits.indices[0], largest))
+    runner = FitRunner(session, experiment, _fit(experiment, splits, splits.indices[0], largest), splits.count)
     for plans in runner.planner.waves():
         session.observer.progress(experiment.chains[plans[0].chain].name, 0, total)
         for plan in plans:

@@ -1,5 +1,6 @@
 """Batch prediction: read a piece, predict it on a worker, write it in its turn."""
 
+from pathlib import Path
 from typing import Any
 
 from pipeline.data.io.read import read_pieces
@@ -12,9 +13,11 @@ from pipeline.store.model_version import Version
 
 _PIECE_ROWS = 50_000
 _PIECE_CELLS = 4_000_000
+_BYTES_IN_A_CELL = 4  # of a file, roughly: rows are not counted before they are read
 
 
 def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]:
+    assert settings.data
     check_output(settings)
     version.require_trust(settings.trust_code)
     predictor = Predictor(version, settings.backend, settings.trust_code, settings)
@@ -23,7 +26,8 @@ def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]
     pieces = read_pieces(settings, session.warn, piece_rows, version.precedent)
     rows = blank = 0
     with open_output(settings.out, session.warn) as write:
-        for piece, predictions in predict_in_order(session, predictor, pieces, settings.unknown == "blank"):
+        about = _size_on_disk(settings.data) // (_BYTES_IN_A_CELL * max(width, 1))
+        for piece, predictions in predict_in_order(session, predictor, pieces, settings.unknown == "blank", about):
             for warning in predictions.warnings:
                 session.warn(warning)
             write(piece, predictor.columns(predictions))
@@ -33,3 +37,7 @@ def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]
         session.warn(f"{blank:,} of {rows:,} rows are left blank, because their group has no model.")
     done = {"format": SUMMARY_FORMAT, "out": str(settings.out), "version": version.number, "rows": rows, "blank": blank}
     return {**done, **session.closing_keys()}
+
+
+def _size_on_disk(table: Path) -> int:
+    return sum(file.stat().st_size for file in (table, *table.rglob("*")) if file.is_file())

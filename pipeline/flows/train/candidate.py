@@ -128,7 +128,7 @@ class Candidate:
     def runner(self) -> FitRunner:
         self.session.observer.columns(len(self.dataset), self.dataset.schema.task, self.dataset.roles)
         largest = max(self.groups, key=lambda by: len(self.dataset.members[by]))
-        return FitRunner(self.session, self.experiment, self._final(largest))
+        return FitRunner(self.session, self.experiment, self._final(largest), fits_per_group=2)
 
     @cached_property
     def _plans(self) -> list[ChainPlan]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from pipeline.training.outputs import ModelRows
 place = jax.device_put
 fetch = jax.device_get
 creating_variables = nullcontext
+KEEPS_STACKS = False  # a stack's state is on the device during a call only
 _FEWEST_ROWS = 256
 
 
@@ -27,13 +29,24 @@ def observed_device() -> Device:
     return "CPU" if {device.platform for device in jax.device_put(np.ones(1)).devices()} == {"cpu"} else "GPU"
 
 
-def multiply_on_gpu(size: int) -> float:
+def oldest_capability() -> tuple[int, int]:
+    """Of the cards that this build has code for."""
+    return (7, 5) if find_spec("jax_cuda13_plugin") else (5, 2)
+
+
+def compute_on_gpu(function: Callable[[Tensor], Tensor], x: np.ndarray) -> np.ndarray:
+    """Compile `function` with XLA, and run it there."""
     try:
         gpu = jax.devices("gpu")[0]
     except RuntimeError as error:
-        raise RunError(f"JAX sees no GPU; install its CUDA build with `pip install 'jax[cuda12]'` ({error})") from None
-    ones = jax.device_put(np.ones((size, size), np.float32), gpu)
-    return float((ones @ ones).sum())
+        raise RunError(f"JAX sees no GPU ({error}). In a clone, run `pip install '.[jax-gpu]'`") from None
+    return np.asarray(jax.jit(function)(jax.device_put(x, gpu)))
+
+
+def peak_memory(compiled: "_Stacked", *arguments: Any) -> int:
+    """The bytes of the device that this call takes, as the compiler has laid them out."""
+    memory = compiled.lower(*arguments).compile().memory_analysis()
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
 def build_metrics(model: keras.Model, sample: ModelRows) -> None:
@@ -148,19 +161,39 @@ class JaxSteps:
             start = body(*start)
         return start
 
+    def repeat(self, times: int, body: Callable[..., Any], start: tuple[Any, ...]) -> Any:
+        return jax.lax.fori_loop(0, times, lambda _, values: body(*values), start)
+
+    def only_if(self, active: Tensor, step: Callable[[Carry], tuple[Carry, Any]], carry: Carry) -> Any:
+        stepped, result = step(carry)
+        return jax.tree.map(partial(jnp.where, active), stepped, carry), result
+
     def compile_step(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function if self._fused else jax.jit(function)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if not self._stacked:
-            return jax.jit(function) if self._fused else lambda *arguments: function(*place(arguments))
-        # Under vmap, a loop whose length differs between replicas selects old or new state after every step.
-        unequal = jax.jit(jax.vmap(function))
-        equal = jax.jit(lambda counts, *rest: jax.vmap(lambda *own: function(counts, *own))(*rest))
+        if self._stacked:
+            return _Stacked(function)
+        return jax.jit(function) if self._fused else lambda *arguments: function(*place(arguments))
 
-        def run(counts: list[np.ndarray], *rest: Any) -> Any:
-            if all((count == count[0]).all() for count in counts):
-                return equal([count[0] for count in counts], *rest)
-            return unequal(counts, *rest)
 
-        return run
+class _Stacked:
+    """A function mapped over replicas. Its first argument is their numbers of rows, which they often share."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        # Under vmap, a loop whose length differs between replicas selects old or new state after every turn.
+        self._unequal = jax.jit(jax.vmap(function))
+        self._equal = jax.jit(lambda counts, *rest: jax.vmap(partial(function, counts))(*rest))
+
+    def __call__(self, counts: list[np.ndarray], *rest: Any) -> Any:
+        function, counts = self._for(counts)
+        return function(counts, *rest)
+
+    def lower(self, counts: list[np.ndarray], *rest: Any) -> Any:
+        function, counts = self._for(counts)
+        return function.lower(counts, *rest)
+
+    def _for(self, counts: list[np.ndarray]) -> tuple[Any, list[np.ndarray]]:
+        if all((count == count[0]).all() for count in counts):
+            return self._equal, [count[0] for count in counts]
+        return self._unequal, counts

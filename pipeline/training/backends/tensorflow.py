@@ -15,6 +15,8 @@ from pipeline.training.engines.loop import Carry, Logs, Tensor, reported
 from pipeline.training.introspection import layers_of, variables_of
 from pipeline.training.outputs import ModelRows
 
+KEEPS_STACKS = True  # a stack's state is in variables, which stay on the device between calls
+
 
 def place(arrays: Any) -> Any:
     return _map(lambda array: tf.identity(tf.convert_to_tensor(array)), arrays)
@@ -37,17 +39,33 @@ def observed_device() -> Device:
     return "GPU" if "GPU" in (tf.ones(1) + 1).device else "CPU"
 
 
-def multiply_on_gpu(size: int) -> float:
+def oldest_capability() -> tuple[int, int]:
+    """Of the cards that its wheels have code for."""
+    return 6, 0
+
+
+def compute_on_gpu(function: Callable[[Tensor], Tensor], x: np.ndarray) -> np.ndarray:
+    """Compile `function` with XLA, and run it there."""
     if not tf.config.list_physical_devices("GPU"):
         raise RunError(
             "TensorFlow sees no GPU; check the driver with nvidia-smi, "
             "and install the CUDA libraries with `pip install 'tensorflow[and-cuda]'`"
         )
     with tf.device("GPU:0"):
-        product = tf.matmul(tf.ones((size, size)), tf.ones((size, size)))
-    if "GPU" not in product.device:
-        raise RunError("TensorFlow lists a GPU, but ran a matrix product on the CPU")
-    return float(product.numpy().sum())
+        result = tf.function(function, jit_compile=True, autograph=False)(tf.identity(x) + 0.0)
+    if "GPU" not in result.device:
+        raise RunError("TensorFlow lists a GPU, but computed on the CPU")
+    return result.numpy()
+
+
+def peak_memory(compiled: Callable[..., Any], *arguments: Any) -> int:
+    """The bytes of the GPU that this call takes. Its arguments stand for the tables and variables already there."""
+    tf.config.experimental.reset_memory_stats("GPU:0")
+    before = tf.config.experimental.get_memory_info("GPU:0")["current"]
+    fetch(compiled(*arguments))
+    during = tf.config.experimental.get_memory_info("GPU:0")["peak"]
+    _, tables, state, *_ = fetch(arguments)
+    return during - before + sum(array.nbytes for array in tf.nest.flatten((tables, state)) if array is not None)
 
 
 def build_metrics(model: keras.Model, sample: ModelRows) -> None:
@@ -139,6 +157,25 @@ class TensorFlowSteps:
     def loop(self, going: Callable[..., Tensor], body: Callable[..., Any], start: tuple[Any, ...]) -> Any:
         return tf.while_loop(going, body, start, parallel_iterations=1)
 
+    def repeat(self, times: int, body: Callable[..., Any], start: tuple[Any, ...]) -> Any:
+        def counting(turn: Tensor, values: tuple[Any, ...]) -> Any:
+            return turn + 1, tuple(body(*values))
+
+        return self.loop(lambda turn, _: turn < times, counting, (tf.constant(0), tuple(start)))[1] if times else start
+
+    def only_if(self, active: Tensor, step: Callable[[Carry], tuple[Carry, Any]], carry: Carry) -> Any:
+        variables = self._changed_by_a_step()
+        before = [variable.value.read_value() for variable in variables]
+        stepped, result = step(carry)
+        if len(self._changed_by_a_step()) != len(variables):
+            raise RunError("its step creates variables")
+        for variable, old in zip(variables, before, strict=True):
+            variable.assign(tf.where(active, variable.value.read_value(), old))
+        return tf.nest.map_structure(partial(tf.where, active), stepped, carry), result
+
+    def _changed_by_a_step(self) -> list[keras.Variable]:
+        return [*self._variables, *self._model.metrics_variables]
+
     def compile_step(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
@@ -214,6 +251,9 @@ class StackedSteps(TensorFlowSteps):
 
     def take(self, array: Tensor, positions: Tensor) -> Tensor:
         return tf.gather(array, positions, axis=1, batch_dims=int(positions.shape.rank == 2))
+
+    def _changed_by_a_step(self) -> list[keras.Variable]:
+        return self._variables
 
     def _map_replicas(self, function: Callable[..., Any], batch: tuple[Tensor, ...]) -> Any:
         values = [stack.value.read_value() for stack in self._stacks]

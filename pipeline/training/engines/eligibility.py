@@ -60,6 +60,7 @@ def best_mode(built: Built, outputs: Any, stacked: bool) -> Mode:
         fused=fused,
         pads_training=averages and not mixing and same_noise and fused,
         pads_validation=averages and all(type(layer) is layers.BatchNormalization for layer in mixing),
+        counted=fused and (stacked or backend.observed_device() == "GPU"),
     )
 
 
@@ -105,14 +106,17 @@ def _tensorflow_obstacle(built: Built) -> str:
     return ""
 
 
+def convolves(parts: Sequence[keras.Layer]) -> bool:
+    return any(isinstance(layer, tuple(_CONVOLUTIONS)) for layer in parts)
+
+
 def _gains_from_xla(parts: Sequence[keras.Layer]) -> bool:
     if NAME == "tensorflow" and not all(layer.supports_jit for layer in parts):
         return False
     if backend.observed_device() == "GPU":
         return True
     # In an XLA loop on a CPU, convolutions and TensorFlow's own random numbers are slower than in `fit`.
-    convolves = any(isinstance(layer, tuple(_CONVOLUTIONS)) for layer in parts)
-    return not convolves and not (NAME == "tensorflow" and _own_randomness(parts))
+    return not convolves(parts) and not (NAME == "tensorflow" and _own_randomness(parts))
 
 
 def _own_randomness(parts: Sequence[keras.Layer]) -> bool:

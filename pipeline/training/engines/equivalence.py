@@ -9,29 +9,32 @@ import numpy as np
 from pipeline.training.backends import backend
 from pipeline.training.build import Built
 from pipeline.training.engines.dropout import hashed_calls
-from pipeline.training.engines.program import Layout, Program, ReplicaArrays, head, select
+from pipeline.training.engines.packing import Layout, ReplicaArrays, head, select, stack_width
+from pipeline.training.engines.program import Program, own_state
 from pipeline.training.introspection import State, build_optimizer, calling, layers_of, read_state, variables_of
-from pipeline.training.order import row_orders
+from pipeline.training.order import RowOrders, row_orders
 from pipeline.training.outputs import ModelRows
-from pipeline.training.spec import Replica
+from pipeline.training.spec import Choice, Replica
 
 CHECKED_EPOCHS = 2
 _NUDGE = 1e-6  # some ten roundings of a float32
 _SHARE_OF_CHANGE = 3e-3
 
 
-def find_difference(program: Program, built: Built, sample: Replica, width: int | None) -> str:
+def find_difference(program: Program, built: Built, sample: Replica, choice: Choice) -> str:
     """What `program` computes differently from Keras for the model `built`, which this uses up; empty if nothing."""
     tables = program.tables(sample)
-    layout = program.layout(tables)
-    tables = [_few_rows(table, *sizes) for table, sizes in zip(tables, layout.passes, strict=True)]
+    layout, width = program.layout(tables, choice.most_rows), stack_width(choice, 1)
+    tables = [
+        _few_rows(table, sizes.batch_size, sizes.tail) for table, sizes in zip(tables, layout.passes, strict=True)
+    ]
 
     def run(starts: list[State]) -> list[State]:
-        jobs = [ReplicaArrays(state, tables, row_orders(sample.seed, len(tables[0].x))) for state in starts]
+        jobs = [ReplicaArrays(state, tables, RowOrders.draw(sample.seed, len(tables[0].x))) for state in starts]
         stacks = [jobs[first : first + (width or 1)] for first in range(0, len(jobs), width or 1)]
         return [end for stack in stacks for end in _run_fast(program, stack, layout, width, bool(built.callbacks))]
 
-    start, sizes = program.starting_state(built.model), [each.batch_size for each in layout.passes]
+    start, sizes = program.completed(own_state(built.model)), [each.batch_size for each in layout.passes]
     return first_difference(built.model, start, run, tables, sizes, sample.seed, hashed_noise=program.mode.fused)
 
 

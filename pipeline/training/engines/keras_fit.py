@@ -23,7 +23,8 @@ def fit_plainly(network: Network, choice: Choice, replica: Replica) -> TrainedNe
     model, schedule = built.model, network.schedule
     digest, form = signature(model), output_form(model, network.goal, network.encodes)
     if not model.trainable_weights:
-        return TrainedNetwork(model.get_weights(), Curve(np.empty(0, np.float32)), digest, form, model, network.owner)
+        no_curve = Curve(np.empty(0, np.float32))
+        return TrainedNetwork(model.get_weights(), no_curve, digest, form, lambda: model, network.owner)
     outputs = outputs_of(model, network.input_shape)
     train = columns_for(network, model, outputs, replica.train)
     batches, reorder = backend.ordered_batches(train.batch(), schedule.batch_size)
@@ -41,7 +42,7 @@ def fit_plainly(network: Network, choice: Choice, replica: Replica) -> TrainedNe
         verbose=0,
     )
     model.train_function = model.test_function = model.history = None  # the traces, which dwarf the model
-    return TrainedNetwork(model.get_weights(), curve_of(history.history), digest, form, model, network.owner)
+    return TrainedNetwork(model.get_weights(), curve_of(history.history), digest, form, lambda: model, network.owner)
 
 
 class _Shuffle(keras.callbacks.Callback):

@@ -1,6 +1,9 @@
 """Epochs of training as one traceable function, written once for every backend.
 
 Arrays have a fixed capacity and loops count with `while`, so the number of rows and of epochs never recompiles.
+On a GPU each turn of such a loop waits for the host, which reads its condition. There a turn is a block of steps, whose
+length is compiled in, and those of its steps that lie beyond the end change nothing.
+
 Shapes below are one replica's. JAX stacks replicas by mapping the whole function. In a TensorFlow stack every array
 has a leading replica axis, so the code broadcasts from the right and indexes only through `BackendSteps.take`.
 """
@@ -18,6 +21,10 @@ Tensor = Any
 Carry = Any  # the training state, in whatever form a backend threads through a loop
 Logs = dict[str, Tensor]
 
+_STEPS_BETWEEN_WAITS = 20  # at least
+_BLOCKS = (24, 64, 128)  # few lengths, so that groups of many sizes need few compilations
+_REPEATED_BLOCK = 32  # for an epoch that is longer than those
+
 
 class BackendSteps(Protocol):
     """One model's steps on one backend."""
@@ -30,6 +37,8 @@ class BackendSteps(Protocol):
     def metrics(self, carry: Carry) -> Logs: ...
     def take(self, array: Tensor, positions: Tensor) -> Tensor: ...
     def loop(self, going: Callable[..., Tensor], body: Callable[..., Any], start: tuple[Any, ...]) -> Any: ...
+    def repeat(self, times: int, body: Callable[..., Any], start: tuple[Any, ...]) -> Any: ...
+    def only_if(self, active: Tensor, step: Callable[[Carry], tuple[Carry, Any]], carry: Carry) -> Any: ...
     def compile_step(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
 
@@ -49,6 +58,15 @@ class Pass(NamedTuple):
 
     batch_size: int
     tail: int | None  # rows in the last batch, from 1 to `batch_size`; None if it is padded
+    block: int | None = None  # steps that run without a wait for the host
+    is_one_block: bool = False
+
+    def in_blocks(self, rows: int, most_rows: int) -> "Pass":
+        """For a pass over `rows`. The run's largest fit, which has `most_rows`, gets a block with no step to spare."""
+        steps, most_steps = (-(-count // self.batch_size) for count in (rows, most_rows))
+        if steps > _BLOCKS[-1]:
+            return self._replace(block=_REPEATED_BLOCK)
+        return self._replace(block=min(size for size in (*_BLOCKS, most_steps) if size >= steps), is_one_block=True)
 
 
 class Loop:
@@ -60,6 +78,7 @@ class Loop:
         self._steps = steps
         self._patience = patience
         self._weights_at = weights_at
+        self._block = passes[0].block
         self._passes = [
             _Sweep(steps, step, sizes) for step, sizes in zip((steps.train, steps.test), passes, strict=False)
         ]
@@ -84,7 +103,7 @@ class Loop:
         def going(epoch: Tensor, carry: Carry, progress: Progress, curve: Tensor) -> Tensor:
             return ops.any(ops.logical_and(epoch < epochs, progress.going))
 
-        def body(epoch: Tensor, carry: Carry, progress: Progress, curve: Tensor) -> Any:
+        def one(epoch: Tensor, carry: Carry, progress: Progress, curve: Tensor, counts: list[Tensor] = counts) -> Any:
             carry, logs = self._epoch(carry, tables, counts, steps.take(orders, epoch))
             losses = ops.cast(ops.stack([logs["loss"], logs.get("val_loss", logs["loss"])], axis=-1), "float32")
             here = ops.equal(ops.arange(curve.shape[-2], dtype="int32"), epoch)[:, None]
@@ -93,6 +112,17 @@ class Loop:
             weights = [state[place] for place in self._weights_at] if state else []
             return epoch + 1, carry, self._judge(progress, losses, weights), curve
 
+        def one_or_none(epoch: Tensor, carry: Carry, progress: Progress, curve: Tensor) -> Any:
+            is_due = ops.any(epoch < epochs)
+            rows = [count * ops.cast(is_due, "int32") for count in counts]
+            epoch, carry, judged, curve = one(epoch, carry, progress, curve, rows)
+            return epoch, carry, keras.tree.map_structure(partial(_choose, is_due), judged, progress), curve
+
+        def several(*values: Any) -> Any:
+            return steps.repeat(together, one_or_none, values)
+
+        together = min(-(-_STEPS_BETWEEN_WAITS // self._block), orders.shape[-2]) if self._block else 1
+        body = several if together > 1 else one
         curve = ops.zeros((*orders.shape[:-1], 2), "float32")
         _, carry, progress, curve = steps.loop(going, body, (_zero(), steps.enter(state), progress, curve))
         return steps.leave(carry), progress, curve
@@ -127,7 +157,7 @@ class _Sweep:
     def __init__(self, steps: BackendSteps, step: Callable[..., tuple[Carry, Logs]], sizes: Pass) -> None:
         self._steps = steps
         self._step = step
-        self._size, tail = sizes
+        self._size, tail, self._block, self._is_one_block = sizes
         if tail is None:
             self.run = self._run_padded
             self._padded = steps.compile_step(self._padded_step)
@@ -138,13 +168,37 @@ class _Sweep:
 
     def _run_exactly(self, carry: Carry, table: ModelRows, count: Tensor, order: Tensor) -> tuple[Carry, Logs]:
         rows = ops.max(count)
-        start, carry = self._steps.loop(
-            lambda start, carry: start + self._size < rows,
-            lambda start, carry: (start + self._size, self._full(carry, table, order, start)[0]),
-            (_zero(), self._steps.reset_metrics(carry)),
-        )
-        carry, logs = self._last(carry, table, order, start)
+        last = ops.maximum(rows - 1, 0) // self._size * self._size
+
+        def step(start: Tensor, carry: Carry) -> tuple[Carry, Tensor]:
+            return self._full(carry, table, order, start)[0], 0.0
+
+        def final(carry: Carry) -> tuple[Carry, Logs]:
+            return self._last(carry, table, order, last)
+
+        carry, _ = self._batches(step, last, self._steps.reset_metrics(carry), ops.zeros(()), spare=1)
+        carry, logs = self._steps.only_if(rows > 0, final, carry) if self._block else final(carry)
         return carry, reported(logs, self._steps.metrics(carry))
+
+    def _batches(self, step: Callable[..., Any], rows: Tensor, carry: Carry, total: Tensor, spare: int = 0) -> Any:
+        """Step through `rows`, and sum what the steps give. The caller takes `spare` more steps by itself."""
+        steps = self._steps
+
+        def one(start: Tensor, carry: Carry, total: Tensor) -> Any:
+            carry, part = step(start, carry)
+            return start + self._size, carry, total + part
+
+        def one_or_none(start: Tensor, carry: Carry, total: Tensor) -> Any:
+            carry, part = steps.only_if(start < rows, partial(step, start), carry)
+            return start + self._size, carry, total + ops.where(start < rows, part, 0.0)
+
+        values = _zero(), carry, total
+        if self._block is None:
+            return steps.loop(lambda start, *_: start < rows, one, values)[1:]
+        if self._is_one_block:
+            return steps.repeat(self._block - spare, one_or_none, values)[1:]
+        block = partial(steps.repeat, self._block, one_or_none)
+        return steps.loop(lambda start, *_: start < rows, lambda *values: block(values), values)[1:]
 
     def _exact_step(
         self, size: int, carry: Carry, table: ModelRows, order: Tensor, start: Tensor
@@ -153,17 +207,11 @@ class _Sweep:
         return self._step(carry, self._gather(table, order, positions).batch())
 
     def _run_padded(self, carry: Carry, table: ModelRows, count: Tensor, order: Tensor) -> tuple[Carry, Logs]:
-        rows = ops.max(count)
-        _, carry, total = self._steps.loop(
-            lambda start, carry, total: start < rows,
-            lambda start, carry, total: self._padded(carry, table, count, order, start, total),
-            (_zero(), self._steps.reset_metrics(carry), ops.zeros(count.shape, "float32")),
-        )
+        step, total = partial(self._padded, table, count, order), ops.zeros(count.shape, "float32")
+        carry, total = self._batches(step, ops.max(count), self._steps.reset_metrics(carry), total)
         return carry, {"loss": total / ops.cast(count, "float32")}
 
-    def _padded_step(
-        self, carry: Carry, table: ModelRows, count: Tensor, order: Tensor, start: Tensor, total: Tensor
-    ) -> Any:
+    def _padded_step(self, table: ModelRows, count: Tensor, order: Tensor, start: Tensor, carry: Carry) -> Any:
         """Repeats the last row with no weight, and raises the others' so that the mean is over them alone."""
         positions, rows = start + ops.arange(self._size, dtype="int32"), count[..., None]
         real = ops.cast(ops.clip(count - start, 0, self._size), "float32")
@@ -171,11 +219,11 @@ class _Sweep:
         x, y, weights = self._gather(table, order, ops.minimum(positions, rows - 1))
         carry, logs = self._step(carry, (x, y, scale if weights is None else ops.cast(scale, weights.dtype) * weights))
         # With the metrics reset after every step, the logs hold this batch's loss alone.
-        return start + self._size, self._steps.reset_metrics(carry), total + ops.cast(logs["loss"], "float32") * real
+        return self._steps.reset_metrics(carry), ops.cast(logs["loss"], "float32") * real
 
     def _gather(self, table: ModelRows, order: Tensor, positions: Tensor) -> ModelRows:
         take = self._steps.take
-        rows = positions if order is None else take(order, positions)
+        rows = positions if order is None else ops.cast(take(order, positions), "int32")
         return keras.tree.map_structure(lambda column: None if column is None else take(column, rows), table)
 
 

@@ -88,7 +88,8 @@ class NativeFit:
             weights, curve = trainer.fit(self._network.schedule)
         dense = DenseNetwork(self.dense.architecture, weights, self._form)
         signature = digest(dense.architecture.to_json())
-        return TrainedNetwork(weights, curve, signature, self._form, self._model, self._network.owner, dense)
+        model = self._model
+        return TrainedNetwork(weights, curve, signature, self._form, lambda: model, self._network.owner, dense)
 
     def find_difference(self) -> str:
         """What the core computes differently from Keras; empty if nothing. This uses up the model."""

@@ -1,19 +1,18 @@
 """Choosing the fastest engine that is exact for a network, and fitting with it."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
-import keras
 import numpy as np
 
 from pipeline.errors import InputError, gist, is_out_of_memory
-from pipeline.runtime import Device, current_role
+from pipeline.runtime import Device
 from pipeline.spec.settings import Engine
 from pipeline.training.backends import backend
-from pipeline.training.build import Built, build_model
+from pipeline.training.build import Built, build_for_xla
 from pipeline.training.dense.library import why_no_core
 from pipeline.training.dense.trainer import is_faster_than_xla
 from pipeline.training.dense_layers import NotDense
@@ -22,17 +21,15 @@ from pipeline.training.engines.eligibility import best_mode, why_not_compiled, w
 from pipeline.training.engines.equivalence import find_difference
 from pipeline.training.engines.keras_fit import fit_plainly
 from pipeline.training.engines.native import NativeFit, fit_natively
-from pipeline.training.engines.program import forget_program, head, program_for
-from pipeline.training.engines.xla import NARROWEST_STACK, fit_compiled, fit_stacked, stack_width
+from pipeline.training.engines.packing import NARROWEST_STACK, head
+from pipeline.training.engines.program import forget_program, freeing_if_out_of_memory, program_for
+from pipeline.training.engines.width import widest_stack
+from pipeline.training.engines.xla import fit_with_xla
 from pipeline.training.inference import TrainedNetwork
-from pipeline.training.introspection import layers_of, read_state, variables_of
+from pipeline.training.introspection import read_state, variables_of
 from pipeline.training.outputs import columns_for, outputs_of
 from pipeline.training.signature import signature
 from pipeline.training.spec import Choice, Mode, Network, Replica, divergence
-
-_WIDEST_STACK = 1024
-_ASSUMED_GPU_MEMORY = 2 << 30  # on a worker that was given no cap
-
 
 FitMany = Callable[[Network, Choice, Sequence[Replica]], list[TrainedNetwork | Exception]]
 
@@ -56,11 +53,9 @@ def _one_by_one(fit: Callable[[Network, Choice, Replica], TrainedNetwork]) -> Fi
 
 # `auto` takes the first that passes its check.
 ENGINES: dict[Engine, EngineRow] = {
-    "stacked": EngineRow(fit_stacked, lambda trial, named: trial.attempt("stacked", named), ("GPU",)),
+    "stacked": EngineRow(fit_with_xla, lambda trial, named: trial.attempt("stacked", named), ("GPU",)),
     "native": EngineRow(_one_by_one(fit_natively), lambda trial, named: trial.attempt_native(named), ("CPU",)),
-    "compiled": EngineRow(
-        _one_by_one(fit_compiled), lambda trial, named: trial.attempt("compiled", named), ("GPU", "CPU")
-    ),
+    "compiled": EngineRow(fit_with_xla, lambda trial, named: trial.attempt("compiled", named), ("GPU", "CPU")),
     "keras": EngineRow(_one_by_one(fit_plainly), lambda trial, named: trial.check_keras_fit(), ("GPU", "CPU")),
 }
 
@@ -102,7 +97,7 @@ class EngineTrial:
         self._network = network
         self._sample = sample
         self.notice = ""
-        self.built, again = (build_model(network, sample.seed, quick=True) for _ in range(2))
+        self.built, again = (build_for_xla(network, sample.seed, quick=True) for _ in range(2))
         self._signature = signature(self.built.model)
         states = [read_state(variables_of(built.model)) for built in (self.built, again)]
         self.quick_seeds = signature(again.model) == self._signature and all(map(np.array_equal, *states))
@@ -114,13 +109,17 @@ class EngineTrial:
         other = self._build(self._sample.seed ^ 1)
         if reason := why_not_compiled(other) or (why_not_stacked(self.built, other) if stacked else ""):
             return reason
-        if not insist and signature(other.model) != self._signature:
+        is_shared = signature(other.model) == self._signature
+        if not (insist or is_shared):
             return "each build has other constants in its code, so no compilation could be reused"
         best = best_mode(other, self._outputs, stacked)
-        choice = Choice(engine, width=self._width() if stacked else 1, quick_seeds=self.quick_seeds)
-        for mode in dict.fromkeys([best, Mode(fused=best.fused), Mode(fused=stacked)]):
+        width = NARROWEST_STACK if stacked else 1
+        choice = Choice(engine, width=width, quick_seeds=self.quick_seeds, most_rows=self._sample.sizes)
+        slower = Mode(fused=best.fused, counted=best.counted), Mode(fused=best.fused), Mode(fused=stacked)
+        for mode in dict.fromkeys([best, *slower]):
             outcome = self._check(replace(choice, mode=mode), other)
             if isinstance(outcome, Choice):
+                outcome = replace(outcome, from_arrays=is_shared and mode.counted and self._can_start_elsewhere())
                 return outcome if mode.fused == best.fused else replace(outcome, reason=f"a slower loop: {reason}")
             reason = reason or outcome
             other = self._build(self._sample.seed ^ 1)
@@ -167,12 +166,14 @@ class EngineTrial:
             source, digest = (self.built, self._signature) if same else (other, signature(other.model))
             seed = self._sample.seed if same else self._sample.seed ^ 1
             program = program_for(self._network, choice, replace(self._sample, seed=seed), source, digest)
-            width = stack_width(1, choice.width) if choice.engine == "stacked" else None
-            difference = find_difference(program, other, self._sample, width)
+            check = partial(find_difference, program, other, self._sample, choice)
+            difference = freeing_if_out_of_memory(program, check)
+            if not difference and choice.width == NARROWEST_STACK and backend.observed_device() == "GPU":
+                epochs = self._network.schedule.epochs
+                choice = replace(choice, width=widest_stack(program, self._sample, other.model.get_weights(), epochs))
         except Exception as error:
             if is_out_of_memory(error) and choice.width > 1:
-                narrower = replace(choice, width=stack_width(1, choice.width) // 2)
-                return self._check(narrower, self._build(self._sample.seed ^ 1))
+                return self._check(replace(choice, width=choice.width // 2), self._build(self._sample.seed ^ 1))
             return f"it does not run as one {choice.engine} program ({gist(error)})"
         if difference and self._network.owner not in program.proven:  # another model's code, under the same signature
             forget_program(program)
@@ -181,22 +182,18 @@ class EngineTrial:
         return f"after a few {choice.engine} steps, {difference} differs from Keras's" if difference else choice
 
     def _build(self, seed: int) -> Built:
-        return build_model(self._network, seed, quick=self.quick_seeds)
+        return build_for_xla(self._network, seed, quick=self.quick_seeds)
 
-    def _width(self) -> int:
-        """The largest power of two whose replicas fill at most half of the memory budget."""
-        if backend.observed_device() == "CPU":
-            return NARROWEST_STACK
-        sample, model = self._sample, self.built.model
-        data = sum(2 * rows.x.nbytes for rows in (sample.train, sample.validation) if rows)  # a target may be as large
-        units = sum(_row_size(layer) for layer in layers_of(model))
-        # Weights come with gradients, slots, a best copy and temporaries; tables are padded up to twice their size.
-        replica = 4 * (12 * model.count_params() + 4 * units * self._network.schedule.batch_size) + 2 * data + (1 << 20)
-        budget = (current_role().network_memory or _ASSUMED_GPU_MEMORY) // 2
-        return min(_WIDEST_STACK, 1 << (max(1, budget // replica).bit_length() - 1))
-
-
-def _row_size(layer: keras.Layer) -> int:
-    """The numbers that a layer puts out for one row, where its graph says so."""
-    outputs = keras.tree.flatten(getattr(layer, "output", []))
-    return sum(math.prod(size or 1 for size in output.shape[1:]) for output in outputs)
+    def _can_start_elsewhere(self) -> bool:
+        """Callbacks need their own model where it trains. And the CPU pool must build what this worker does."""
+        network, inspected = self._network, self._network.inspected
+        if self.built.callbacks or inspected is None:
+            return False
+        same_shape = replace(network, input_shape=inspected.input_shape)
+        is_same = not network.owner or signature(build_for_xla(same_shape, 0, quick=True).model) == inspected.signature
+        if not is_same:
+            self.notice = (
+                f"{network.name} is built on the worker that trains it, which is slower: "
+                "its function does not give the same network in every process."
+            )
+        return is_same

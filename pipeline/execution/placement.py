@@ -1,0 +1,119 @@
+"""Whether a stage has enough work to repay a GPU: a pure function of the table, the chain and the devices.
+
+Every number here is an estimate. Those for the CPU are rounded from measurements; those for a GPU have not been
+measured, and `python -m benchmarks gpu` prints them beside what it finds.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pipeline.cluster.jobs import Devices
+from pipeline.messages import listing
+from pipeline.spec.settings import Fitting
+from pipeline.stages.base import EstimatorCost, StagePlan
+from pipeline.training.spec import Footprint
+
+CPU_FLOPS = 50e9  # of one core
+CPU_STEP_SECONDS = 5e-6  # beyond a step's arithmetic
+GPU_FLOPS = 4e12
+GPU_STEP_SECONDS = 80e-6  # beyond the arithmetic, for a whole stack
+GPU_START_SECONDS = 15.0  # a worker, its imports and its health check
+GPU_COMPILE_SECONDS = 5.0  # for each program
+STACK_WIDTH = 512
+CUML_FIT_SECONDS = 0.02  # however small the table
+CUML_CELL_SECONDS = 1e-8  # to preprocess and copy, on the GPU's one worker
+CUML_SPEED = 50  # against one core, beyond those
+
+
+class _Effort(NamedTuple):
+    """scikit-learn's seconds on one core, for each cell of the training rows."""
+
+    per_cell: float
+    per_cell_and_row: float = 0.0
+
+
+_EFFORTS = {
+    "linear": _Effort(4e-8),
+    "ridge": _Effort(2e-8),
+    "lasso": _Effort(3e-8),
+    "elasticnet": _Effort(3e-8),
+    "logistic": _Effort(1e-7),
+    "forest": _Effort(6e-5),
+    "boosting": _Effort(1e-6),
+    "svm": _Effort(0, 3e-9),
+    "knn": _Effort(0, 2e-11),
+}
+
+
+class Seconds(NamedTuple):
+    cpu: float
+    gpu: float
+
+    @property
+    def favour_gpu(self) -> bool:
+        return self.gpu < self.cpu
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All the fits of one chain, whether or not some are saved already."""
+
+    fits: Mapping[int, int]  # how many, by their number of training rows
+    settings: Fitting
+    devices: Devices
+
+    def repays_gpu(self, plan: StagePlan) -> bool:
+        """A stage without a cost was written for the GPU."""
+        return plan.cost is None or self.seconds(plan.cost, trains=plan.trains).favour_gpu
+
+    def seconds(self, cost: Footprint | EstimatorCost, *, trains: bool = True) -> Seconds:
+        if isinstance(cost, EstimatorCost):
+            return self._estimator(cost)
+        return self._network(cost) if trains else predicting(cost.products, self._rows, self.devices)
+
+    @property
+    def _rows(self) -> int:
+        return sum(rows * count for rows, count in self.fits.items())
+
+    def _network(self, network: Footprint) -> Seconds:
+        epochs, size = self.settings.epochs, self.settings.batch_size
+        stacks = network.stacks and self.settings.engine in ("auto", "stacked")
+        alike: Counter[tuple[int, int]] = Counter()  # by steps in an epoch, and by the size of the last batch
+        for rows, count in self.fits.items():
+            alike[math.ceil(rows / size), 0 if network.pads else rows % size] += count
+        own_steps = sum(steps * count for (steps, _), count in alike.items())
+        stacked_steps = sum(steps * math.ceil(count / STACK_WIDTH) for (steps, _), count in alike.items())
+        programs = len({(steps.bit_length() // 2, tail) for steps, tail in alike})
+        flops = 6 * network.products * self._rows * epochs  # forwards, and backwards to the inputs and the weights
+        on_cpu = epochs * own_steps * CPU_STEP_SECONDS + flops / CPU_FLOPS
+        on_gpu = epochs * (stacked_steps if stacks else own_steps) * GPU_STEP_SECONDS + flops / GPU_FLOPS
+        return self._shared_out(on_cpu, on_gpu, GPU_START_SECONDS + programs * GPU_COMPILE_SECONDS)
+
+    def _estimator(self, cost: EstimatorCost) -> Seconds:
+        effort, on_cpu, on_gpu = _EFFORTS[cost.name], 0.0, 0.0
+        for rows, count in self.fits.items():
+            cells = rows * cost.columns
+            seconds = cells * (effort.per_cell + rows * effort.per_cell_and_row)
+            on_cpu += count * seconds
+            on_gpu += count * (CUML_FIT_SECONDS + cells * CUML_CELL_SECONDS + seconds / CUML_SPEED)
+        return self._shared_out(on_cpu, on_gpu, GPU_START_SECONDS)
+
+    def _shared_out(self, on_cpu: float, on_gpu: float, start: float) -> Seconds:
+        fits = sum(self.fits.values())
+        return Seconds(on_cpu / min(fits, self.devices.cores), start + on_gpu / min(fits, self.devices.gpus))
+
+
+def predicting(products: int, rows: int, devices: Devices) -> Seconds:
+    flops = 2 * products * rows
+    start = GPU_START_SECONDS + GPU_COMPILE_SECONDS
+    return Seconds(flops / CPU_FLOPS / devices.cores, start + flops / GPU_FLOPS / devices.gpus)
+
+
+def small_work(names: Iterable[str]) -> str:
+    return (
+        f"Running {listing(list(dict.fromkeys(names)))} on the CPU: it should finish this much work sooner than a GPU. "
+        "To use the GPU anyway, give --gpus all."
+    )
