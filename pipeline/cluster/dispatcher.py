@@ -137,7 +137,8 @@ class Dispatcher:
         arguments = self.checks[tag], handle.process.nanny is not None, failed
         step = Step("check GPU", tag, "GPU", check_failure, arguments)
         outcome: Any = await self._attempt(handle, Call.of(step), [], fetch=True)
-        if gpu_failure := outcome.detail if isinstance(outcome, WorkerLost) else outcome[0].value:
+        is_lost = isinstance(outcome, WorkerLost)
+        if gpu_failure := f"{outcome.detail}, as its GPU was being checked" if is_lost else outcome[0].value:
             self.pool.gpu_failures[handle.info.name, tag] = gpu_failure
         else:
             handle.healthy.add(tag)

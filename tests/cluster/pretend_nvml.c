@@ -111,7 +111,6 @@ Status nvmlDeviceGetUtilizationRates(Card *card, Utilisation *out) {
 }
 
 Status nvmlDeviceGetCpuAffinity(Card *card, unsigned words, unsigned long *cores) {
-    if (has_quirk("no affinity") && card == cards) return UNKNOWN;
     while (words--) cores[words] = ~0UL;
     return SUCCESS;
 }

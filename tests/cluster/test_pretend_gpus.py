@@ -155,8 +155,16 @@ def test_named_gpus_are_used_or_refused(machine):
         assert eventually(lambda: [(w.gpu, w.usable) for w in workers.describe()] == [(None, True), (1, False)])
 
 
-def test_a_gpu_whose_worker_cannot_start_takes_no_other_with_it(machine):
-    with machine(2, quirk="no affinity") as (workers, notices):
+DIES_ON_GPU_0 = """
+import os, sys
+sys.addaudithook(lambda event, args: (event, args) == ("os.putenv", (b"CUDA_VISIBLE_DEVICES", b"0")) and os._exit(1))
+"""
+
+
+def test_a_gpu_whose_worker_cannot_start_takes_no_other_with_it(machine, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(DIES_ON_GPU_0)
+    monkeypatch.syspath_prepend(tmp_path)
+    with machine(2) as (workers, notices):
         assert workers.claim_gpus({"TRAIN": passing_check}) == {"TRAIN"}
         assert workers.on_each(gpu("TRAIN", whereabouts)) == [("gpu-1", 1)]
     (notice,) = notices

@@ -30,7 +30,8 @@ def run(workers, count, /, joint=lambda parts: parts, last=lambda part: part, **
 @pytest.mark.parametrize(("largest", "trainers", "size"), [(100, 1, 24), (100, 2, 12), (10, 1, 8), (10, 2, 6)])
 def test_stacks_are_few_and_equal_and_each_item_gets_its_own_result(workers, largest, trainers, size):
     assert run(workers, 24, largest=largest, workers=trainers) == {item: (item, size) for item in range(24)}
-    assert eventually(lambda: len(workers.client.who_has()) <= 2)  # one anchor for each step's name
+    # No part stays behind: each worker keeps at most its anchor for the step's name.
+    assert eventually(lambda: sum(key.startswith("together") for key in workers.client.who_has()) <= 2)
 
 
 @pytest.mark.parametrize("step", ["joint", "last"])

@@ -10,7 +10,7 @@ from pipeline.cluster.jobs import Step
 from pipeline.cluster.workers import open_workers
 from pipeline.runtime import current_role
 from pipeline.spec.settings import Placement
-from tests.cluster.support import python
+from tests.cluster.support import ROOT, python
 from tests.flows.support import command, regression_table
 from tests.gpu import pretend_cuda
 
@@ -45,8 +45,12 @@ def test_a_card_too_old_for_cuml_is_named_and_its_whole_budget_goes_to_the_netwo
     ("capability", "variables", "why"),
     [
         (52, {}, "GPU 0 is too old for TensorFlow"),
-        (90, {"PRETEND_CUDA_HANGS": "1"}, "the worker on GPU 0 did not start"),
-        (90, {"PYTHONPATH": str(pretend_cuda.COMPILERS)}, "the GPU gets a simple sum wrong"),  # nothing is waived
+        (90, {"PRETEND_CUDA_HANGS": "1"}, "ran out of time, as its GPU was being checked"),
+        (
+            90,
+            {"PYTHONPATH": f"{pretend_cuda.COMPILERS}:{ROOT}"},
+            "the GPU gets a simple sum wrong",
+        ),  # nothing is waived
     ],
 )
 def test_the_cpu_steps_in(driver, tmp_path, capability, variables, why):

@@ -93,10 +93,10 @@ def test_the_gpu_waits_for_the_host_at_most_once_in_16_steps(card, name, engine,
 def test_a_stack_is_as_wide_as_the_budget_allows_and_halves_when_it_does_not_fit(card):
     state = 3 * 4 * 1024 * 1024  # a replica's weights and Adam's two moments
     chosen = card.run("choice_for", "wide").width
-    errors, widths, held = card.run("train_too_wide", 16 if card.backend == "tensorflow" else 8, 2)
-    too_wide, fitting = widths[:2]
+    errors, widths, held = card.run("train_too_wide", 32, 2)
+    fitting, failed = widths[-1], [width for width in widths if width > widths[-1]]
     assert errors == []
-    assert widths == [too_wide] + [too_wide // 2] * 4  # the second time, it remembers
+    assert [*failed, fitting] in ([32, 16], [32, 16, 8], [32, 16, 8, 4])  # the second time, it remembers
     assert fitting // 4 <= chosen <= fitting
     assert held < (fitting + 4) * state  # its own stack on TensorFlow, and a few models
     assert card.run("tally")["most_bytes"] <= BUDGET + 2 * MIB

@@ -81,7 +81,8 @@ const char *pretend_conditions = "";
 static CUresult copy_to_host(void *to, CUdeviceptr from, size_t bytes) {
     copy(to, (void *)from, bytes);
     if (bytes == 1) *(char *)to = *pretend_conditions && *pretend_conditions++ == '1';
-    for (float *number = to; bytes % sizeof *number == 0 && (char *)number < (char *)to + bytes; number++)
+    int may_be_floats = bytes % sizeof(float) == 0 && bytes != sizeof(int64_t); /* TensorFlow reads back its settings */
+    for (float *number = to; may_be_floats && (char *)number < (char *)to + bytes; number++)
         if (!(-100 < *number && *number < 100)) *number = 0;
     return CUDA_SUCCESS;
 }
