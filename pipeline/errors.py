@@ -70,9 +70,10 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether any library ran out of memory. Goes by names, because the libraries may not be importable."""
     if error is None:
         return False
+    message = re.sub(r'(?m)^\s*File ".*', "", str(error)).lower()  # TensorFlow quotes frames, whatever they are called
     return (
         isinstance(error, MemoryError)
         or any(kind.__name__ in _OUT_OF_MEMORY_TYPES for kind in type(error).__mro__)
-        or any(words in str(error).lower() for words in _OUT_OF_MEMORY_WORDS)
+        or any(words in message for words in _OUT_OF_MEMORY_WORDS)
         or is_out_of_memory(error.__cause__)
     )

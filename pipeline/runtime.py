@@ -31,6 +31,7 @@ class Role:
     network_memory: int | None = None  # bytes of GPU memory for TensorFlow or JAX
     estimator_memory: int | None = None  # bytes of GPU memory for RMM
     capability: str = ""  # the GPU's compute capability, such as "7.5", if it is known
+    gpu_workers: int = 1  # on this machine, which share its memory
 
     def require_capability(self, library: str, oldest: tuple[int, int], remedy: str = "Use a newer card") -> None:
         if self.capability and tuple(map(int, self.capability.split("."))) < oldest:

@@ -17,8 +17,8 @@ HealthCheck = Callable[[], object]  # raises, with the reason, on a worker whose
 CHECK_SECONDS = 180
 
 
-def health_check_for(tag: Tag, backend: str, convolves: bool = False) -> HealthCheck:
-    return functools.partial(_check_training, backend, convolves) if tag == "TRAIN" else _check_estimating
+def health_check_for(tag: Tag, backend: str, needs_cudnn: bool = False) -> HealthCheck:
+    return functools.partial(_check_training, backend, needs_cudnn) if tag == "TRAIN" else _check_estimating
 
 
 def check_failure(check: HealthCheck, can_restart: bool, failed: Collection[Tag | None]) -> str:
@@ -84,13 +84,13 @@ def _give_the_network_the_whole_budget() -> None:
 
 # The checks also set each library's memory cap, which must happen once in a process however many runs it serves.
 @functools.cache
-def _check_training(backend: str, convolves: bool) -> None:
+def _check_training(backend: str, needs_cudnn: bool) -> None:
     from pipeline.training.keras_setup import load_keras
 
     load_keras(backend)
     from pipeline.training.gpu_check import check_gpu
 
-    check_gpu(convolves)
+    check_gpu(needs_cudnn)
 
 
 @functools.cache

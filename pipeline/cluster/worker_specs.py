@@ -108,6 +108,7 @@ def plan_gpus(
                 network_memory=cap if "TRAIN" in served else None,
                 estimator_memory=cap if "ESTIMATE" in served else None,
                 capability=gpu.capability,
+                gpu_workers=len(chosen) * request.workers_per_gpu,
             )
             specs.append(WorkerSpec(role, served, gpu))
     return specs, skipped

@@ -39,6 +39,7 @@ class FitCache:
         self._experiment, self._folder = experiment, folder
         self._data = experiment.fingerprint() if folder else ""
         self._digests: dict[str, str] = {}  # by model
+        self.had_fits = bool(folder and folder.saved_keys())
 
     def saved(self, plan: ChainPlan, fits: Iterable[Fit]) -> Iterator[FitResult]:
         """The results of those of `fits` that need not be fitted again."""

@@ -15,7 +15,7 @@ from pipeline.hashing import digest, seeded
 from pipeline.installed import installed_version
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
-from pipeline.runtime import current_role
+from pipeline.runtime import Device, current_role
 from pipeline.spec.settings import Fitting
 from pipeline.stages import KINDS, kind_named
 from pipeline.stages.base import FitContext, StagePlan
@@ -25,7 +25,7 @@ from pipeline.training.keras_setup import load_keras
 from pipeline.training.spec import Choice
 
 _SECONDS_TO_BUILD = 600.0  # without --fit-timeout: a builder that takes longer has hung
-_SECONDS_TO_COMPILE = 30.0  # on top of --fit-timeout
+_SECONDS_TO_COMPILE = {"CPU": 30.0, "GPU": 120.0}  # on top of --fit-timeout
 _NOT_BY_IMPORT = {"jax", "keras", "pipeline", "sklearn", "tensorflow"}  # a stage's kind says which of these it uses
 
 
@@ -64,7 +64,7 @@ def select_engine(experiment: Experiment, plan: ChainPlan, index: int, fit: Fit)
     kind = kind_named(context.plan.kind)
     kind.start(context.stage, context.settings.backend)
     x = first_input(experiment.dataset, experiment.raw, experiment.statistics(plan, fit.train), fit.train)
-    with _trying(context.stage, context.settings):
+    with _trying(context.stage, context.settings, context.plan.device):
         return kind.select_engine(context, kind.training_data(context, x, fit.train, fit.seed)[0])
 
 
@@ -100,10 +100,10 @@ def _inspect_stage(context: FitContext, sample: Sample) -> StagePlan:
 
 
 @contextmanager
-def _trying(stage: Stage, settings: Fitting) -> Iterator[None]:
+def _trying(stage: Stage, settings: Fitting, device: Device = "CPU") -> Iterator[None]:
     """Run the user's code for the first time: under a deadline, and with the stage's name in any error."""
     timeout = settings.fit_timeout
-    seconds = timeout + _SECONDS_TO_COMPILE if timeout else _SECONDS_TO_BUILD
+    seconds = timeout + _SECONDS_TO_COMPILE[device] if timeout else _SECONDS_TO_BUILD
     try:
         with deadline(seconds, required=bool(timeout)), isolated(stage, settings.backend), seeded(0):
             yield

@@ -18,6 +18,9 @@ from pipeline.training.spec import Footprint
 
 CPU_FLOPS = 50e9  # of one core
 CPU_STEP_SECONDS = 5e-6  # beyond a step's arithmetic
+FIT_STEP_SECONDS = 1e-3  # likewise in `model.fit`, on either device
+BUILD_SECONDS = 0.02  # of a Keras model
+EPOCHS_PER_PATIENCE = 20  # before early stopping ends a fit
 GPU_FLOPS = 4e12
 GPU_STEP_SECONDS = 80e-6  # beyond the arithmetic, for a whole stack
 GPU_START_SECONDS = 15.0  # a worker, its imports and its health check
@@ -80,6 +83,11 @@ class Workload:
 
     def _network(self, network: Footprint) -> Seconds:
         epochs, size = self.settings.epochs, self.settings.batch_size
+        if self.settings.patience:
+            epochs = min(epochs, EPOCHS_PER_PATIENCE * self.settings.patience)
+        cpu_step, gpu_step = CPU_STEP_SECONDS, GPU_STEP_SECONDS
+        if self.settings.engine == "keras":
+            cpu_step = gpu_step = FIT_STEP_SECONDS
         stacks = network.stacks and self.settings.engine in ("auto", "stacked")
         alike: Counter[tuple[int, int]] = Counter()  # by steps in an epoch, and by the size of the last batch
         for rows, count in self.fits.items():
@@ -88,9 +96,11 @@ class Workload:
         stacked_steps = sum(steps * math.ceil(count / STACK_WIDTH) for (steps, _), count in alike.items())
         programs = len({(steps.bit_length() // 2, tail) for steps, tail in alike})
         flops = 6 * network.products * self._rows * epochs  # forwards, and backwards to the inputs and the weights
-        on_cpu = epochs * own_steps * CPU_STEP_SECONDS + flops / CPU_FLOPS
-        on_gpu = epochs * (stacked_steps if stacks else own_steps) * GPU_STEP_SECONDS + flops / GPU_FLOPS
-        return self._shared_out(on_cpu, on_gpu, GPU_START_SECONDS + programs * GPU_COMPILE_SECONDS)
+        on_cpu = epochs * own_steps * cpu_step + flops / CPU_FLOPS
+        on_gpu = epochs * (stacked_steps if stacks else own_steps) * gpu_step + flops / GPU_FLOPS
+        # The CPU pool builds a user's network either way, and a built-in only for a GPU.
+        builds = 0 if network.signature else sum(self.fits.values()) * BUILD_SECONDS / self.devices.cores
+        return self._shared_out(on_cpu, on_gpu, GPU_START_SECONDS + programs * GPU_COMPILE_SECONDS + builds)
 
     def _estimator(self, cost: EstimatorCost) -> Seconds:
         effort, on_cpu, on_gpu = _EFFORTS[cost.name], 0.0, 0.0

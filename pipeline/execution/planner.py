@@ -62,8 +62,8 @@ class Planner:
         wanting = self._wanting_gpus(plans, work)
         if work.devices.gpus and any(stage.uses_epochs for stage in wanting):  # while the GPU's worker does the same
             self._session.workers.warm_up(Step("import", "PREP", "CPU", import_engines, (work.settings.backend,)))
-        convolves = any(isinstance(stage.cost, Footprint) and stage.cost.convolves for stage in wanting)
-        places = self._session.workers.place({stage.tag for stage in wanting}, convolves=convolves)
+        needs_cudnn = any(isinstance(stage.cost, Footprint) and stage.cost.needs_cudnn for stage in wanting)
+        places = self._session.workers.place({stage.tag for stage in wanting}, needs_cudnn=needs_cudnn)
 
         def placed(stage: StagePlan) -> StagePlan:
             return replace(stage, device=places[stage.tag]) if stage in wanting else stage

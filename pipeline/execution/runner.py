@@ -50,7 +50,7 @@ class FitRunner:
         most = width if width > 1 else min(_MOST_FITS, _MOST_CELLS // self._cells)
         if width > 1:
             fits = _by_size(iter(fits), _SORTED_STACKS * width)
-        slowest = next((stage for stage in plan.stages if stage.choice), next(reversed(plan.stages), None))
+        slowest = max(reversed(plan.stages), key=lambda stage: stage.choice.width if stage.choice else 0, default=None)
         workers = self._session.workers.count(slowest.tag, slowest.device) if slowest else 1
         queue = Queue(iter(fits), partial(self._steps, plan), count, most, workers, is_stacked=width > 1)
         queue.parts = partial(self._parts, plan)

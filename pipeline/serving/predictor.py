@@ -187,4 +187,6 @@ def _place_network(session: Session, version: Version, rows: int) -> Device:
         if not predicting(weights, rows, devices).favour_gpu:
             session.notify(small_work([version.manifest["model"]]))
             return "CPU"
-    return session.workers.place(["TRAIN"])["TRAIN"]
+    return session.workers.place(["TRAIN"], needs_cudnn=True)[
+        "TRAIN"
+    ]  # only loading the network would show that it does not

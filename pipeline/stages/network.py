@@ -74,7 +74,8 @@ class NetworkKind(StageKind):
         x = network_input(sample.x)
         if encodes:
             sample.x = FittedNetwork(context, untrained).transform(x)
-        return self.plan(context, fingerprint, facts, footprint_of(self._network(context, shape, facts.goal)), x)
+        cost = footprint_of(self._network(context, shape, facts.goal), is_plain=context.settings.engine == "keras")
+        return self.plan(context, fingerprint, facts, cost, x)
 
     def plan(self, context: FitContext, build: str, facts: NetworkFacts, cost: Footprint, x: np.ndarray) -> StagePlan:
         details = Details(facts, x[:64] if context.index else None)

@@ -13,7 +13,8 @@ from pipeline.training.signature import signature
 from pipeline.training.spec import Footprint, Network
 
 
-def footprint_of(network: Network) -> Footprint:
+def footprint_of(network: Network, *, is_plain: bool = False) -> Footprint:
+    """`is_plain` if it will train under `model.fit`."""
     built = build_for_xla(network, 0, quick=True)
     model, digest = built.model, signature(built.model)
     # Callbacks are served by the host after every epoch, which takes longer than a stack saves.
@@ -21,12 +22,16 @@ def footprint_of(network: Network) -> Footprint:
         built.callbacks or why_not_compiled(built) or why_not_stacked(built, built)
     )
     pads = stacks and best_mode(built, outputs_of(model, network.input_shape), stacked=True).pads_training
-    shape = network.input_shape
-    return Footprint(products_of(model, shape), stacks, pads, convolves(layers_of(model)), digest, shape)
+    needs_cudnn = convolves(layers_of(model)) or (_recurs(model) and (is_plain or bool(why_not_compiled(built))))
+    return Footprint(products_of(model, network.input_shape), stacks, pads, needs_cudnn, digest, network.input_shape)
 
 
 def frozen_footprint(model: keras.Model, input_shape: tuple[int, ...]) -> Footprint:
-    return Footprint(products_of(model, input_shape), convolves=convolves(layers_of(model)))
+    return Footprint(products_of(model, input_shape), needs_cudnn=convolves(layers_of(model)) or _recurs(model))
+
+
+def _recurs(model: keras.Model) -> bool:
+    return any(isinstance(layer, keras.layers.LSTM | keras.layers.GRU) for layer in layers_of(model))
 
 
 def products_of(layer: Any, row_shape: tuple[int, ...]) -> int:

@@ -15,13 +15,13 @@ _LIBRARY = {"tensorflow": "TensorFlow", "jax": "JAX"}[NAME]
 _OLDER_CUDNN = "For convolutions on it, run `pip install 'nvidia-cudnn-cu12<9.11'`"
 
 
-def check_gpu(convolves: bool = False) -> None:
-    """Raises an error that says why not. A network that `convolves` also needs cuDNN."""
+def check_gpu(needs_cudnn: bool = False) -> None:
+    """Raises an error that says why not."""
     role = current_role()
     role.require_capability(_LIBRARY, backend.oldest_capability())
     x = np.arange(64 * 64, dtype=np.float32).reshape(64, 64) % 3
     _expect("XLA", lambda x: ops.relu(x @ x - 60), x, np.maximum(x @ x - 60, 0))
-    if convolves:
+    if needs_cudnn:
         version = installed_version("nvidia-cudnn") or "0"
         if [int(part) for part in version.split(".")[:2]] >= [9, 11]:
             role.require_capability(f"cuDNN {version}", (7, 5), _OLDER_CUDNN)

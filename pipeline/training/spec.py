@@ -98,8 +98,8 @@ class Footprint:
     products: int  # multiplications in one row's forward pass
     stacks: bool = False
     pads: bool = False  # fits whose last batches differ in size can share a program
-    convolves: bool = False  # a GPU needs cuDNN for it
-    signature: str = ""  # of a build for rows of `input_shape`
+    needs_cudnn: bool = False
+    signature: str = ""  # of a build for rows of `input_shape`; a built-in that has never been a Keras model has none
     input_shape: tuple[int, ...] = ()
 
 

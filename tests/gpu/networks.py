@@ -23,6 +23,10 @@ def batchnorm(n_features):
     return _regressor((n_features,), layers.Dense(16, "relu"), layers.BatchNormalization())
 
 
+def medium(n_features):
+    return _regressor((n_features,), layers.Dense(512, "relu"), layers.Dense(512, "relu"))
+
+
 def wide(n_features):
     return _regressor((n_features,), layers.Dense(1024, "relu"), layers.Dense(1024, "relu"))
 

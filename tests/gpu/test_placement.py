@@ -31,6 +31,8 @@ def repays(cost, fits, cores=4, trains=True, **settings):
         (SMALL, {824: 1000}, {"epochs": 1000, "cores": 128}, False),
         (SMALL, {824: 1000}, {"epochs": 1000, "engine": "compiled"}, False),
         (SMALL, {824: 1000}, {"epochs": 1000, "trains": False}, False),
+        (SMALL, {824: 1000}, {"epochs": 100_000, "patience": 2}, False),
+        (SMALL, {824: 100_000}, {"epochs": 10}, False),  # a built-in's native fits are quicker than its Keras builds
         (SMALL, {1_000_000: 2}, {"epochs": 100}, False),  # a long fit, but of steps that are too small
         (WITH_CALLBACKS, {824: 1000}, {"epochs": 1000}, False),
         (LARGE_WITH_CALLBACKS, {10_000: 5}, {"epochs": 100}, True),

@@ -102,6 +102,14 @@ def test_a_stack_is_as_wide_as_the_budget_allows_and_halves_when_it_does_not_fit
     assert card.run("tally")["most_bytes"] <= BUDGET + 2 * MIB
 
 
+@pytest.mark.slow
+def test_a_stack_that_runs_out_of_memory_while_xla_has_its_variables_does_not_end_the_worker(driver):
+    settings = {"splits": 2, "epochs": 1, "gpus": "all", "gpu_memory": 64 * MIB, "cpu_workers": 1, "scale_target": True}
+    with pretend_cuda.installed(driver):
+        summary = pipeline.cross_validate(f"net={NETWORKS}:medium", TABLE, "y", **settings).summary
+    assert (summary["models"]["net"]["failed"], summary["notices"]) == (0, [])
+
+
 def test_an_lstm_keeps_its_fast_engine(card):
     choice = card.run("choice_for", "lstm")
     assert (choice.engine, choice.mode.counted) == ("stacked" if card.backend == "jax" else "compiled", True)

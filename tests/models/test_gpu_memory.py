@@ -13,6 +13,10 @@ def test_a_failed_copy_to_a_full_card_is_reported_with_the_budget():
     assert "1.5 GiB for the network)" in Role(gpu=0, network_memory=3 * GIB // 2).out_of_memory("mlp")
 
 
+def test_the_name_of_a_quoted_frame_says_nothing_about_memory():
+    assert not is_out_of_memory(ValueError('Bad shape\nFile "net.py", line 3, in avoid_out_of_memory'))
+
+
 def test_jax_takes_our_cap_over_a_users_older_setting(monkeypatch):
     xla_client = pytest.importorskip("jaxlib.xla_client")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9")

@@ -67,7 +67,7 @@ def test_the_disk_cache_serves_the_next_process_and_survives_damage(tmp_path):
 def test_on_a_gpu_the_engines_match_plain_fit(engine):
     if backend.observed_device() != "GPU":
         pytest.skip("needs a GPU")
-    check_gpu(convolves=True)
+    check_gpu(needs_cudnn=True)
     net = network(dense)
     assert choose_engine(net, "auto", replica()).engine == "stacked"
     assert_matches(fit(net, engine, replica(1), replica(2))[1], *plain_fit(net, replica(2)), tolerance=1e-4)

@@ -40,11 +40,19 @@ def test_at_width_one_the_error_is_returned(monkeypatch):
     assert ["Out of memory" in str(result) for result in results] == [True, True]
 
 
+def test_halving_ends_even_if_no_program_is_kept(monkeypatch):
+    widths = limit_width(monkeypatch, 0)
+    monkeypatch.setattr("pipeline.training.engines.program.signature", lambda model: "no other build's")
+    fit_networks(network(lambda: dense(loss="mae")), Choice("stacked", width=8, quick_seeds=True), [replica()])
+    assert widths == [8, 4, 2, 1]
+
+
 def test_any_other_error_is_tried_once_more_and_not_at_every_width(monkeypatch):
     forget_programs()
     widths = limit_width(monkeypatch, 0, "a bug")
-    results = fit_networks(network(dense), Choice("stacked", width=64, quick_seeds=True), [replica()] * 33)
-    assert (widths, set(map(str, results))) == ([64, 8], {"a bug"})
+    with pytest.warns(UserWarning, match="a stack of 64 failed"):
+        results = fit_networks(network(dense), Choice("stacked", width=64, quick_seeds=True), [replica()] * 33)
+    assert (widths, set(map(str, results))) == ([64] + [8] * 5, {"a bug"})
 
 
 @pytest.mark.slow

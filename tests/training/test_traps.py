@@ -79,8 +79,8 @@ def test_a_replica_that_diverges_spoils_no_other(engine):
 @pytest.mark.parametrize("engine", FAST)
 def test_groups_of_any_size_share_one_compilation(engine, monkeypatch):
     net = network(dense)
-    choice = choose_engine(net, engine, replica())
     groups = [replica(count, count) for count in (1, 7, 8, 9, 16, 50, 103)]
+    choice = choose_engine(net, engine, groups[-1])  # as a run does, on its largest fit
     if (engine, BACKEND) == ("stacked", "jax"):  # replicas of unequal length take a second one
         fit_networks(net, choice, groups[:2])
     traces = []

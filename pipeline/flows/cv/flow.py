@@ -12,7 +12,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.splits import Splits, plan_splits, skipped_groups
 from pipeline.errors import InputError, RunError
 from pipeline.execution.cache import FitCache
-from pipeline.execution.experiment import Experiment, Fit
+from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.runner import FitRunner
 from pipeline.execution.session import Session
 from pipeline.flows.commands import Inputs
@@ -100,11 +100,20 @@ def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: Fi
             for result in cache.saved(plan, fits()):
                 reused.add((result.split, result.by))
                 enter(result)
+            if cache.had_fits and not reused and _was_weighed_for_a_gpu(experiment, plan):
+                name = experiment.chains[plan.chain].name
+                session.notify(
+                    f"{name} runs on the GPU, so fits saved on the CPU do not serve. --gpus none reuses them."
+                )
             runner.submit(plan, fits(reused), total - len(reused))
         for finished in runner.as_completed():
             for result in cache.save(finished):
                 enter(result)
     return runner.timings()
+
+
+def _was_weighed_for_a_gpu(experiment: Experiment, plan: ChainPlan) -> bool:
+    return experiment.settings.gpus == "auto" and any(stage.device == "GPU" and stage.cost for stage in plan.stages)
 
 
 def _fit(experiment: Experiment, splits: Splits, index: int, by: str | None) -> Fit:

@@ -22,6 +22,7 @@ fetch = jax.device_get
 creating_variables = nullcontext
 KEEPS_STACKS = False  # a stack's state is on the device during a call only
 _FEWEST_ROWS = 256
+_USABLE_SHARE = 0.8  # of the free memory, which is in pieces
 
 
 @cache
@@ -184,10 +185,22 @@ class _Stacked:
         # Under vmap, a loop whose length differs between replicas selects old or new state after every turn.
         self._unequal = jax.jit(jax.vmap(function))
         self._equal = jax.jit(lambda counts, *rest: jax.vmap(partial(function, counts))(*rest))
+        self._needs: dict[Any, int] = {}  # bytes, for each of those two
 
     def __call__(self, counts: list[np.ndarray], *rest: Any) -> Any:
+        if observed_device() == "GPU":
+            self._require_room(counts, *rest)
         function, counts = self._for(counts)
         return function(counts, *rest)
+
+    def _require_room(self, counts: list[np.ndarray], *rest: Any) -> None:
+        """A call that runs out of memory waits ten seconds, and never frees the outputs that it had allocated."""
+        if (function := self._for(counts)[0]) not in self._needs:
+            self._needs[function] = peak_memory(self, counts, *rest)
+        if memory := jax.devices()[0].memory_stats():
+            there = sum(array.nbytes for array in jax.tree.leaves(rest) if isinstance(array, jax.Array))
+            if self._needs[function] - there > _USABLE_SHARE * (memory["bytes_limit"] - memory["bytes_in_use"]):
+                raise MemoryError
 
     def lower(self, counts: list[np.ndarray], *rest: Any) -> Any:
         function, counts = self._for(counts)

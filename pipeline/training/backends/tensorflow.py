@@ -49,7 +49,7 @@ def compute_on_gpu(function: Callable[[Tensor], Tensor], x: np.ndarray) -> np.nd
     if not tf.config.list_physical_devices("GPU"):
         raise RunError(
             "TensorFlow sees no GPU; check the driver with nvidia-smi, "
-            "and install the CUDA libraries with `pip install 'tensorflow[and-cuda]'`"
+            "and install the CUDA libraries with `pip install 'tensorflow[and-cuda]'`, or use --backend jax"
         )
     with tf.device("GPU:0"):
         result = tf.function(function, jit_compile=True, autograph=False)(tf.identity(x) + 0.0)
@@ -186,7 +186,15 @@ class TensorFlowSteps:
             return result
 
         compiled = tf.function(guarded, jit_compile=self._fused, autograph=False)
-        return lambda *arguments: compiled(*_map(tf.convert_to_tensor, arguments))
+
+        def run(*arguments: Any) -> Any:
+            # XLA takes over a variable's buffer if nothing else refers to it. Should the call then run out of memory,
+            # it frees that buffer under the variable, which frees it again.
+            on_gpu = observed_device() == "GPU"
+            _shared = [variable.value.read_value() for variable in self._changed_by_a_step()] if on_gpu else []
+            return compiled(*_map(tf.convert_to_tensor, arguments))
+
+        return run
 
     def _refuse_other_variables(self, graph: Any) -> None:
         """State that is not copied in for each fit would pass from one fit to the next."""

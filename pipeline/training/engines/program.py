@@ -56,7 +56,7 @@ class Program:
         model = self._model = template.model
         self._network = network
         self.proven = {network.owner}  # the owners whose steps it is known to compute
-        self.widest: dict[tuple[str, Layout], int] = {}  # for each owner, once a wider stack has failed
+        self.widest: dict[tuple[str, Layout], int] = {}  # for each owner, once a wider stack has run out of memory
         self._outputs = outputs_of(model, network.input_shape)
         allowed = best_mode(template, self._outputs, choice.engine == "stacked")
         self.mode = Mode(
@@ -212,7 +212,7 @@ def forget_programs() -> None:
     _programs.clear()
 
 
-def freeing_if_out_of_memory(program: Program, work: Callable[[], T]) -> T:
+def freeing_if_full(program: Program, work: Callable[[], T]) -> T:
     """Run `work`. If memory runs out, free every stack, and raise a plain MemoryError."""
     try:
         return work()

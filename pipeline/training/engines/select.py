@@ -1,5 +1,6 @@
 """Choosing the fastest engine that is exact for a network, and fitting with it."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from pipeline.errors import InputError, gist, is_out_of_memory
-from pipeline.runtime import Device
+from pipeline.runtime import Device, current_role
 from pipeline.spec.settings import Engine
 from pipeline.training.backends import backend
 from pipeline.training.build import Built, build_for_xla
@@ -22,7 +23,7 @@ from pipeline.training.engines.equivalence import find_difference
 from pipeline.training.engines.keras_fit import fit_plainly
 from pipeline.training.engines.native import NativeFit, fit_natively
 from pipeline.training.engines.packing import NARROWEST_STACK, head
-from pipeline.training.engines.program import forget_program, freeing_if_out_of_memory, program_for
+from pipeline.training.engines.program import forget_program, freeing_if_full, program_for
 from pipeline.training.engines.width import widest_stack
 from pipeline.training.engines.xla import fit_with_xla
 from pipeline.training.inference import TrainedNetwork
@@ -90,6 +91,13 @@ def _explain(*reasons: str) -> str:
     return "; ".join(dict.fromkeys(filter(None, reasons)))
 
 
+def _require_room(built: Built) -> None:
+    """Any trial holds three builds. On a full card each operation waits ten seconds before it fails."""
+    weights = sum(math.prod(weight.shape) * np.dtype(weight.dtype).itemsize for weight in built.model.weights)
+    if 3 * weights > (current_role().network_memory or math.inf):
+        raise MemoryError
+
+
 class EngineTrial:
     """Builds of one network, on which the engines are tried."""
 
@@ -97,7 +105,9 @@ class EngineTrial:
         self._network = network
         self._sample = sample
         self.notice = ""
-        self.built, again = (build_for_xla(network, sample.seed, quick=True) for _ in range(2))
+        self.built = build_for_xla(network, sample.seed, quick=True)
+        _require_room(self.built)
+        again = build_for_xla(network, sample.seed, quick=True)
         self._signature = signature(self.built.model)
         states = [read_state(variables_of(built.model)) for built in (self.built, again)]
         self.quick_seeds = signature(again.model) == self._signature and all(map(np.array_equal, *states))
@@ -117,7 +127,10 @@ class EngineTrial:
         choice = Choice(engine, width=width, quick_seeds=self.quick_seeds, most_rows=self._sample.sizes)
         slower = Mode(fused=best.fused, counted=best.counted), Mode(fused=best.fused), Mode(fused=stacked)
         for mode in dict.fromkeys([best, *slower]):
-            outcome = self._check(replace(choice, mode=mode), other)
+            try:
+                outcome = self._check(replace(choice, mode=mode), other)
+            except MemoryError:  # so would the other modes, each after a long wait
+                return f"as one {engine} program it does not fit in memory"
             if isinstance(outcome, Choice):
                 outcome = replace(outcome, from_arrays=is_shared and mode.counted and self._can_start_elsewhere())
                 return outcome if mode.fused == best.fused else replace(outcome, reason=f"a slower loop: {reason}")
@@ -167,12 +180,14 @@ class EngineTrial:
             seed = self._sample.seed if same else self._sample.seed ^ 1
             program = program_for(self._network, choice, replace(self._sample, seed=seed), source, digest)
             check = partial(find_difference, program, other, self._sample, choice)
-            difference = freeing_if_out_of_memory(program, check)
+            difference = freeing_if_full(program, check)
             if not difference and choice.width == NARROWEST_STACK and backend.observed_device() == "GPU":
                 epochs = self._network.schedule.epochs
                 choice = replace(choice, width=widest_stack(program, self._sample, other.model.get_weights(), epochs))
         except Exception as error:
-            if is_out_of_memory(error) and choice.width > 1:
+            if is_out_of_memory(error):
+                if choice.width == 1:
+                    raise MemoryError from None
                 return self._check(replace(choice, width=choice.width // 2), self._build(self._sample.seed ^ 1))
             return f"it does not run as one {choice.engine} program ({gist(error)})"
         if difference and self._network.owner not in program.proven:  # another model's code, under the same signature

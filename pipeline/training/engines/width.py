@@ -3,19 +3,20 @@
 import numpy as np
 
 from pipeline.memory import shared_room
+from pipeline.runtime import current_role
 from pipeline.training.engines.packing import NARROWEST_STACK
 from pipeline.training.engines.program import Program, gpu_budget
 from pipeline.training.engines.xla import ORDERS_AHEAD
 from pipeline.training.spec import Replica
 
 WIDEST_STACK = 1024
-_HOST_SHARE = 0.25  # of the free memory, for one stack. The next is being built meanwhile
+_HOST_SHARE = 0.25  # of the free memory, for the stacks that are training. The next are being built meanwhile
 
 
 def widest_stack(program: Program, sample: Replica, weights: list[np.ndarray], epochs: int) -> int:
     """The largest power of two that fills at most half of the GPU's budget, and that the host has room for."""
     on_gpu = gpu_budget() // 2 * NARROWEST_STACK // program.memory(sample, NARROWEST_STACK)
-    on_host = int(shared_room().size * _HOST_SHARE) // _host_bytes(sample, weights, epochs)
+    on_host = int(shared_room().size * _HOST_SHARE / current_role().gpu_workers) // _host_bytes(sample, weights, epochs)
     return 1 << (max(1, min(WIDEST_STACK, on_gpu, on_host)).bit_length() - 1)
 
 

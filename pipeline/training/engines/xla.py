@@ -3,6 +3,7 @@
 The build may be another worker's: `with_start` makes it there, and `restored` turns the `End` into a network again.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from pipeline.errors import RunError, is_out_of_memory
+from pipeline.errors import RunError, gist, is_out_of_memory
 from pipeline.results import Curve
 from pipeline.training.backends import NAME, backend
 from pipeline.training.build import build_for_xla
@@ -23,7 +24,7 @@ from pipeline.training.engines.packing import NARROWEST_STACK, ReplicaArrays, st
 from pipeline.training.engines.program import (
     Program,
     forget_program,
-    freeing_if_out_of_memory,
+    freeing_if_full,
     own_state,
     program_for,
     proven_program,
@@ -67,12 +68,14 @@ def fit_with_xla(network: Network, choice: Choice, replicas: Sequence[Replica]) 
             except Exception as error:
                 results[place] = error
         for fits in alike.values():
-            results |= _fit_alike(choice, fits)
+            outcomes, narrower = _fit_alike(choice, fits)
+            results |= outcomes
+            choice = replace(choice, width=narrower or choice.width)
     return [results[place] for place in range(len(replicas))]
 
 
-def _fit_alike(choice: Choice, fits: dict[int, "_Fit"]) -> dict[int, Outcome]:
-    """Stack after stack, until one must be tried narrower. Fits that have no outcome are then made afresh."""
+def _fit_alike(choice: Choice, fits: dict[int, "_Fit"]) -> tuple[dict[int, Outcome], int | None]:
+    """Stack after stack, until one fails. Gives the outcomes, and the width at which to try the other fits afresh."""
     results: dict[int, Outcome] = {}
     places, first = list(fits), next(iter(fits.values()))
     program, key = first.program, (first.network.owner, first.layout)
@@ -82,20 +85,16 @@ def _fit_alike(choice: Choice, fits: dict[int, "_Fit"]) -> dict[int, Outcome]:
         width = stack_width(choice, len(stack))
         train = partial(_train, [fits[place] for place in stack], width)
         try:
-            results.update(zip(stack, freeing_if_out_of_memory(program, train), strict=True))
+            results.update(zip(stack, freeing_if_full(program, train), strict=True))
         except Exception as error:
-            if narrower := _narrower(width, error):
-                program.widest[key] = narrower
-                return results
-            return results | dict.fromkeys(places[start:], error)
-    return results
-
-
-def _narrower(width: int | None, error: Exception) -> int | None:
-    """Half as wide for want of memory. Any other error gets one more try, at the width that was checked."""
-    if is_out_of_memory(error):
-        return (width or 1) // 2
-    return NARROWEST_STACK if (width or 1) > NARROWEST_STACK else None
+            if width and width > 1 and is_out_of_memory(error):
+                program.widest[key] = width // 2
+                return results, width // 2
+            if width and width > NARROWEST_STACK:  # one more try, at the width that was checked
+                warnings.warn(f"a stack of {width} failed ({gist(error)}), so narrow ones are tried", stacklevel=1)
+                return results, NARROWEST_STACK
+            return results | dict.fromkeys(places[start:], error), None
+    return results, None
 
 
 class _Fit:
