@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from statistics import median
 
 import pandas as pd
 
@@ -27,7 +28,7 @@ def host_work(bench):
 
     with cluster, warnings.catch_warnings(action="ignore"):  # they are about scores, which mean nothing here
         seconds(many)  # compiles
-        least = {splits: min(seconds(splits) for _ in range(3)) for splits in (few, many)}
-    each = 1000 * (least[many] - least[few]) / (many - few)
-    about = f"{least[few]:.2f} s for {few} fits, {least[many]:.2f} s for {many}"
+        spent = {splits: median(seconds(splits) for _ in range(3)) for splits in (few, many)}
+    each = 1000 * (spent[many] - spent[few]) / (many - few)
+    about = f"{spent[few]:.2f} s for {few} fits, {spent[many]:.2f} s for {many}"
     bench.report("host work for each fit", about, each, at_most=3, unit=" ms")

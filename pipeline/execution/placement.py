@@ -39,15 +39,15 @@ class _Effort(NamedTuple):
 
 
 _EFFORTS = {
-    "linear": _Effort(4e-8),
-    "ridge": _Effort(2e-8),
-    "lasso": _Effort(3e-8),
-    "elasticnet": _Effort(3e-8),
-    "logistic": _Effort(1e-7),
-    "forest": _Effort(6e-5),
-    "boosting": _Effort(1e-6),
+    "linear": _Effort(7e-8),
+    "ridge": _Effort(1e-8),
+    "lasso": _Effort(1e-8),
+    "elasticnet": _Effort(1e-8),
+    "logistic": _Effort(3e-8),
+    "forest": _Effort(5e-5),
+    "boosting": _Effort(6e-7),
     "svm": _Effort(0, 3e-9),
-    "knn": _Effort(0, 2e-11),
+    "knn": _Effort(0, 4e-11),
 }
 
 

@@ -17,7 +17,7 @@ from pipeline.training.engines.loop import Carry, Logs, Tensor, reported
 from pipeline.training.introspection import read_state, variables_of, write_state
 from pipeline.training.outputs import ModelRows
 
-place = jax.device_put
+place = hand_over = jax.device_put
 fetch = jax.device_get
 creating_variables = nullcontext
 KEEPS_STACKS = False  # a stack's state is on the device during a call only

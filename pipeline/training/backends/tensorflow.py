@@ -22,6 +22,11 @@ def place(arrays: Any) -> Any:
     return _map(lambda array: tf.identity(tf.convert_to_tensor(array)), arrays)
 
 
+def hand_over(array: np.ndarray) -> Tensor:
+    """`place` without its copy on the host, for an aligned array that nobody will change."""
+    return tf.identity(array)
+
+
 def fetch(tensors: Any) -> Any:
     return _map(np.asarray, tensors)
 

@@ -3,6 +3,7 @@
 Throughout, `width` is the size of the stack, and None stands for one replica by itself.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import tee
@@ -18,6 +19,7 @@ from pipeline.training.outputs import ModelRows
 from pipeline.training.spec import Choice
 
 NARROWEST_STACK = 8
+_CACHE_LINE = 64
 
 
 class Layout(NamedTuple):
@@ -84,11 +86,19 @@ def pack_orders(
     kind = np.uint16 if width and shape[1] <= 1 << 16 else np.int32  # they are most of what a stack sends
     sources = [job.orders.blocks(own) for job, own in zip(jobs, tee(counts, len(jobs)), strict=True)]
     for blocks in zip(*sources, strict=True):
-        orders = np.zeros((width or 1, *shape), kind)
+        orders = _aligned_zeros((width or 1, *shape), np.dtype(kind))
         for target, block in zip(orders, blocks, strict=False):
             target[: len(block), : block.shape[1]] = block
         orders[len(jobs) :] = orders[0]
         yield orders if width else orders[0]
+
+
+def _aligned_zeros(shape: tuple[int, ...], kind: np.dtype) -> np.ndarray:
+    """The backends copy an array that does not start on a cache line."""
+    size = math.prod(shape) * kind.itemsize
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(kind).reshape(shape)
 
 
 def _map(function: Any, *structures: Any) -> Any:

@@ -102,8 +102,10 @@ class Program:
         chunk, _ = shape = _orders_shape(layout)
         limits = [min(chunk, epochs - done) for done in range(0, epochs, chunk)]
         chunks = pack_orders(jobs, limits, shape, width)
+        if self.mode.counted:
+            chunks = _one_ahead(map(backend.hand_over, chunks))
         curves: list[Any] = []
-        for limit, orders in zip(limits, _one_ahead(chunks) if self.mode.counted else chunks, strict=True):
+        for limit, orders in zip(limits, chunks, strict=True):
             if curves and not np.any(backend.fetch(progress.going)):
                 break
             with calling(self._noise):
@@ -242,8 +244,8 @@ def _orders_shape(layout: Layout) -> tuple[int, int]:
     return max(1, _ORDER_SIZE // layout.capacities[0]), layout.capacities[0]
 
 
-def _one_ahead(chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    """Make the next on a thread, while the device trains on this one."""
+def _one_ahead(chunks: Iterator[T]) -> Iterator[T]:
+    """Make and send the next on a thread, while the device trains on this one."""
     with ThreadPoolExecutor(1) as thread:
         chunk = next(chunks, None)
         while chunk is not None:
