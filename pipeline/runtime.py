@@ -18,6 +18,7 @@ Device = Literal["CPU", "GPU"]
 # The role lives in the environment, so that a restarted worker has it before any library loads.
 ROLE_VARIABLE = "MANYFIT_ROLE"
 JAX_SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"  # of a GPU's total memory
+USABLE_GPU_SHARE = 0.8  # of a backend's free memory, which is in pieces
 _LONGEST_HOLD_SECONDS = 30  # well within the time after which a scheduler gives a silent worker up
 
 

@@ -161,6 +161,7 @@ sys.addaudithook(lambda event, args: (event, args) == ("os.putenv", (b"CUDA_VISI
 """
 
 
+@pytest.mark.slow
 def test_a_gpu_whose_worker_cannot_start_takes_no_other_with_it(machine, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(DIES_ON_GPU_0)
     monkeypatch.syspath_prepend(tmp_path)

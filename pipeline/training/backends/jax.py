@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from pipeline.errors import RunError
-from pipeline.runtime import Device
+from pipeline.runtime import USABLE_GPU_SHARE, Device
 from pipeline.training.engines.loop import Carry, Logs, Tensor, reported
 from pipeline.training.introspection import read_state, variables_of, write_state
 from pipeline.training.outputs import ModelRows
@@ -22,7 +22,6 @@ fetch = jax.device_get
 creating_variables = nullcontext
 KEEPS_STACKS = False  # a stack's state is on the device during a call only
 _FEWEST_ROWS = 256
-_USABLE_SHARE = 0.8  # of the free memory, which is in pieces
 
 
 @cache
@@ -199,7 +198,7 @@ class _Stacked:
             self._needs[function] = peak_memory(self, counts, *rest)
         if memory := jax.devices()[0].memory_stats():
             there = sum(array.nbytes for array in jax.tree.leaves(rest) if isinstance(array, jax.Array))
-            if self._needs[function] - there > _USABLE_SHARE * (memory["bytes_limit"] - memory["bytes_in_use"]):
+            if self._needs[function] - there > USABLE_GPU_SHARE * (memory["bytes_limit"] - memory["bytes_in_use"]):
                 raise MemoryError
 
     def lower(self, counts: list[np.ndarray], *rest: Any) -> Any:

@@ -1,5 +1,6 @@
 """Everything specific to TensorFlow."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from pipeline.errors import RunError
-from pipeline.runtime import Device
+from pipeline.runtime import USABLE_GPU_SHARE, Device, current_role
 from pipeline.training.engines.loop import Carry, Logs, Tensor, reported
 from pipeline.training.introspection import layers_of, variables_of
 from pipeline.training.outputs import ModelRows
@@ -193,10 +194,7 @@ class TensorFlowSteps:
         compiled = tf.function(guarded, jit_compile=self._fused, autograph=False)
 
         def run(*arguments: Any) -> Any:
-            # XLA takes over a variable's buffer if nothing else refers to it. Should the call then run out of memory,
-            # it frees that buffer under the variable, which frees it again.
-            on_gpu = observed_device() == "GPU"
-            _shared = [variable.value.read_value() for variable in self._changed_by_a_step()] if on_gpu else []
+            _held = _guard_buffers(self._changed_by_a_step(), arguments) if observed_device() == "GPU" else []
             return compiled(*_map(tf.convert_to_tensor, arguments))
 
         return run
@@ -285,6 +283,20 @@ class StackedSteps(TensorFlowSteps):
             stack.assign(value)
         rows = batch[0].shape[1]
         return (carry[0] + losses * rows, carry[1] + rows), {"loss": losses}
+
+
+def _guard_buffers(variables: list[keras.Variable], arguments: Any) -> list[Tensor]:
+    """A call that runs out of memory may free the variables' buffers under them, which later aborts the process.
+
+    It does so if it has taken them over, which holding the result prevents, or if it then has no room to copy them.
+    """
+    values = [variable.value.read_value() for variable in variables]
+    state = sum(value.shape.num_elements() * value.dtype.size for value in values)
+    to_send = sum(array.nbytes for array in tf.nest.flatten(arguments) if isinstance(array, np.ndarray))
+    free = (current_role().network_memory or math.inf) - tf.config.experimental.get_memory_info("GPU:0")["current"]
+    if to_send + 2 * state > USABLE_GPU_SHARE * free:  # those copies, and the state that it gives back
+        raise MemoryError
+    return values
 
 
 def _map(function: Callable[[Any], Any], structure: Any) -> Any:
