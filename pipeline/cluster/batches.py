@@ -62,7 +62,7 @@ class Queue(Generic[Item]):
     _losses: int = 0
     _running: int = 0
     _at_once: float = math.inf
-    _stacks_sent: int = 0
+    _batches_sent: int = 0
 
     def stop(self) -> None:
         """Send nothing more. Batches that are running still end."""
@@ -73,7 +73,7 @@ class Queue(Generic[Item]):
             return None
         if self.is_ready() and (items := list(islice(self.items, max(1, min(self._size(), self.largest))))):
             self.left -= len(items)
-            self._stacks_sent += 1
+            self._batches_sent += 1
             return _Batch(items)
         return self._retries.popleft() if self._retries else None
 
@@ -81,7 +81,7 @@ class Queue(Generic[Item]):
         workers = max(1, self.workers)
         if self.is_stacked:  # as few stacks as give every worker the same number, and all of one size
             stacks = math.ceil(self.left / max(1, self.largest))
-            return math.ceil(self.left / max(1, stacks + -(self._stacks_sent + stacks) % workers))
+            return math.ceil(self.left / max(1, stacks + -(self._batches_sent + stacks) % workers))
         if self._timing is None:
             return 1
         last, each = self._timing

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from pipeline.cluster.worker_process import deadline, end_worker
+from pipeline.cluster.worker_process import deadline, end_this_worker
 from pipeline.errors import gist
 from pipeline.runtime import JAX_SHARE_VARIABLE, ROLE_VARIABLE, Tag, current_role
 
@@ -49,7 +49,7 @@ def restart_if_gpu_is_broken(cause: str) -> None:
         _enter_context()
         _call("cuCtxSynchronize")
     except _CudaError:
-        end_worker(f"broke its CUDA context: {cause}")
+        end_this_worker(f"broke its CUDA context: {cause}")
     except RuntimeError:  # no driver to ask
         return
 

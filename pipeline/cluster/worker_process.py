@@ -75,7 +75,7 @@ def deadline(seconds: float | None, *, required: bool = True) -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
-def end_worker(cause: str) -> None:
+def end_this_worker(cause: str) -> None:
     """End this worker, if it has a nanny to start another. Its job is then lost, for this `cause`."""
     if _running.crash_log:
         print(f"{GAVE_UP}{cause}", file=_running.crash_log, flush=True)

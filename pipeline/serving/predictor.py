@@ -187,6 +187,5 @@ def _place_network(session: Session, version: Version, rows: int) -> Device:
         if not predicting(weights, rows, devices).favour_gpu:
             session.notify(small_work([version.manifest["model"]]))
             return "CPU"
-    return session.workers.place(["TRAIN"], needs_cudnn=True)[
-        "TRAIN"
-    ]  # only loading the network would show that it does not
+    # Only loading the network would show that it needs no cuDNN.
+    return session.workers.place(["TRAIN"], needs_cudnn=True)["TRAIN"]

@@ -41,7 +41,7 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.admin.tick.limit": "1h",
     "distributed.admin.system-monitor.gil.enabled": False,
 }
-GPU_START_SECONDS = 90
+GPU_START_TIMEOUT = 90
 DASHBOARD_ROUTES = [f"distributed.http.{name}" for name in ("scheduler.info", "scheduler.json", "health", "statics")]
 
 
@@ -80,7 +80,7 @@ class LocalWorkers:
             return {"workers": [], "skipped": skipped}
         fork_server.stop_forking()
         errors = self.cluster.add(
-            [(spec, self._options(spec) | {"death_timeout": GPU_START_SECONDS}) for spec in specs]
+            [(spec, self._options(spec) | {"death_timeout": GPU_START_TIMEOUT}) for spec in specs]
         )
         started = []
         for spec, error in zip(specs, errors, strict=True):

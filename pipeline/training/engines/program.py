@@ -119,7 +119,7 @@ class Program:
     def epochs(self, jobs: Sequence[ReplicaArrays], layout: Layout, width: int | None) -> Iterator[list[Logs]]:
         """Run one epoch at a time. Between epochs each job's `state` is current, and may be replaced."""
         loop = self._loop(layout, width)
-        counts, tables, _, _ = self._arguments(jobs, layout, width)
+        counts, tables = _placed_tables(jobs, layout, width)
         for orders in pack_orders(jobs, repeat(1), (1, layout.capacities[0]), width):
             with calling(self._noise):
                 result = loop.one_epoch(counts, tables, pack([job.state for job in jobs], width), orders[..., 0, :])
@@ -168,9 +168,9 @@ class Program:
         return self._loops[key]
 
     def _arguments(self, jobs: Sequence[ReplicaArrays], layout: Layout, width: int | None) -> tuple[Any, ...]:
-        counts, tables = pack_tables(jobs, layout, width)
+        counts, tables = _placed_tables(jobs, layout, width)
         state = pack([job.state for job in jobs], width)
-        return counts, backend.place(tables), state, pack([self._no_progress(job.state) for job in jobs], width)
+        return counts, tables, state, pack([self._no_progress(job.state) for job in jobs], width)
 
     def _no_progress(self, state: State) -> Progress:
         best = [] if self._network.schedule.patience is None else [state[place] for place in self.weights_at]
@@ -238,6 +238,11 @@ def _key(network: Network, choice: Choice, digest: str, *, has_callbacks: bool) 
     schedule = network.schedule
     task = network.input_shape, network.goal, network.n_outputs, network.encodes, schedule.batch_size, schedule.patience
     return digest, task, choice.engine, choice.mode, has_callbacks
+
+
+def _placed_tables(jobs: Sequence[ReplicaArrays], layout: Layout, width: int | None) -> tuple[Any, Any]:
+    counts, tables = pack_tables(jobs, layout, width)
+    return counts, backend.place(tables)
 
 
 def _orders_shape(layout: Layout) -> tuple[int, int]:
