@@ -19,6 +19,10 @@ class InputError(ValueError):
     """The data, a setting or a model cannot be used. The message says what to do about it."""
 
 
+class ShapeError(InputError):
+    """A network does not take rows of this shape."""
+
+
 class RunError(RuntimeError):
     """The input was accepted, but the work could not be finished."""
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,6 +32,10 @@ def seeded(seed: int) -> Iterator[None]:
     import numpy as np
 
     before = random.getstate(), np.random.get_state()
+    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
+    if torchs:
+        torchs_before = torchs.get_state()
+        torchs.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
     try:
@@ -38,3 +43,5 @@ def seeded(seed: int) -> Iterator[None]:
     finally:
         random.setstate(before[0])
         np.random.set_state(before[1])
+        if torchs:
+            torchs.set_state(torchs_before)

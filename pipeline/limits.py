@@ -2,6 +2,7 @@
 
 MAX_ENCODED_COLUMNS = 20_000
 MAX_CATEGORIES = 100  # one-hot columns for one feature; rarer values share the all-zeros code
+MAX_CODES = 1_000_000  # categories of a column that a network's Input takes as codes
 MAX_CLASSES = 1_000
 MAX_FITS = 1_000_000
 MAX_SPLITS = 100_000

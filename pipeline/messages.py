@@ -26,7 +26,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-_RANGES = dict.fromkeys(("mse", "rmse", "mae", "log_loss"), (0.0, math.inf)) | {"r2": (-math.inf, 1.0)}
+_RANGES = dict.fromkeys(("mse", "rmse", "mae", "log_loss", "mape", "poisson_deviance", "brier"), (0.0, math.inf))
+_RANGES |= {"r2": (-math.inf, 1.0)}
 _RANGES |= dict.fromkeys(
     ("accuracy", "balanced_accuracy", "roc_auc", "precision", "recall", "f1", "average_precision"), (0.0, 1.0)
 )

@@ -32,6 +32,8 @@ class Scores(TypedDict):
     splits: int
     interval: str
     metric: str
+    higher_is_better: bool
+    weighted: bool
     best: str | None
     models: dict[str, ModelSummary]
     comparisons: list[dict[str, Any]]

@@ -19,6 +19,10 @@ class Prediction:
         """What ranks the rows for each class."""
         return self.probabilities if self.decisions is None else self.decisions
 
+    def take(self, rows: np.ndarray) -> "Prediction":
+        parts = (None if each is None else each[rows] for each in (self.probabilities, self.decisions))
+        return Prediction(self.values[rows], *parts)
+
 
 @dataclass
 class Curve:

@@ -1,9 +1,9 @@
 """`cross_validate` and `train`: they adapt their arguments, and call the flows that the commands call."""
 
-import inspect
 import os
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,10 +18,12 @@ from pipeline.flows.commands import Inputs
 from pipeline.flows.cv.flow import CvResult
 from pipeline.flows.inputs import with_inputs
 from pipeline.models.chain import configure
-from pipeline.scoring.scoreboard import Metric
+from pipeline.scoring.scorers import name_in
 from pipeline.spec.settings import Cv, Splitting, Train, flag
 from pipeline.spec.sources import validate
 from pipeline.store.run_tables import predictions_frame
+
+Metric = Callable[..., float]
 
 
 class CrossValidation:
@@ -64,6 +66,7 @@ def cross_validate(
     cv: Any = None,
     groups: Any = None,
     metric: str | Metric | Mapping[str, Metric] | None = None,
+    weight: Any = None,
     client: Any = None,
     **settings: Any,
 ) -> CrossValidation:
@@ -75,22 +78,23 @@ def cross_validate(
     y: the target's values, or its column's name.
     cv: a scikit-learn splitter, a number of folds, or (train, test) pairs. By default, 100 random splits.
     groups: values, or their column's name. Rows with the same value stay on one side of each split.
-    metric: the headline metric's name, a function of (y_true, y_pred), or several functions by name.
+    metric: the headline: a name, or a scorer from `make_scorer`. A function of (y_true, y_pred) only adds a column.
+        A dict holds several by name, and its first scorer is the headline.
+    weight: row weights, or their column's name.
     client: a Dask client, or the result of `start_cluster`.
     settings: any other flag of the `cv` command, such as `epochs=50`. With `out=`, a run folder is written.
     """
     settings, client = with_cluster_defaults(settings, client)
-    custom = _custom_metrics(metric)
     X, y, groups = map(as_pandas, (X, y, groups))
     with in_callers_process():
-        implied = {"task": task_of(model), "metric": None if custom else metric}
-        given = validate(Cv, implied | with_inputs(settings, X, y, groups))
+        named, inputs = _scoring(metric, weight)
+        given = validate(Cv, {"task": task_of(model), **named} | with_inputs(settings, X, y, groups))
         groups = None if given.group else groups
         if cv is not None and (other := given.given(*Splitting.model_fields, "time")):
             raise InputError(f"cv= fixes the splits, so {flag(other[0])} would do nothing. Remove one.")
         chains = configure(chains_from(model), given.set, given.grid)
     with in_callers_process(), session_for(given, client) as session:
-        result = commands.cv(given, chains, session, Inputs(X, y, groups, cv, custom))
+        result = commands.cv(given, chains, session, replace(inputs, x=X, y=y, groups=groups, cv=cv))
     models = [result.summary["models"][chain.name] for chain in chains]
     if all(each["failed"] == each["fits"] for each in models):
         raise RunError(f"Every fit failed. {models[0]['errors'][0]['message']}")
@@ -98,7 +102,15 @@ def cross_validate(
 
 
 def train(
-    model: Any, X: Any, y: Any = None, *, store: str | os.PathLike[str], client: Any = None, **settings: Any
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    store: str | os.PathLike[str],
+    metric: str | Metric | Mapping[str, Metric] | None = None,
+    weight: Any = None,
+    client: Any = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Fit `model` on all rows, or one for each value of `by=`, into a new current version of `store`.
 
@@ -107,23 +119,20 @@ def train(
     settings, client = with_cluster_defaults(settings, client)
     X, y = map(as_pandas, (X, y))
     with in_callers_process():
-        given = validate(Train, {"task": task_of(model), "store": store} | with_inputs(settings, X, y))
+        named, inputs = _scoring(metric, weight)
+        given = validate(Train, {"task": task_of(model), "store": store, **named} | with_inputs(settings, X, y))
         chains = configure(chains_from(model, for_store=True), given.set, {})
         if len(chains) > 1:
             raise InputError("A store serves one model. Compare several with cross_validate, and train the best.")
     with in_callers_process(), session_for(given, client) as session:
-        return dict(commands.train(given, chains[0], session, Inputs(X, y)))
+        return dict(commands.train(given, chains[0], session, replace(inputs, x=X, y=y)))
 
 
-def _custom_metrics(metric: Any) -> dict[str, Metric]:
-    custom = dict(metric) if isinstance(metric, Mapping) else {name_of(metric): metric} if callable(metric) else {}
-    for name, function in custom.items():
-        # Given labels in place of probabilities, these would return a wrong number without complaint.
-        if inspect.isfunction(function := getattr(function, "func", function)) and (
-            {"y_score", "y_prob", "y_proba"} & set(inspect.signature(function).parameters)
-        ):
-            raise InputError(
-                f"The metric {name!r} needs probabilities, and a metric of your own is given labels. The scores have "
-                "roc_auc, average_precision and log_loss; compute others from the proba_ columns of .predictions."
-            )
-    return custom
+def _scoring(metric: Any, weight: Any) -> tuple[dict[str, Any], Inputs]:
+    """Those of the two that are names, as settings, and those that are objects."""
+    own = dict(metric) if isinstance(metric, Mapping) else {}
+    if callable(metric):
+        own = {name_in(metric) or name_of(metric): metric}
+    is_name = weight is None or isinstance(weight, str | int)
+    named = {"metric": None if own else metric, "weight": weight if is_name else None}
+    return named, Inputs(weights=None if is_name else as_pandas(weight), metrics=own)

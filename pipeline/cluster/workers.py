@@ -81,10 +81,17 @@ class Workers:
             return Devices(cores, self._supervisor.greeting["gpus"])
         return Devices(cores, len({(info.host, info.gpu) for info in roster if info.device == "GPU"}))
 
-    def place(self, tags: Collection[Tag], *, needs_cudnn: bool = False) -> dict[Tag, Device]:
-        """Where each of these stages runs: on the GPUs that pass its health check, otherwise on the CPU."""
+    def place(
+        self, tags: Collection[Tag], *, needs_cudnn: bool = False, checks: Mapping[Tag, HealthCheck] = {}
+    ) -> dict[Tag, Device]:
+        """Where each of these stages runs: on the GPUs that pass its health check, otherwise on the CPU.
+
+        `checks` are for other libraries than Keras's backend and cuML.
+        """
         backend = self.placement.backend
-        healthy = self.claim_gpus({tag: health_check_for(tag, backend, needs_cudnn) for tag in sorted(tags)})
+        healthy = self.claim_gpus(
+            {tag: checks.get(tag) or health_check_for(tag, backend, needs_cudnn) for tag in sorted(tags)}
+        )
         return {tag: "GPU" if tag in healthy else "CPU" for tag in tags}
 
     def claim_gpus(self, checks: Mapping[Tag | None, HealthCheck], *, required: bool = False) -> set[Tag | None]:

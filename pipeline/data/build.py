@@ -1,6 +1,6 @@
 """From a data frame, or from arrays, to a dataset: every column gets a role, and every surprise is stated."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,14 +9,16 @@ import pandas as pd
 
 from pipeline import limits
 from pipeline.data import leakage
-from pipeline.data.dataset import MISSING, Column, Dataset, Features, Schema
+from pipeline.data.dataset import MISSING, Column, Dataset, Features, NamedInput, Schema
 from pipeline.data.features import Feature, read_feature, stack_features
 from pipeline.data.io.precedent import holds_fractions
 from pipeline.data.keys import group_codes, members_of, read_by, time_ranks
+from pipeline.data.named_inputs import NO_INPUT, PREDICTION, match_inputs, read_input, read_prediction, with_inputs
 from pipeline.data.parse.cells import Cells, Table
 from pipeline.data.parse.column import Interpreter, without_infinities
 from pipeline.data.parse.missing import without_codes
 from pipeline.data.target import Target, positive_class, read_target
+from pipeline.data.weights import read_weights
 from pipeline.errors import InputError
 from pipeline.memory import own_room
 from pipeline.messages import Warn, counted, gigabytes, listed
@@ -29,7 +31,7 @@ _WHY_LEFT_OUT = {
     "identifier": "it names rows rather than describing them. To keep it, use --feature",
     "free text": "most of its values occur once. To keep it as categories, use --categorical",
 }
-_CLASHES = [("target", other) for other in ("feature", "drop", "by", "group", "time")]
+_CLASHES = [("target", other) for other in ("feature", "drop", "by", "group", "time", "weight")]
 _CLASHES += [("feature", "drop"), ("categorical", "drop"), ("by", "time"), ("by", "group")]
 _CLASHES += [("raw", other) for other in ("target", "drop", "categorical")]
 
@@ -46,23 +48,29 @@ class _Named:
     by: list[str]
     group: list[str]
     time: list[str]
+    weight: list[str]
 
     def role(self, name: str) -> str | None:
         """The role of a column that is not a candidate feature."""
         if name in self.feature:
             return None
-        if taken := [role for role in ("target", "by", "group", "time") if name in getattr(self, role)]:
+        if taken := [role for role in ("target", "by", "group", "time", "weight") if name in getattr(self, role)]:
             return taken[0]
         return "left out: --drop" if name in self.drop else "left out: not a --feature" if self.feature else None
 
 
-def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffled: bool) -> Dataset:
-    """`shuffled` says that the splits will ignore the order of rows, which makes a date column a warning."""
+def build_dataset(
+    frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffled: bool, inputs: Sequence[NamedInput] = ()
+) -> Dataset:
+    """`shuffled` says that the splits will ignore the order of rows, which makes a date column a warning.
+
+    With `inputs`, the features are those of a model that takes columns by name.
+    """
     table = Table(frame, warn)
     named = _find_named(table, settings)
-    preset = {name: named.role(name) for name in table.names.places}
-    if idle := [name for name in named.raw if preset[name]]:
-        raise InputError(f"--raw names {idle[0]!r}, which is not a feature. Remove it, or give it to --feature too.")
+    barred = dict.fromkeys(named.target, "--target") | dict.fromkeys(named.drop, "--drop")
+    takers = match_inputs(inputs, table.names.places, barred)
+    preset = _preset_roles(table, named, inputs, takers)
     used = [name for name, role in preset.items() if not (role or "").startswith("left out")]
 
     def cells(name: str) -> Cells:
@@ -82,18 +90,18 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
     _check_settings(settings, target, rows)
 
     insisted = {*named.feature, *named.categorical, *named.raw}
-    found = {
-        name: read_feature(
-            cells(name).take(rows),
-            interpreter,
-            warn,
-            named=name in insisted,
-            categorical=name in labelled,
-            raw=name in named.raw,
-        )
-        for name in used
-        if preset[name] is None
-    }
+
+    def feature(name: str) -> Feature | str:
+        own, how = cells(name).take(rows), {"categorical": name in labelled, "raw": name in named.raw}
+        if name not in takers:
+            return read_feature(own, interpreter, warn, named=name in insisted, **how)
+        if takers[name].dtype != PREDICTION:
+            return read_input(own, takers[name], interpreter, warn, **how)
+        if len(named.target) > 1:
+            raise InputError(f"The column {name!r} can predict one target, and there are several. Give one --target.")
+        return read_prediction(own, target.classes, interpreter, warn, takers[name].name)
+
+    found = {name: feature(name) for name in used if preset[name] is None}
     features = _kept(found, warn)
     y = target.y[rows]
     positive = positive_class(target.classes, y, settings.positive)
@@ -108,7 +116,7 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
         settings.missing,
         target.percentages,
     )
-    schema = _with_fractions(schema, y, frame.attrs.get("fractions", ()))
+    schema = with_inputs(_with_fractions(schema, y, frame.attrs.get("fractions", ())), inputs)
     _check_size(len(rows), schema.width)
     dataset = Dataset(
         schema,
@@ -121,6 +129,7 @@ def build_dataset(frame: pd.DataFrame, settings: Fitting, warn: Warn, *, shuffle
         roles={name: role or _described(found[name]) for name, role in preset.items()},
         labels=_original_labels(table.original(named.target[0]), target),
         input_rows=len(frame),
+        weights=read_weights(cells(named.weight[0]).take(rows), interpreter) if named.weight else None,
     )
     _warn_of_leakage(dataset, shuffled, warn)
     return dataset
@@ -132,7 +141,6 @@ def dataset_from_arrays(
     *,
     task: Task | None,
     positive: Any,
-    groups: Any,
     warn: Warn,
     missing: Sequence[str] = (),
 ) -> Dataset:
@@ -158,7 +166,7 @@ def dataset_from_arrays(
         Features(numbers, np.empty((len(rows), 0), np.int32)),
         target.y[rows],
         rows,
-        groups=None if groups is None else given_groups(groups, count, rows, warn),
+        groups=None,
         times=None,
         members={None: np.arange(len(rows))},
         roles={column.name: "number" for column in features} | dict.fromkeys(names, "target"),
@@ -192,6 +200,19 @@ def _find_named(table: Table, settings: Fitting) -> _Named:
     if not len(table.rows):
         raise InputError("The table has a header but no data rows. Check the file, and --skip-rows.")
     return _Named(**found)
+
+
+def _preset_roles(
+    table: Table, named: _Named, inputs: Sequence[NamedInput], takers: Collection[str]
+) -> dict[str, str | None]:
+    """Each column's role, or None for a candidate feature."""
+    roles = {name: named.role(name) for name in table.names.places}
+    # A network's Input may take the weights, as an exposure.
+    if idle := [name for name in named.raw if roles[name] and name not in named.weight]:
+        raise InputError(f"--raw names {idle[0]!r}, which is not a feature. Remove it, or give it to --feature too.")
+    takes_others = not inputs or len(inputs) > len(takers)
+    others = None if takes_others else NO_INPUT
+    return {name: None if name in takers else role or others for name, role in roles.items()}
 
 
 def _rows_with_a_target(target: Target, names: list[str], warn: Warn) -> np.ndarray:
@@ -300,7 +321,8 @@ def _warn_of_leakage(dataset: Dataset, shuffled: bool, warn: Warn) -> None:
             f"Column {dates[0]!r} holds dates, but the splits are shuffled, so models train on the future of their "
             f"test rows. To score forecasts, use --time {dates[0]}."
         )
-    if dataset.groups is None and (ids := [each.name for each in features if leakage.is_named_like_an_id(each.name)]):
+    ids = [each.name for each in features if leakage.is_named_like_an_id(each.name) and not each.input]
+    if dataset.groups is None and ids:
         warn(
             f"Column {ids[0]!r} is named like an identifier, and its values may fall on both sides of a split. "
             f"To score on values that the model has not seen, use --group {ids[0]}."

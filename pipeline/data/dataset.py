@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +15,22 @@ _ROWS_AT_ONCE = 16_384
 MISSING = ""  # the category of an empty cell
 
 
+FEATURES = "features"  # the Input that gets every column without an Input of its own
+
+
+class NamedInput(NamedTuple):
+    """One of a model's inputs. A row is all of them side by side, each flattened, in the order of their names."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    codes: int = 0  # in a caller's array of integers: one more than the greatest
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
 @dataclass(frozen=True)
 class Column:
     """One feature, and how its cells are read."""
@@ -21,15 +38,27 @@ class Column:
     name: str
     kind: ColumnKind
     gaps: bool = False  # number, date: it gets a missing-value indicator
-    categories: tuple[str, ...] = ()  # category: the one-hot vocabulary, with MISSING last if there are gaps
+    categories: tuple[str, ...] = ()  # category: the vocabulary. If it is one-hot, MISSING is last if there are gaps
     decimal: str = "."  # number: the decimal mark
     thousands: bool = False  # number: digits were grouped
     unit: str = ""  # number: the currency or percent sign that was written with it
     date_format: str | None = None  # date: a strptime format, or None for ISO 8601
     parts: tuple[str, ...] = ()  # date: the numbers that it expands to
-    raw: bool = False  # number, date: it is not standardised
+    raw: bool = False  # number, date: it is not standardised. Coded category: its codes are not learned
     low: float | None = None  # number: the least and the greatest value in training. Format 1 has neither
     high: float | None = None
+    input: str = ""  # the Input that gets this column by itself
+    codes: int = 0  # category: its different values, and one more for a gap
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether it becomes one column of codes, rather than one for each category."""
+        return self.kind == "category" and bool(self.input)
+
+    @property
+    def category_names(self) -> list[str]:
+        """The encoded columns that a category fills."""
+        return [f"{self.name}:code"] if self.is_coded else [f"{self.name}={label}" for label in self.categories]
 
     @property
     def number_names(self) -> list[str]:
@@ -39,7 +68,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Schema:
-    """The features and targets. The encoded order is numbers and dates, gap indicators, then one-hot columns."""
+    """The features and targets. The encoded order is numbers and dates, gap indicators, then categories."""
 
     features: tuple[Column, ...]
     targets: tuple[str, ...]
@@ -50,6 +79,7 @@ class Schema:
     missing: tuple[str, ...] = ()  # the spellings given with --missing
     percent_targets: tuple[str, ...] = ()  # those that were written with a % sign
     fractions: tuple[str, ...] | None = None  # numbers among which a sheet's 27% is 0.27. Format 1 does not say
+    inputs: tuple[NamedInput, ...] = ()  # of the first stage, if it takes them by name
 
     @property
     def percentages(self) -> set[str]:
@@ -88,16 +118,29 @@ class Schema:
         return found
 
     @cached_property
-    def category_sizes(self) -> list[int]:
-        """The size of the vocabulary of each column of `Features.codes`."""
-        return [len(column.categories) for column in self.features if column.kind == "category"]
+    def categorical(self) -> list[Column]:
+        """The feature behind each column of `Features.codes`."""
+        return [column for column in self.features if column.kind == "category"]
 
     @property
     def encoded_names(self) -> list[str]:
         numbers = [name for column in self.features for name in column.number_names]
         indicators = [f"{column.name}:missing" for column in self.features if column.gaps]
-        one_hot = [f"{column.name}={label}" for column in self.features for label in column.categories]
-        return numbers + indicators + one_hot
+        return numbers + indicators + [name for column in self.categorical for name in column.category_names]
+
+    @cached_property
+    def encoded_inputs(self) -> list[str | None]:
+        """The Input that gets each encoded column. None gets the gap indicator of a column with an Input of its own."""
+        numbers = [column.input or FEATURES for column in self.features for _ in column.number_names]
+        indicators = [None if column.input else FEATURES for column in self.features if column.gaps]
+        categories = [column.input or FEATURES for column in self.categorical for _ in column.category_names]
+        return [*numbers, *indicators, *categories]
+
+    @cached_property
+    def input_order(self) -> list[int]:
+        """The encoded column at each place of the row that the first stage is given."""
+        names = [each.name for each in self.inputs] or [FEATURES]
+        return [place for name in names for place, taker in enumerate(self.encoded_inputs) if taker == name]
 
     @cached_property
     def width(self) -> int:
@@ -111,7 +154,8 @@ class Schema:
     def from_json(cls, saved: dict[str, Any]) -> Self:
         features = tuple(Column(**_tupled(column)) for column in saved["features"])
         by = [saved["by"]] if isinstance(saved["by"], str) else saved["by"] or []  # format 1 has one name, or null
-        return cls(**_tupled(saved | {"features": features, "by": by}))
+        inputs = [NamedInput(name, tuple(shape), *rest) for name, shape, *rest in saved.get("inputs", ())]
+        return cls(**_tupled(saved | {"features": features, "by": by, "inputs": inputs}))
 
 
 def _listed(fields: dict[str, Any]) -> dict[str, Any]:
@@ -150,14 +194,18 @@ class Dataset:
     roles: dict[str, str]  # what became of each input column, for display
     labels: np.ndarray | None = None  # each class's label in the input's own type
     input_rows: int | None = None  # the input's data rows, dropped ones included
+    weights: np.ndarray | None = None  # (rows,) float64
 
     def __len__(self) -> int:
         return len(self.y)
 
+    def weights_of(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self.weights is None else self.weights[rows]
+
     def explain_width(self) -> str:
         """Why a model's input has another number of columns than the table; empty if it has as many."""
         features = self.schema.features
-        widths = {each.name: len(each.number_names) + each.gaps + len(each.categories) for each in features}
+        widths = {each.name: len(each.number_names) + each.gaps + len(each.category_names) for each in features}
         changes = [f"{name!r} became {width}" for name, width in widths.items() if width != 1]
         changes += [f"{name!r} was {role}" for name, role in self.roles.items() if role.startswith("left out")]
         if not changes:
@@ -174,7 +222,7 @@ class Dataset:
         meaning = [schema.encoded_names, schema.targets, schema.task, schema.classes, schema.positive]
         digest = hashlib.sha256(json.dumps([*meaning, schema.by_setting, list(self.members)]).encode())
         arrays = [self.features.numbers, self.features.codes, self.y, self.rows, self.groups, self.times]
-        for array in [*arrays, *self.members.values()]:
+        for array in [*arrays, *self.members.values(), *([] if self.weights is None else [self.weights])]:
             digest.update(repr(None if array is None else array.shape).encode())
             for start in range(0, 0 if array is None else len(array), _ROWS_AT_ONCE):
                 digest.update(_canonical(take(array, slice(start, start + _ROWS_AT_ONCE))).data)

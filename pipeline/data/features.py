@@ -110,7 +110,7 @@ def _category(cells: Cells, named: bool, warn: Warn) -> Feature | str:
     categories = tuple(in_order(commonest) + [MISSING] * (gaps > 0))
     codes = match_labels(read_labels(cells), categories).coded(categories)
     role = f"category ({len(counts):,}, {counted(gaps, 'gap')})" if gaps else f"category ({len(counts):,})"
-    return Feature(Column(cells.name, "category", categories=categories), codes[:, None], role)
+    return Feature(Column(cells.name, "category", categories=categories, codes=len(counts) + 1), codes[:, None], role)
 
 
 Frame: TypeAlias = pd.DataFrame | pa.Table
@@ -135,9 +135,11 @@ def encode(
     for column in schema.features:
         cells = without_codes(table.cells(column.name, "a feature of the model"), [*schema.missing, *missing])
         if column.kind == "category":
-            codes = match_labels(read_labels(cells), column.categories).coded(column.categories)
-            if (codes < 0).any():
-                warn(f"Column {column.name!r} has categories that the model does not know. They count as all zeros.")
+            labels = match_labels(read_labels(cells), column.categories)
+            codes = labels.coded(column.categories)
+            if (codes < 0).any() and not (column.is_coded and set(labels.names) <= {MISSING, *column.categories}):
+                fate = "count as missing" if column.is_coded else "count as all zeros"
+                warn(f"Column {column.name!r} has categories that the model does not know. They {fate}.")
             values.append(codes[:, None])
             continue
         if column.kind == "date":

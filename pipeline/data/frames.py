@@ -26,19 +26,29 @@ _HOLDS |= dict.fromkeys(("integer", "floating", "mixed-integer-float"), "number"
 
 def as_pandas(x: Any) -> Any:
     """Another library's data frame or series as pandas's, with its names and types. Anything else as it is."""
-    library = type(x).__module__.partition(".")[0]
-    if library != "pandas" and hasattr(x, "dask") and hasattr(x, "iloc" if hasattr(x, "columns") else "loc"):
-        return x.compute()
-    if library == "polars" and hasattr(x, "collect"):
-        x = x.collect()
-    if not hasattr(x, "to_pandas") or hasattr(x, "dims"):  # polars, Arrow and cuDF; xarray's are arrays
+    if x is None or isinstance(x, pd.DataFrame | pd.Series | np.ndarray | str | list | tuple | dict):
         return x
-    converted = x.to_pandas()
-    for name in converted.select_dtypes(float) if isinstance(converted, pd.DataFrame) else ():
-        if np.any(converted[name].abs() > _EXACT):  # integers with a gap have become floats, and lost digits
-            exact = pa.table(x).column(name)
-            converted[name] = pd.array(exact.to_pylist()) if pa.types.is_integer(exact.type) else converted[name]
+    import narwhals
+
+    if hasattr(x, "dask") and hasattr(x, "loc"):  # narwhals has no Dask series
+        return x.compute()
+    frame = narwhals.from_native(_as_arrow_table(x), allow_series=True, pass_through=True)
+    if isinstance(frame, narwhals.LazyFrame):
+        frame = frame.collect()
+    if not isinstance(frame, narwhals.DataFrame | narwhals.Series):
+        return x
+    converted = frame.to_pandas()
+    for name in converted.select_dtypes(float) if isinstance(frame, narwhals.DataFrame) else ():
+        if frame[name].dtype.is_integer() and np.any(converted[name].abs() > _EXACT):  # a gap has made them floats
+            converted[name] = pd.array(frame[name].to_list())
     return converted
+
+
+def _as_arrow_table(x: Any) -> Any:
+    """narwhals takes Arrow's data in its chunked forms only."""
+    if isinstance(x, pa.RecordBatch):
+        return pa.table(x)
+    return pa.chunked_array([x]) if isinstance(x, pa.Array) else x
 
 
 def without_missing_codes(x: Any, codes: Sequence[str], *, keep_text: bool = False) -> Any:

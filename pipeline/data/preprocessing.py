@@ -1,7 +1,7 @@
 """Imputing, standardising and one-hot encoding, with statistics from a fit's training rows alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class Statistics:
     mean: np.ndarray  # (numbers + indicators,)
     scale: np.ndarray  # (numbers + indicators,)
     seen: np.ndarray  # (schema.width,) bool: a column that the training rows never filled stays zero
+    # For each category of each coded column in turn: whether the training rows had it.
+    known: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
 
 def learn_statistics(
@@ -48,16 +50,19 @@ def learn_statistics(
     deviation[deviation <= len(rows) * np.finfo(float).eps * np.abs(mean)] = 1.0
     kept = [*schema.unscaled, *unscaled]
     mean[kept], deviation[kept] = 0.0, 1.0
-    seen = [ever_filled]
-    for codes, size in zip(features.codes[rows].T, schema.category_sizes, strict=True):
-        seen.append(np.bincount(codes + 1, minlength=size + 1)[1:] > 0)
-    return Statistics(median, mean, deviation, np.concatenate(seen))
+    seen, known = [ever_filled], [np.zeros(0, bool)]
+    for codes, column in zip(features.codes[rows].T, schema.categorical, strict=True):
+        present = np.bincount(codes + 1, minlength=len(column.categories) + 1)[1:] > 0
+        seen.append(np.ones(1, bool) if column.is_coded else present)
+        if column.is_coded:
+            known.append(present | column.raw)
+    return Statistics(median, mean, deviation, np.concatenate(seen), np.concatenate(known))
 
 
 def preprocess(
     features: Features, schema: Schema, statistics: Statistics, rows: np.ndarray | None = None
 ) -> np.ndarray:
-    """The model's input, of shape (rows, schema.width)."""
+    """The model's input, with a column for each of `schema.input_order`."""
     rows = np.arange(len(features)) if rows is None else rows
     encoded = np.zeros((len(rows), schema.width))
     start = len(statistics.mean)
@@ -65,12 +70,17 @@ def preprocess(
     for first in range(0, len(rows), step):
         filled = _filled(features.numbers[rows[first : first + step]], statistics.median, schema.indicated)
         encoded[first : first + step, :start] = (filled - statistics.mean) / statistics.scale
-    for codes, size in zip(features.codes[rows].T, schema.category_sizes, strict=True):
-        known = np.flatnonzero(codes >= 0)
-        encoded[known, start + codes[known]] = 1
-        start += size
+    known = statistics.known
+    for codes, column in zip(features.codes[rows].T, schema.categorical, strict=True):
+        listed = np.flatnonzero(codes >= 0)
+        if column.is_coded:  # from 1, in the vocabulary's order, for the categories that training had
+            own, known = np.split(known, [len(column.categories)])
+            encoded[listed, start] = (np.cumsum(own) * own)[codes[listed]]
+        else:
+            encoded[listed, start + codes[listed]] = 1
+        start += 1 if column.is_coded else len(column.categories)
     encoded[:, ~statistics.seen] = 0
-    return encoded
+    return encoded[:, schema.input_order] if schema.inputs else encoded
 
 
 def _medians(numbers: np.ndarray, gaps: np.ndarray) -> np.ndarray:

@@ -121,6 +121,8 @@ def _usable_groups(
             return f"too few rows: {len(rows)}, where training needs {MIN_TRAINING_ROWS}"
         if dataset.schema.classes and np.ptp(dataset.y[rows]) == 0:
             return f"only one class, {dataset.schema.classes[dataset.y[rows[0]]]!r}"
+        if dataset.weights is not None and not dataset.weights[rows].any():
+            return "no row with a weight above zero"
         return obstacle(rows)
 
     reasons = {by: reason(rows) for by, rows in dataset.members.items()}

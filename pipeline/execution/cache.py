@@ -47,7 +47,9 @@ class FitCache:
         recipe = recipe_digest(chain, self._experiment.settings, network=any(each.uses_epochs for each in plan.stages))
         builds = [(stage.build, stage.device) for stage in plan.stages]
         # What `retrain` compares too (recipe, builds and libraries), and the data, the devices and the engine.
-        self._digests[chain.name] = digest(recipe, self._data, builds, plan.engine, plan.libraries)
+        view = self._experiment.views.get(plan.chain) if self._folder else None
+        data = view.fingerprint() if view else self._data
+        self._digests[chain.name] = digest(recipe, data, builds, plan.engine, plan.libraries)
         if self._folder and (saved := self._folder.saved_keys()):
             keys = (self._key(chain.name, fit) for fit in fits)
             yield from (

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from pipeline.cluster.jobs import WorkerLost
 from pipeline.data.dataset import Dataset
 from pipeline.data.preprocessing import Statistics, learn_statistics
 from pipeline.hashing import digest
@@ -63,6 +64,11 @@ class Experiment:
     chains: tuple[Chain, ...]
     settings: Fitting
     raw: Any = None  # the caller's X, one row for each of the dataset's, for chains that take it as it is
+    views: Mapping[int, Dataset] = field(default_factory=dict)  # the same rows, for chains that take columns by name
+    lost: Mapping[int, WorkerLost] = field(default_factory=dict)  # chains that ended their worker when asked for those
+
+    def dataset_of(self, chain: int) -> Dataset:
+        return self.views.get(chain, self.dataset)
 
     def context(self, plan: ChainPlan, index: int, params: Mapping[str, Any] = {}) -> FitContext:
         """Stage `index` of a chain, with a fit's own parameters."""
@@ -72,15 +78,15 @@ class Experiment:
         settings = self.settings.model_copy(update=overrides) if overrides else self.settings
         planned = plan.stages[index] if index < len(plan.stages) else StagePlan("PREP", "")
         owner = digest(plan.token, index, params)
-        last = index == len(stages) - 1
-        return FitContext(stage, index, last, self.dataset.schema, self.dataset, settings, planned, owner)
+        last, dataset = index == len(stages) - 1, self.dataset_of(plan.chain)
+        return FitContext(stage, index, last, dataset.schema, dataset, settings, planned, owner)
 
     def statistics(self, plan: ChainPlan, rows: np.ndarray) -> Statistics | None:
         """The preprocessing that these training rows give. None for a chain that takes X as it is."""
         if self.chains[plan.chain].raw:
             return None
-        features, schema = self.dataset.features, self.dataset.schema
-        return learn_statistics(features, schema, rows, scale=self.settings.scale, unscaled=plan.unscaled)
+        dataset, scale = self.dataset_of(plan.chain), self.settings.scale
+        return learn_statistics(dataset.features, dataset.schema, rows, scale=scale, unscaled=plan.unscaled)
 
     def fingerprint(self) -> str:
         """A digest of the data."""

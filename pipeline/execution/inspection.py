@@ -1,7 +1,7 @@
 """What a worker runs before any fit: finding out what each stage is, and selecting its engine."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from pipeline.cluster.worker_process import deadline
+from pipeline.data.dataset import FEATURES, NamedInput
 from pipeline.errors import InputError, describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.hashing import digest, seeded
@@ -18,7 +19,8 @@ from pipeline.models.chain import Stage
 from pipeline.runtime import Device, current_role
 from pipeline.spec.settings import Fitting
 from pipeline.stages import KINDS, kind_named
-from pipeline.stages.base import FitContext, StagePlan
+from pipeline.stages.base import FitContext, StageContext, StageKind, StagePlan
+from pipeline.stages.factory import Categories, function_of, maker, needs_categories, offered_arguments
 from pipeline.stages.isolation import isolated
 from pipeline.stages.sample import Sample, first_input
 from pipeline.training.keras_setup import load_keras
@@ -34,7 +36,8 @@ def inspect_chain(experiment: Experiment, chain_index: int, fit: Fit) -> ChainPl
     chain, settings = experiment.chains[chain_index], experiment.settings
     if any(stage.uses_keras and stage.source != "builtin" for stage in chain.stages):
         load_keras(settings.backend)
-    sample = Sample(experiment.dataset, experiment.raw if chain.raw else None, fit.train, scale=settings.scale)
+    given = experiment.raw if chain.raw else None
+    sample = Sample(experiment.dataset_of(chain_index), given, fit.train, scale=settings.scale)
     plan = ChainPlan(chain_index)
     for index, stage in enumerate(chain.stages):
         if stage.source == "file":
@@ -58,12 +61,43 @@ def inspect_chain(experiment: Experiment, chain_index: int, fit: Fit) -> ChainPl
     return plan
 
 
+def find_inputs(context: StageContext, settings: Fitting) -> tuple[NamedInput, ...]:
+    """The inputs of a first stage that takes the table's columns by name. Other stages have none.
+
+    What is left for `features` depends on the answer, so this build is given the whole table's width.
+    """
+    stage, schema = context.stage, context.schema
+    if stage.uses_keras:
+        load_keras(settings.backend)
+    whole = replace(schema, inputs=(NamedInput(FEATURES, (schema.width,), "float32"),))
+    offered = offered_arguments((), whole, by_name=True)
+    offered["categories"] = Categories(offered["categories"], otherwise=2)
+    with _trying(stage, settings):
+        insists = stage.source != "saved" and needs_categories(stage)
+        try:
+            _, kind, built = _recognise(stage, lambda: maker(stage, offered, schema.task), settings.backend)
+        except Exception:
+            if insists:
+                raise
+            return ()  # inspection builds it as any other, and says what is wrong
+        inputs = kind.named_inputs(context, built)
+        return inputs if insists or len(inputs) > 1 else ()
+
+
+def fetch_metric(stage: Stage, settings: Fitting) -> Any:
+    """A function or a scorer from the user's file. It travels without that file, which may import a framework."""
+    if stage.uses_keras:
+        load_keras(settings.backend)
+    with _trying(stage, settings):
+        return function_of(stage)
+
+
 def select_engine(experiment: Experiment, plan: ChainPlan, index: int, fit: Fit) -> Choice | None:
     """Run on the device that will train, which compiles the program that the fits will use."""
     context = experiment.context(plan, index)
     kind = kind_named(context.plan.kind)
     kind.start(context.stage, context.settings.backend)
-    x = first_input(experiment.dataset, experiment.raw, experiment.statistics(plan, fit.train), fit.train)
+    x = first_input(context.dataset, experiment.raw, experiment.statistics(plan, fit.train), fit.train)
     with _trying(context.stage, context.settings, context.plan.device):
         return kind.select_engine(context, kind.training_data(context, x, fit.train, fit.seed)[0])
 
@@ -82,21 +116,37 @@ def library_versions(names: set[str]) -> dict[str, str]:
 
 
 def _inspect_stage(context: FitContext, sample: Sample) -> StagePlan:
+    stage, settings = context.stage, context.settings
+    name, kind, built = _recognise(stage, lambda: context.builder(sample.x.shape[1:]), settings.backend)
+    if context.inputs and not kind.takes_named_inputs:
+        raise InputError(
+            f"X is a dict of arrays, which only a Keras model takes, and {stage.name} is none. Give a data frame."
+        )
+    is_weighted = context.dataset.weights is not None or settings.class_weight
+    if is_weighted and not kind.takes_weights:
+        raise InputError(
+            f"{stage.name} cannot weigh its rows. Leave out --weight and --class-weight, or use another model."
+        )
+    return replace(kind.inspect(context, built, sample), kind=name)
+
+
+def _recognise(stage: Stage, builder: Callable[[], Callable[[], Any]], backend: str) -> tuple[str, StageKind, Any]:
+    """The stage's kind with its name, and what the stage's function returns."""
+
     @cache
     def built() -> Any:
-        if context.stage.source == "saved" or context.stage.is_builtin("baseline"):
+        if stage.source in ("saved", "column") or stage.is_builtin("baseline"):
             return None
-        build = context.builder(sample.x.shape[1:])
-        if "keras" not in sys.modules or context.stage.source == "builtin":
+        build = builder()
+        if "keras" not in sys.modules or stage.source == "builtin":
             return build()
         from pipeline.training.build import as_first_build
 
         return as_first_build(build, build)
 
-    name = next(name for name in KINDS if kind_named(name).recognises(context.stage, built))
-    kind = kind_named(name)
-    kind.start(context.stage, context.settings.backend)
-    return replace(kind.inspect(context, built(), sample), kind=name)
+    name = next(name for name in KINDS if kind_named(name).recognises(stage, built))
+    kind_named(name).start(stage, backend)
+    return name, kind_named(name), built()
 
 
 @contextmanager

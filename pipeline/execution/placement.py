@@ -46,6 +46,7 @@ _EFFORTS = {
     "logistic": _Effort(3e-8),
     "forest": _Effort(5e-5),
     "boosting": _Effort(6e-7),
+    "xgboost": _Effort(6e-7),
     "svm": _Effort(0, 3e-9),
     "knn": _Effort(0, 4e-11),
 }
@@ -88,6 +89,7 @@ class Workload:
         cpu_step, gpu_step = CPU_STEP_SECONDS, GPU_STEP_SECONDS
         if self.settings.engine == "keras":
             cpu_step = gpu_step = FIT_STEP_SECONDS
+        cpu_step, gpu_step = network.step_seconds or (cpu_step, gpu_step)
         stacks = network.stacks and self.settings.engine in ("auto", "stacked")
         alike: Counter[tuple[int, int]] = Counter()  # by steps in an epoch, and by the size of the last batch
         for rows, count in self.fits.items():
@@ -99,7 +101,11 @@ class Workload:
         on_cpu = epochs * own_steps * cpu_step + flops / CPU_FLOPS
         on_gpu = epochs * (stacked_steps if stacks else own_steps) * gpu_step + flops / GPU_FLOPS
         # The CPU pool builds a user's network either way, and a built-in only for a GPU.
-        builds = 0 if network.signature else sum(self.fits.values()) * BUILD_SECONDS / self.devices.cores
+        builds = (
+            0
+            if network.signature or network.step_seconds
+            else sum(self.fits.values()) * BUILD_SECONDS / self.devices.cores
+        )
         return self._shared_out(on_cpu, on_gpu, GPU_START_SECONDS + programs * GPU_COMPILE_SECONDS + builds)
 
     def _estimator(self, cost: EstimatorCost) -> Seconds:

@@ -4,14 +4,17 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from pipeline.cluster.batches import run_each
+from pipeline.cluster.gpu_checks import HealthCheck
 from pipeline.cluster.jobs import Shared, Step, WorkerLost
 from pipeline.errors import InputError
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.inspection import import_engines, inspect_chain, select_engine
 from pipeline.execution.placement import Workload, small_work
 from pipeline.execution.session import Session
+from pipeline.runtime import Tag
 from pipeline.spec.settings import flag
 from pipeline.stages.base import StagePlan
 from pipeline.training.spec import Choice, Footprint, safest
@@ -47,11 +50,11 @@ class Planner:
             yield plans
 
     def _inspect(self) -> list[ChainPlan]:
-        chains = range(len(self._experiment.chains))
-        steps = [Step("inspect", "PREP", "CPU", inspect_chain, (self._shared, chain, self._sample)) for chain in chains]
-        found = {}
-        for chain, plan in run_each(self._session.workers, steps, self._session.notify):
-            found[chain] = plan
+        chains, found = range(len(self._experiment.chains)), dict[int, Any](self._experiment.lost)
+        left = [chain for chain in chains if chain not in found]
+        steps = [Step("inspect", "PREP", "CPU", inspect_chain, (self._shared, chain, self._sample)) for chain in left]
+        for place, plan in run_each(self._session.workers, steps, self._session.notify):
+            found[left[place]] = plan
             if len(chains) > WAVE:
                 self._session.observer.progress("checking", len(found), len(chains), "models")
         return [
@@ -60,15 +63,32 @@ class Planner:
 
     def _place(self, plans: Sequence[ChainPlan], work: Workload) -> list[ChainPlan]:
         wanting = self._wanting_gpus(plans, work)
-        if work.devices.gpus and any(stage.uses_epochs for stage in wanting):  # while the GPU's worker does the same
+        checks = {stage.tag: stage.gpu_check for stage in wanting if stage.gpu_check}
+        self._give_way(plans, wanting, checks, announce=bool(work.devices.gpus))
+        uses_keras = any(stage.uses_epochs and not stage.gpu_check for stage in wanting)
+        if work.devices.gpus and uses_keras:  # while the GPU's worker does the same
             self._session.workers.warm_up(Step("import", "PREP", "CPU", import_engines, (work.settings.backend,)))
         needs_cudnn = any(isinstance(stage.cost, Footprint) and stage.cost.needs_cudnn for stage in wanting)
-        places = self._session.workers.place({stage.tag for stage in wanting}, needs_cudnn=needs_cudnn)
+        places = self._session.workers.place({stage.tag for stage in wanting}, needs_cudnn=needs_cudnn, checks=checks)
 
         def placed(stage: StagePlan) -> StagePlan:
             return replace(stage, device=places[stage.tag]) if stage in wanting else stage
 
         return [replace(plan, stages=tuple(map(placed, plan.stages))) for plan in plans]
+
+    def _give_way(
+        self, plans: Sequence[ChainPlan], wanting: set[StagePlan], checks: Mapping[Tag, HealthCheck], *, announce: bool
+    ) -> None:
+        """A stage's share of a GPU is one library's cap, so a second library for that stage stays on the CPU."""
+        for plan in plans:
+            for stage, planned in zip(self._experiment.chains[plan.chain].stages, plan.stages, strict=False):
+                if planned in wanting and planned.gpu_check is not checks.get(planned.tag):
+                    wanting.remove(planned)
+                    if announce:
+                        self._session.notify(
+                            f"{stage.name} runs on the CPU: another model's library has the GPU's {planned.tag} "
+                            "share. To use the GPU, give it a run of its own."
+                        )
 
     def _wanting_gpus(self, plans: Sequence[ChainPlan], work: Workload) -> set[StagePlan]:
         """Without a GPU nothing is weighed, so that the fallback says why there is none."""

@@ -52,6 +52,8 @@ class FitRunner:
             fits = _by_size(iter(fits), _SORTED_STACKS * width)
         slowest = max(reversed(plan.stages), key=lambda stage: stage.choice.width if stage.choice else 0, default=None)
         workers = self._session.workers.count(slowest.tag, slowest.device) if slowest else 1
+        if any(choice.is_fixed_width for choice in plan.choices):
+            workers = 1
         queue = Queue(iter(fits), partial(self._steps, plan), count, most, workers, is_stacked=width > 1)
         queue.parts = partial(self._parts, plan)
         if plan.error:

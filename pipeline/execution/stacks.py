@@ -43,7 +43,7 @@ def _start(
     batch: FitBatch, kind: StageKind, context: FitContext, states: list[FitState], experiment: Experiment
 ) -> list[FitState]:
     (state,), started = states, time.perf_counter()
-    data, _ = kind.training_data(context, state.inputs(experiment)[0], state.fit.train, state.fit.seed)
+    data, _ = kind.training_data(context, state.inputs(context, experiment)[0], state.fit.train, state.fit.seed)
     state = replace(state, under_way=kind.start_fit(context, data))
     batch.observe(f"build {context.stage.name}", "PREP", context.settings.backend, False, started)
     return [state]
@@ -66,7 +66,7 @@ def _finish(
     batch: FitBatch, kind: StageKind, context: FitContext, states: list[FitState], experiment: Experiment
 ) -> list[FitState]:
     (state,), started = states, time.perf_counter()
-    inputs = state.inputs(experiment)
+    inputs = state.inputs(context, experiment)
     data, transform = kind.training_data(context, inputs[0], state.fit.train, state.fit.seed)
     fitted = kind.finish_fit(context, data, state.under_way)
     state = advance(context, state, fitted, inputs, transform)

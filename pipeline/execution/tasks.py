@@ -21,6 +21,7 @@ from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.hashing import seeded
 from pipeline.results import Curve, FitArtifact, Prediction
 from pipeline.runtime import Tag, current_role
+from pipeline.scoring.metrics import Tested
 from pipeline.scoring.overfitting import TRAINING_ROWS, generalisation_gap
 from pipeline.stages import kind_named
 from pipeline.stages.base import FitContext, FittedStage, StageKind
@@ -65,11 +66,11 @@ class FitState:
     out_of_gpu_memory: bool = False
     under_way: Any = None  # what its stage's kind hands from one worker to the next
 
-    def inputs(self, experiment: Experiment) -> tuple[Any, Any]:
+    def inputs(self, context: FitContext, experiment: Experiment) -> tuple[Any, Any]:
         """The first stage's rows are made here, so that they never travel."""
         if self.features:
             return self.features
-        table = experiment.dataset, experiment.raw, self.statistics
+        table = context.dataset, experiment.raw, self.statistics
         return first_input(*table, self.fit.train), first_input(*table, self.fit.test)
 
     def failed(self, context: FitContext, error: BaseException) -> "FitState":
@@ -161,7 +162,7 @@ def _fit_together(
     batch: FitBatch, kind: StageKind, context: FitContext, states: list[FitState], experiment: Experiment
 ) -> list[FitState]:
     started = time.perf_counter()
-    inputs = [state.inputs(experiment) for state in states]
+    inputs = [state.inputs(context, experiment) for state in states]
     prepared = [
         kind.training_data(context, x, state.fit.train, state.fit.seed)
         for state, (x, _) in zip(states, inputs, strict=True)
@@ -221,12 +222,13 @@ def advance(
 def _measure_overfitting(
     context: FitContext, fit: Fit, predict: Callable[[Any], Prediction], x_train: Any, prediction: Prediction
 ) -> float | None:
-    rows, y = np.arange(0, len(fit.train), -(-len(fit.train) // TRAINING_ROWS)), context.dataset.y
+    rows = np.arange(0, len(fit.train), -(-len(fit.train) // TRAINING_ROWS))
     try:
         fitted = predict(take(x_train, rows))
     except FloatingPointError:  # on a training row, which is no reason to lose the held-out predictions
         return None
-    return generalisation_gap(y[fit.train[rows]], fitted, y[fit.test], prediction, len(context.schema.classes))
+    train, test = Tested.of(context.dataset, fit.train[rows], fitted), Tested.of(context.dataset, fit.test, prediction)
+    return generalisation_gap(train, test, len(context.schema.classes))
 
 
 @contextmanager

@@ -29,6 +29,7 @@ class Inputs:
     x: Any = None
     y: Any = None
     groups: Any = None
+    weights: Any = None
     cv: Any = None  # a splitter, a number of folds, or (train, test) pairs
     metrics: Mapping[str, Any] = field(default_factory=dict)
     demonstration: bool = False  # use the table that comes with scikit-learn
@@ -117,7 +118,9 @@ def _libraries_to_fit(settings: Fitting, chains: Sequence[Chain]) -> list[Librar
     if any(stage.uses_keras for stage in stages):
         libraries += ["keras", "pipeline.training.engines.select", "pipeline.training.serialization"]
         libraries.append("pipeline.training.footprint")
-    if not all(stage.is_keras_alone for stage in stages):
+    if any("torch" in stage.imports for stage in stages):
+        libraries += ["pipeline.training.pytorch.select", "torch._dynamo"]  # the first optimizer imports the latter
+    if not all(stage.is_network_alone for stage in stages):
         libraries.append("sklearn.linear_model")
     return libraries
 
@@ -126,6 +129,6 @@ def _libraries_to_predict(manifest: Manifest) -> list[Library]:
     libraries = ["pipeline.serving.predictor", "pipeline.stages.dense"]
     if needs_keras(manifest):
         libraries.append("keras")
-    if "scikit-learn" in manifest["libraries"] or manifest["needs_code"]:
+    if "scikit-learn" in manifest["libraries"] or (manifest["needs_code"] and "torch" not in manifest["libraries"]):
         libraries.append("sklearn.linear_model")
     return libraries

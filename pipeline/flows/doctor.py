@@ -17,7 +17,7 @@ from pipeline.training.dense.library import describe_core
 
 _LIBRARIES = (
     *("manyfit", "keras", "tensorflow", "jax", "scikit-learn", "numpy", "pandas", "dask", "distributed"),
-    *("dask-cuda", "cuml", "cudf", "rmm"),
+    *("torch", "xgboost", "dask-cuda", "cuml", "cudf", "rmm"),
 )
 
 

@@ -1,8 +1,7 @@
-"""From a table, or a caller's X, y and splitter, to an experiment and its splits."""
+"""From a table, or a caller's X and y, to an experiment."""
 
 import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,26 +9,24 @@ import numpy as np
 import pandas as pd
 
 from pipeline.data.build import build_dataset, dataset_from_arrays, given_groups, target_frame
-from pipeline.data.dataset import Dataset, take
+from pipeline.data.dataset import Dataset, NamedInput, take
 from pipeline.data.frames import without_missing_codes
 from pipeline.data.io.precedent import NO_PRECEDENT, Precedent
 from pipeline.data.io.read import read_table
-from pipeline.data.splits import SplitKind, Splits, given_splits
+from pipeline.data.named_inputs import inputs_of, side_by_side
+from pipeline.data.weights import given_weights
 from pipeline.errors import InputError
 from pipeline.execution.experiment import Experiment
+from pipeline.execution.session import Session
 from pipeline.flows.commands import Inputs
+from pipeline.flows.views import Views, build_views
 from pipeline.memory import refusing_when_full
 from pipeline.messages import Warn, nearest
 from pipeline.models.chain import Chain, with_baseline
 from pipeline.spec.settings import Fitting, flag
 
-_COLUMN_SETTINGS = ("feature", "drop", "categorical", "raw", "by", "group", "time")
-_NOT_FEATURES = ("target", "by", "group", "time", "left out: --drop", "left out: not a --feature")
-_SPLIT_KINDS: dict[str, SplitKind] = {
-    **dict.fromkeys(("KFold", "StratifiedKFold", "RepeatedKFold", "RepeatedStratifiedKFold"), "kfold"),
-    **dict.fromkeys(("ShuffleSplit", "StratifiedShuffleSplit"), "random"),
-    "TimeSeriesSplit": "time",
-}
+_COLUMN_SETTINGS = ("feature", "drop", "categorical", "raw", "by", "group", "time", "weight")
+_NOT_FEATURES = ("target", "by", "group", "time", "weight", "left out: --drop", "left out: not a --feature")
 
 
 def with_inputs(settings: dict[str, Any], x: Any, y: Any, groups: Any = None) -> dict[str, Any]:
@@ -56,13 +53,14 @@ def load_experiment(
     chains: Sequence[Chain],
     inputs: Inputs,
     warn: Warn,
+    session: Session | None,
     *,
     shuffled: bool,
     precedent: Precedent = NO_PRECEDENT,
 ) -> tuple[Experiment, Any]:
     """The experiment, and its input as a table with the target in it or as an array."""
     x = _demonstration() if inputs.demonstration else inputs.x
-    y, groups = inputs.y, inputs.groups
+    y, named = inputs.y, inputs_of(x) if isinstance(x, Mapping) else ()
     if x is not None and y is None and not settings.target:
         raise InputError("There is no target. Give y: the values, or the name of a column of X.")
     if settings.data or isinstance(x, pd.DataFrame):
@@ -70,23 +68,48 @@ def load_experiment(
         if y is not None and not settings.target:
             rows, settings = _with_target(rows, y, settings)
     else:
-        rows = without_missing_codes(x, settings.missing)
-        rows = rows.tocsr() if hasattr(rows, "tocsr") else np.asarray(rows)
-        if named := [name for name in ("target", *_COLUMN_SETTINGS) if getattr(settings, name)]:
-            raise InputError(f"{flag(named[0])} names a column, and X is an array. Give X as a data frame.")
-        if not rows.ndim:
-            raise InputError(f"X must be an array, a data frame or a path, not a {type(x).__name__}.")
-    chains = [replace(chain, raw=_takes_x_as_it_is(chain, rows, settings)) for chain in chains]
+        rows = _as_array(side_by_side(x, named) if named else x, settings, chains)
+    chains = [replace(chain, raw=bool(named) or _takes_x_as_it_is(chain, rows, settings)) for chain in chains]
     encoded = bool(settings.data) or any(not (chain.raw or chain.is_baseline) for chain in chains)
-    if isinstance(rows, pd.DataFrame):
-        dataset = _from_frame(rows, groups, settings, warn, encoded=encoded, shuffled=shuffled)
-    else:
-        dense = (rows.toarray() if hasattr(rows, "toarray") else rows) if encoded else None
-        dataset = _from_arrays(dense, y, groups, settings, warn)
-        if dataset.input_rows != rows.shape[0]:
-            raise InputError(f"X has {rows.shape[0]:,} rows but y has {dataset.input_rows:,}. Give one y for each row.")
+    if named and settings.given("scale") and settings.scale:
+        raise InputError("scale=True is for tables, and a dict of arrays is passed as it is. Give X as a data frame.")
+
+    def build(by_name: Sequence[NamedInput], warn: Warn) -> Dataset:
+        if not isinstance(rows, pd.DataFrame):
+            dataset = _from_arrays(rows, y, settings, warn, encoded=encoded)
+            dataset = replace(dataset, schema=replace(dataset.schema, inputs=named))
+        elif encoded or any(getattr(settings, name) for name in _COLUMN_SETTINGS):
+            dataset = build_dataset(rows, settings, warn, shuffled=shuffled, inputs=by_name)
+        else:
+            dataset = _from_arrays(rows, _targets_in(rows, settings), settings, warn, encoded=False)
+        return _with_callers_values(dataset, inputs, rows.shape[0], warn)
+
+    is_table = isinstance(rows, pd.DataFrame)
+    dataset, views, lost = (
+        build_views(build, chains, settings, warn, session) if is_table else Views(build((), warn), {}, {})
+    )
     raw = take(_features_as_given(rows, dataset, settings), dataset.rows) if any(each.raw for each in chains) else None
-    return Experiment(dataset, with_baseline(chains), settings, raw), rows
+    return Experiment(dataset, with_baseline(chains), settings, raw, views, lost), rows
+
+
+def _as_array(x: Any, settings: Fitting, chains: Sequence[Chain]) -> Any:
+    rows = without_missing_codes(x, settings.missing)
+    rows = rows.tocsr() if hasattr(rows, "tocsr") else np.asarray(rows)
+    naming = [flag(name) for name in ("target", *_COLUMN_SETTINGS) if getattr(settings, name)]
+    naming += [chain.name for chain in chains if chain.stages[0].source == "column"]
+    if naming:
+        raise InputError(f"{naming[0]} names a column, and X is an array. Give X as a data frame.")
+    if not rows.ndim:
+        raise InputError(f"X must be an array, a data frame or a path, not a {type(x).__name__}.")
+    return rows
+
+
+def _with_callers_values(dataset: Dataset, inputs: Inputs, count: int, warn: Warn) -> Dataset:
+    if inputs.groups is not None:
+        dataset = replace(dataset, groups=given_groups(inputs.groups, count, dataset.rows, warn))
+    if inputs.weights is not None:
+        dataset = replace(dataset, weights=given_weights(inputs.weights, count, dataset.rows))
+    return dataset
 
 
 def _demonstration() -> pd.DataFrame:
@@ -109,7 +132,7 @@ def _features_as_given(rows: Any, dataset: Dataset, settings: Fitting) -> Any:
 def _takes_x_as_it_is(chain: Chain, rows: Any, settings: Fitting) -> bool:
     """Estimators get X as scikit-learn would give it, and users' functions get arrays as they are."""
     first = chain.stages[0]
-    if first.source == "builtin" or settings.data:
+    if first.source in ("builtin", "column") or settings.data:
         return False
     if settings.given("scale") and settings.scale:
         if rows.ndim > 2:
@@ -131,52 +154,18 @@ def _with_target(frame: pd.DataFrame, y: Any, settings: Fitting) -> tuple[pd.Dat
     return joined, settings.model_copy(update={"target": tuple(map(str, targets))})
 
 
-def _from_arrays(x: Any, y: Any, groups: Any, settings: Fitting, warn: Warn) -> Dataset:
-    return dataset_from_arrays(
-        x, y, task=settings.task, positive=settings.positive, groups=groups, warn=warn, missing=settings.missing
+def _from_arrays(x: Any, y: Any, settings: Fitting, warn: Warn, *, encoded: bool) -> Dataset:
+    dense = (x.toarray() if hasattr(x, "toarray") else x) if encoded else None
+    dataset = dataset_from_arrays(
+        dense, y, task=settings.task, positive=settings.positive, warn=warn, missing=settings.missing
     )
+    if dataset.input_rows != x.shape[0]:
+        raise InputError(f"X has {x.shape[0]:,} rows but y has {dataset.input_rows:,}. Give one y for each row.")
+    return dataset
 
 
-def _from_frame(
-    frame: pd.DataFrame, groups: Any, settings: Fitting, warn: Warn, *, encoded: bool, shuffled: bool
-) -> Dataset:
+def _targets_in(frame: pd.DataFrame, settings: Fitting) -> pd.DataFrame:
     by_text = {str(name): name for name in frame}
-    if encoded or any(getattr(settings, name) for name in _COLUMN_SETTINGS):
-        dataset = build_dataset(frame, settings, warn, shuffled=shuffled)
-        if groups is not None:
-            dataset = replace(dataset, groups=given_groups(groups, len(frame), dataset.rows, warn))
-        return dataset
     if missing := [name for name in settings.target if name not in by_text]:
         raise InputError(f"X has no column {missing[0]!r}. {nearest(missing[0], by_text)}")
-    targets = [by_text[name] for name in settings.target]
-    return _from_arrays(None, frame[targets], groups, settings, warn)
-
-
-def callers_splits(inputs: Inputs, dataset: Dataset, rows: Any) -> Splits:
-    """Ask the splitter as scikit-learn would, about the rows that have a target."""
-    from sklearn import model_selection
-    from sklearn.model_selection import GroupKFold, PredefinedSplit, check_cv
-
-    cv, groups = inputs.cv, inputs.groups
-    y = dataset.y[:, 0] if dataset.y.ndim == 2 and dataset.y.shape[1] == 1 else dataset.y
-    try:
-        if not hasattr(cv, "split") and not isinstance(cv, int | np.integer):
-            return given_splits(dataset, cv)
-        grouped = dataset.groups is not None
-        # scikit-learn would ignore the groups here, and flatter the score.
-        splitter = GroupKFold(cv) if grouped and not hasattr(cv, "split") else cv
-        splitter = check_cv(splitter, y, classifier=bool(dataset.schema.classes))
-        # Only scikit-learn's own classes are known to split as their names say. All are checked for leaked groups.
-        kinds = {getattr(model_selection, name): kind for name, kind in _SPLIT_KINDS.items()}
-        kind: SplitKind = "grouped" if grouped else kinds.get(type(splitter), "custom")
-        if len(dataset) < rows.shape[0] and isinstance(splitter, PredefinedSplit):
-            return given_splits(dataset, splitter.split())
-        labels = dataset.groups if groups is None else np.asarray(groups)[dataset.rows]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The groups parameter is ignored")  # the check says if that matters
-            pairs = splitter.split(take(rows, dataset.rows), y, labels)
-            return given_splits(dataset, ((dataset.rows[train], dataset.rows[test]) for train, test in pairs), kind)
-    except InputError:
-        raise
-    except (ValueError, TypeError) as error:
-        raise InputError(f"cv={cv!r} cannot split these rows: {error}") from error
+    return frame[[by_text[name] for name in settings.target]]

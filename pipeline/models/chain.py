@@ -19,6 +19,7 @@ from pipeline.models import user_code
 from pipeline.models.estimators import ESTIMATORS
 
 NETWORKS = ("mlp", "autoencoder")
+_NETWORK_LIBRARIES = {"keras", "tensorflow", "torch"}
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,22 @@ class Stage:
     """One link of a chain, in a form that travels without any machine-learning library."""
 
     name: str
-    source: Literal["builtin", "file", "saved", "function", "object"]
+    source: Literal["builtin", "file", "saved", "column", "function", "object"]
     params: Mapping[str, Any] = field(default_factory=dict)
     code: user_code.Code | None = None  # file; function: a copy of its source, when bound for a store
     payload: bytes = field(default=b"", repr=False)  # saved: the .keras file; function, object: its pickle
     sklearn: Mapping[str, Any] = field(default_factory=dict)  # what the caller changed with sklearn.set_config
+    in_process: bool = False  # its fits never leave the caller, so `payload` does for their code
 
     @property
     def fingerprint(self) -> str:
         parts = self.name, self.source, self.params, self.code and self.code.digest, self.payload
         return digest(*parts, self.sklearn) if self.sklearn else digest(*parts)
+
+    @property
+    def has_code(self) -> bool:
+        """Whether a saved fit can call the user's function again."""
+        return bool(self.code or (self.in_process and self.payload))
 
     @property
     def uses_keras(self) -> bool:
@@ -45,18 +52,21 @@ class Stage:
         return self.source == "saved" or bool(self.imports & {"keras", "tensorflow"})
 
     @property
-    def is_keras_alone(self) -> bool:
+    def is_network_alone(self) -> bool:
         """Whether it certainly does without scikit-learn, and without Keras's wrappers for it."""
         if not (self.code and self.source == "file"):
-            return self.source == "saved" or self.is_builtin(*NETWORKS)
-        others = self.imports - {"keras", "tensorflow", "numpy"} - sys.stdlib_module_names
-        return self.uses_keras and not others and not any("SKLearn" in text for text in self.code.files.values())
+            return self.source in ("saved", "column") or self.is_builtin(*NETWORKS)
+        others = self.imports - _NETWORK_LIBRARIES - {"numpy"} - sys.stdlib_module_names
+        wraps = any("SKLearn" in text for text in self.code.files.values())
+        return bool(self.imports & _NETWORK_LIBRARIES) and not others and not wraps
 
     @property
     def imports(self) -> set[str]:
         if self.code and self.source == "file":
             return self.code.imports
-        return {name for name in ("keras", "tensorflow", "cuml") if name.encode() in self.payload}
+        return {
+            name for name in (*_NETWORK_LIBRARIES, "cuml") if name.encode() in self.payload and self.source != "saved"
+        }
 
     @property
     def scales_target(self) -> bool:
@@ -97,6 +107,8 @@ def with_baseline(chains: Sequence[Chain]) -> tuple[Chain, ...]:
 
 def parse_chain(text: str, folder: Path) -> Chain:
     """`[NAME=]STAGE[+STAGE...]`, with files found from `folder`. A `+` or `=` in a folder's name is the path's."""
+    if column := re.fullmatch(r"(?:([^=:]+)=)?\s*column:(.+)", text, re.IGNORECASE):
+        return Chain((column[1] or text).strip(), (Stage(column[2].strip(), "column"),))
     named = re.fullmatch(r"([^=/\\]+)=(.+)", text)
     parts: list[str] = []
     for piece in (named[2] if named else text).split("+"):
@@ -110,6 +122,10 @@ def parse_chain(text: str, folder: Path) -> Chain:
 def _parse_stage(text: str, folder: Path) -> Stage:
     if text.lower() in (*NETWORKS, *ESTIMATORS):
         return Stage(text.lower(), "builtin")
+    if text.lower().startswith("column:"):
+        raise InputError(
+            f"A column is a whole model, and needs its name: --model column:NAME, not {text!r} in a chain."
+        )
     if text.endswith(".keras"):
         return Stage(Path(text).stem, "saved", payload=_existing(folder, text).read_bytes())
     if match := re.fullmatch(r"(.+\.py):(\w+)", text):
@@ -131,7 +147,7 @@ def _existing(folder: Path, text: str) -> Path:
 
 def configure(chains: Sequence[Chain], overrides: Mapping[str, Any], grid: Mapping[str, Sequence[Any]]) -> list[Chain]:
     """Apply the parameters, and make each point of the grid a chain of its own."""
-    stages = {stage.name for chain in chains for stage in chain.stages if stage.source != "saved"}
+    stages = {stage.name for chain in chains for stage in chain.stages if stage.source not in ("saved", "column")}
     for key in (*overrides, *grid):
         if (stage := key.partition(".")[0]) not in stages:
             raise InputError(f"{key} is for the stage {stage!r}, which no model has. {nearest(stage, sorted(stages))}")
@@ -179,8 +195,10 @@ def _check(chains: Sequence[Chain]) -> None:
             raise InputError("The name 'baseline' is kept for the constant model, as it is. Choose another name.")
         if chain.stages[-1].is_builtin("autoencoder"):
             raise InputError("An autoencoder predicts nothing by itself. Add an estimator, as in autoencoder+ridge.")
+        if any(stage.source == "column" for stage in chain.stages[1:]):
+            raise InputError(f"A column is a whole model, so {chain.name!r} cannot run. Give it a --model of its own.")
         for stage in chain.stages[:-1]:
-            if stage.is_builtin(*ESTIMATORS):
+            if stage.is_builtin(*ESTIMATORS) or stage.source == "column":
                 raise InputError(
                     f"{stage.name} can only end a chain, so {chain.name!r} cannot run. "
                     "To compare models, give each its own --model."

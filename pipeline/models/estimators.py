@@ -6,6 +6,7 @@ Parameters are named as scikit-learn names them. The driver reads this table, so
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from pipeline.errors import InputError
@@ -23,8 +24,14 @@ class Entry:
     shared: tuple[str, ...] | None = None  # parameters that mean the same in cuML; None if it has no such model
     several_targets: bool = True  # in scikit-learn; otherwise one copy is fitted for each target
     several_targets_on_gpu: bool = False
+    weights_on_gpu: bool = True
     scales_target: bool = False
+    library: str = "sklearn"  # one of another library has its own kind of stage, and a class's name for its path
     on_gpu: Mapping[str, Any] = field(default_factory=dict)  # parameters that cuML needs to solve the same problem
+
+    @property
+    def package(self) -> str:
+        return "scikit-learn" if self.library == "sklearn" else self.library
 
 
 _DESCENT = ("alpha", "fit_intercept", "max_iter", "tol", "selection")
@@ -44,10 +51,17 @@ ESTIMATORS = {
     "logistic": Entry(
         None, "linear_model.LogisticRegression", {"max_iter": 1000}, ("C", "fit_intercept", "max_iter", "tol")
     ),
-    "forest": Entry("ensemble.RandomForestRegressor", "ensemble.RandomForestClassifier", {"max_depth": None}, _TREES),
+    "forest": Entry(
+        "ensemble.RandomForestRegressor",
+        "ensemble.RandomForestClassifier",
+        {"max_depth": None},
+        _TREES,
+        weights_on_gpu=False,
+    ),
     "boosting": Entry(
         "ensemble.HistGradientBoostingRegressor", "ensemble.HistGradientBoostingClassifier", several_targets=False
     ),
+    "xgboost": Entry("XGBRegressor", "XGBClassifier", library="xgboost"),
     "svm": Entry(
         "svm.SVR",
         "svm.SVC",
@@ -78,7 +92,7 @@ def class_path(name: str, task: Task) -> str:
     raise InputError(f"The model {name!r} cannot do {task}. Use mlp, {', '.join(fitting)}, or change --task.")
 
 
-def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: int) -> str:
+def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: int, *, weighted: bool = False) -> str:
     """Why cuML cannot stand in for scikit-learn here, or nothing if it can."""
     entry = ESTIMATORS[name]
     if entry.shared is None:
@@ -87,6 +101,8 @@ def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: in
         return f"cuML has no equivalent of its parameter {unshared[0]!r}; leave that out to use the GPU"
     if task == "regression" and n_outputs > 1 and not entry.several_targets_on_gpu:
         return "cuML's version takes one target"
+    if weighted and not entry.weights_on_gpu:
+        return "cuML's version is not known to take row weights"
     if name == "svm" and task == "classification" and n_outputs > 2:
         return "cuML's version cannot be converted to scikit-learn's with more than two classes"
     return ""
@@ -94,8 +110,12 @@ def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: in
 
 def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: int, *, seed: int, gpu: bool) -> Any:
     entry = ESTIMATORS[name]
-    module, _, class_name = class_path(name, task).partition(".")
-    kind = getattr(import_module(f"{'cuml' if gpu else 'sklearn'}.{module}"), class_name)
+    module, _, class_name = f"{'cuml' if gpu else entry.library}.{class_path(name, task)}".rpartition(".")
+    if not find_spec(entry.library):
+        raise InputError(
+            f"The model {name} needs its library. Run `pip install {entry.library}` wherever the workers run."
+        )
+    kind = getattr(import_module(module), class_name)
     accepted = kind().get_params() | dict.fromkeys(["C"] * (name == "logistic"))
     chosen = {**entry.defaults, **(entry.on_gpu if gpu else {}), **params}
     if gpu and "random_state" not in accepted:

@@ -1,4 +1,4 @@
-"""What an estimator is given beside X: its labels, class weights and groups."""
+"""What an estimator is given beside X: its labels, weights and groups."""
 
 import ast
 import re
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.dataset import Dataset
-from pipeline.data.parse.labels import TRUTHS
+from pipeline.data.parse.labels import TRUTHS, typed_labels
 from pipeline.errors import InputError
 from pipeline.messages import nearest
 from pipeline.models import rapids
@@ -31,7 +31,7 @@ def label_forms(dataset: Dataset, stage: Stage, estimator: Any, y: np.ndarray, *
     given = np.array(classes if dataset.labels is None else dataset.labels.tolist())
     named = {*_keys(params_of(estimator).values()), *_positive_labels(params_of(estimator))}
     if from_file and given.dtype.kind == "U" and not named & set(classes):
-        given = _typed(classes)
+        given = typed_labels(classes)
     if rapids.is_cuml(estimator):
         return [given.astype(np.int32) if given.dtype.kind in "iub" else codes]
     if named & set(given.tolist()) or any(isinstance(key, int | np.integer) for key in named):
@@ -55,15 +55,6 @@ def with_coded_class_weight(stage: Stage, classes: Sequence[str], y: np.ndarray)
             raise InputError(f"{stage.name}.class_weight names {label!r}, which is no class. {nearest(name, classes)}")
         coded[codes[name]] = weight
     return {**stage.params, "class_weight": {code: coded.get(code, 1.0) for code in np.unique(y).tolist()}}
-
-
-def _typed(classes: Sequence[str]) -> np.ndarray:
-    """A text file's labels as `pandas.read_csv` would give them."""
-    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in classes):
-        return np.array([int(name) for name in classes])
-    if all(name.lower() in TRUTHS for name in classes):
-        return np.array([name.lower() == "true" for name in classes])
-    return np.array(classes)
 
 
 def _keys(values: Any) -> Iterator[Any]:
@@ -101,22 +92,65 @@ def steps_of(estimator: Any, prefix: str = "") -> list[tuple[str, Any]]:
     return [each for name, step in estimator.steps for each in steps_of(step, f"{prefix}{name}__")]
 
 
-def weigh_classes(estimator: Any, stage: Stage) -> list[str]:
-    """Balance the classes by the estimator's own parameter, or else name the arguments of `fit` that take weights."""
-    from sklearn.utils.validation import has_fit_parameter
+def weigh(estimator: Any, name: str, weights: np.ndarray | None, balanced: np.ndarray | None) -> dict[str, np.ndarray]:
+    """The arguments of `fit` that give it the rows' `weights`.
 
-    prefix, final = steps_of(estimator)[-1]
-    params = params_of(final)
-    if "estimator" in params and {"param_grid", "param_distributions"} & params.keys():  # a search hands them on
-        return [prefix + argument for argument in weigh_classes(final.estimator, stage)]
-    if "class_weight" in params:
-        if params["class_weight"] not in (None, "balanced"):
+    `balanced` are those with the classes balanced too, unless the estimator does that by its own parameter.
+    """
+    if weights is None and balanced is None:
+        return {}
+    prefix, final = _weighed_part(estimator)
+    if balanced is not None and "class_weight" in params_of(final):
+        if final.get_params()["class_weight"] not in (None, "balanced"):
             warnings.warn("--class-weight balanced replaces its own class_weight", stacklevel=1)
         final.set_params(class_weight="balanced")
-        return []
-    if has_fit_parameter(final, "sample_weight"):
-        return [f"{prefix}sample_weight"]
-    raise InputError(f"{stage.name} cannot weigh its rows. Leave out --class-weight, or use another model.")
+    elif balanced is not None:
+        weights = balanced
+    if weights is None:
+        return {}
+    if not _takes_weights(final):
+        flag = "--class-weight" if weights is balanced else "--weight"
+        raise InputError(f"{name} cannot weigh its rows. Leave out {flag}, or use another model.")
+    return {_routed(estimator, name) or f"{prefix}sample_weight": weights}
+
+
+def _weighed_part(estimator: Any) -> tuple[str, Any]:
+    """The estimator inside any pipelines and searches, which hand their arguments on, and the prefix of those."""
+    prefix, final = steps_of(estimator)[-1]
+    params = params_of(final)
+    if "estimator" in params and {"param_grid", "param_distributions"} & params.keys():
+        inner = final.estimator
+    elif not (params.get("regressor") is not None and "inverse_func" in params):  # TransformedTargetRegressor
+        return prefix, final
+    else:
+        inner = final.regressor
+    more, part = _weighed_part(inner)
+    return prefix + more, part
+
+
+def _takes_weights(estimator: Any) -> bool:
+    """A `**kwargs` may be ignored, unless it is scikit-learn's. An ensemble's members must all take weights."""
+    from sklearn.utils.validation import has_fit_parameter
+
+    is_stock = type(estimator).__module__.startswith("sklearn.")
+    members = getattr(estimator, "estimators", None) or [("", getattr(estimator, "estimator", None))]
+    members = [member for _, member in members if hasattr(member, "fit")] if is_stock else []
+    named = has_fit_parameter(estimator, "sample_weight")
+    resamples = named and hasattr(estimator, "n_estimators")  # bagging and AdaBoost
+    return resamples or ((named or bool(members)) and all(has_fit_parameter(each, "sample_weight") for each in members))
+
+
+def _routed(estimator: Any, name: str) -> str | None:
+    """Under metadata routing, a pipeline or a search takes the weights without a prefix, if a part asks for them."""
+    import sklearn
+    from sklearn.utils.metadata_routing import MetadataRouter, get_routing_for_object
+
+    if not sklearn.get_config()["enable_metadata_routing"]:
+        return None
+    routing = get_routing_for_object(estimator)
+    if isinstance(routing, MetadataRouter) and not routing.consumes("fit", ["sample_weight"]):
+        raise InputError(f"No part of {name} asks for the weights. Call `set_fit_request(sample_weight=True)` on it.")
+    return "sample_weight"
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from pipeline.records import CvSummary
 from pipeline.report import diagnostics
 from pipeline.report.plots import HEIGHT, WIDTH, Axis
 from pipeline.scoring.groups import leads_over_baseline
-from pipeline.scoring.metrics import BASELINE, higher_is_better
+from pipeline.scoring.metrics import BASELINE
 from pipeline.scoring.overfitting import has_overfitted
 from pipeline.scoring.verdict import ranking, winner
 from pipeline.store.run_folder import CURVES, PREDICTIONS, REPORT
@@ -29,7 +29,7 @@ _GROUPS = 15
 
 def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame) -> None:
     """Write report.html into a finished run's folder."""
-    ranked = ranking(summary["models"], summary["metric"])
+    ranked = ranking(summary["models"], summary["metric"], summary["higher_is_better"])
     ranked += [name for name in summary["models"] if name not in ranked]
     shown = [name for place, name in enumerate(ranked) if place < _MODELS or name == BASELINE]
     networks = [name for name in ranked if summary["models"][name]["engine"]]
@@ -49,7 +49,6 @@ def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame) -> None
     }
     page = environment.get_template("report.html").render(
         run=summary,
-        higher_is_better=higher_is_better(summary["metric"]),
         shown=shown,
         overfitted=[name for name in shown if has_overfitted(summary["models"][name].get("generalisation_gap"))],
         spread=_spread(summary, scores, shown),

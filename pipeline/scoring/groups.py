@@ -7,7 +7,7 @@ import pandas as pd
 
 from pipeline.messages import figure
 from pipeline.records import Scores
-from pipeline.scoring.metrics import BASELINE, higher_is_better
+from pipeline.scoring.metrics import BASELINE
 from pipeline.scoring.statistics import number
 
 # For each task: a metric that rewards telling groups apart, its value by chance, and the lift that earns a warning.
@@ -34,7 +34,7 @@ def leads_over_baseline(summary: Scores, model: str) -> dict[str, float]:
     for group, models in summary["groups"].items():
         own, baseline = (models.get(name, {}).get(metric) for name in (model, BASELINE))
         if own is not None and baseline is not None:
-            leads[group] = own - baseline if higher_is_better(metric) else baseline - own
+            leads[group] = own - baseline if summary["higher_is_better"] else baseline - own
     return leads
 
 

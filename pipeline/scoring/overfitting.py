@@ -4,15 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.results import Prediction
+from pipeline.scoring.metrics import Tested
 
 TRAINING_ROWS = 1_000  # on which a fit's training error is measured
 _LARGE_GAP = 0.2
 
 
-def generalisation_gap(
-    train: np.ndarray, fitted: Prediction, test: np.ndarray, predicted: Prediction, classes: int
-) -> float | None:
+def generalisation_gap(train: Tested, test: Tested, classes: int) -> float | None:
     """The squared error on held-out rows less that on training rows, as a share of a constant's error on those.
 
     It means overfitting only where rows are held out at random. For classes, the errors are the probabilities'.
@@ -21,11 +19,16 @@ def generalisation_gap(
     def one_hot(values: np.ndarray) -> np.ndarray:
         return (values[:, None] == np.arange(classes)).astype(float) if classes else values
 
-    def errors(actual: np.ndarray, found: Prediction) -> np.ndarray:
-        answers = one_hot(found.values) if found.probabilities is None else found.probabilities
-        return np.mean((one_hot(actual) - answers) ** 2, axis=0)
+    def errors(side: Tested, answers: np.ndarray | None = None) -> np.ndarray:
+        if answers is None:
+            found = side.prediction
+            answers = one_hot(found.values) if found.probabilities is None else found.probabilities
+        return np.average((one_hot(side.actual) - answers) ** 2, axis=0, weights=side.weights)
 
-    gaps, spread = errors(test, predicted) - errors(train, fitted), one_hot(train).var(axis=0)
+    if not (len(train.actual) and len(test.actual)):
+        return None
+    constant = np.average(one_hot(train.actual), axis=0, weights=train.weights)
+    gaps, spread = errors(test) - errors(train), errors(train, constant)
     if classes:
         gaps, spread = gaps.sum(keepdims=True), spread.sum(keepdims=True)
     return float(np.mean(gaps / spread)) if spread.all() else None

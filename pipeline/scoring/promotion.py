@@ -31,11 +31,11 @@ class SkillScore:
     share: float  # of the baseline's loss that the model removes: 1 is perfect, 0 no better
     error: float  # the standard error of `share`
     p: float
-    rows: int
+    rows: int  # for a scorer, blocks of rows
 
     @classmethod
     def of(cls, losses: np.ndarray, baseline: np.ndarray) -> Self | None:
-        if len(losses) < 2 or not np.isfinite([losses, baseline]).all() or baseline.mean() <= 0:
+        if len(losses) < 2 or not np.isfinite(np.append(losses, baseline)).all() or baseline.mean() <= 0:
             return None
         ratio = losses.mean() / baseline.mean()
         error = (losses - ratio * baseline).std(ddof=1) / math.sqrt(len(losses)) / baseline.mean()
@@ -59,9 +59,9 @@ class Judgement:
     lost_lead: bool = False
 
 
-def judge(lead: SkillScore | None, recorded: HeldOut, excess: np.ndarray | None) -> Judgement:
+def judge(lead: SkillScore | None, recorded: HeldOut, excess: np.ndarray | None, rows: int) -> Judgement:
     """`recorded` is the current model's held-out record. `excess` is the candidate's loss less the current model's,
-    on rows that neither trained on, or None if there were too few.
+    on so many `rows` that neither trained on, or None if there were too few.
     """
     before = SkillScore(**saved) if (saved := recorded.get("lead")) else None
     if before and recorded["ahead"]:
@@ -71,7 +71,7 @@ def judge(lead: SkillScore | None, recorded: HeldOut, excess: np.ndarray | None)
             reason = f"the lead over the baseline is lost: it was {before.share:.0%}, and is now {lead.share:.0%}"
             return Judgement(False, reason, lost_lead=True)
     if excess is not None:
-        p, against = chance_of_excess(excess), f"the current model on {len(excess)} rows that neither trained on"
+        p, against = chance_of_excess(excess), f"the current model on {rows} rows that neither trained on"
     elif lead and before:
         p = _p(before.share - lead.share, math.hypot(before.error, lead.error), min(before.rows, lead.rows))
         against = "the current model's recorded lead over the baseline, for want of rows to compare them on"

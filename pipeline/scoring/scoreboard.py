@@ -9,19 +9,16 @@ import pandas as pd
 
 from pipeline.data.dataset import Dataset
 from pipeline.data.splits import SplitKind
-from pipeline.errors import InputError
 from pipeline.messages import listing
 from pipeline.records import Figures, ModelSummary, Scores
 from pipeline.results import FitResult, Prediction
 from pipeline.scoring import small_splits
 from pipeline.scoring.groups import describe_groups, pooling_warnings
-from pipeline.scoring.metrics import BASELINE, metric_names, score
+from pipeline.scoring.metric_set import KEY_COLUMNS, MetricSet
+from pipeline.scoring.metrics import BASELINE
 from pipeline.scoring.overfitting import typical_gap
 from pipeline.scoring.statistics import ALL_PAIRS_UP_TO, compare, corrected_t, number
 from pipeline.scoring.verdict import best_model, far_splits, verdict
-
-Metric = Callable[[np.ndarray, np.ndarray], float]
-KEY_COLUMNS = ("model", "split", "by", "error")
 
 
 class _FitScores(NamedTuple):
@@ -53,21 +50,15 @@ class Scoreboard:
         models: Sequence[str],
         *,
         split_kind: SplitKind,
-        metric: str,
+        metrics: MetricSet,
         grids: Mapping[str, Sequence[str]] = {},
-        custom: Mapping[str, Metric] = {},
         groups: int | None = None,
         reread: Callable[[str], Iterable[FitResult]] = lambda model: (),
     ) -> None:
-        built_in = metric_names(dataset.schema)
-        if taken := [name for name in custom if name in (*built_in, *KEY_COLUMNS)]:
-            raise InputError(f"The scores already have a column {taken[0]!r}. Give your metric another name.")
-        if metric not in built_in:
-            raise InputError(f"Models cannot be ranked by {metric!r}. Choose from {', '.join(built_in)}.")
-        self._dataset, self._models, self._metric = dataset, list(models), metric
-        self._split_kind, self._grids, self._custom, self._groups = split_kind, grids, custom, groups
-        self._reread = reread
-        self._names = [*built_in, *custom]
+        self._dataset, self._models, self._metrics = dataset, list(models), metrics
+        self._split_kind, self._grids, self._groups, self._reread = split_kind, grids, groups, reread
+        self._names, self._metric = metrics.names, metrics.headline
+        self._needing_rows = small_splits.needing_several_rows(dataset, metrics.names)
         self._undefined = np.full(len(self._names), np.nan)
         self._fits: dict[str, dict[tuple[str, int], _FitScores]] = {model: {} for model in models}
         self._splits: dict[str, dict[int, _SplitScores]] = {model: {} for model in models}
@@ -107,12 +98,12 @@ class Scoreboard:
         too_small = [number in small for number in numbers]
         pools = small_splits.needs_pooling(too_small)
         if len(numbers) > 1 and not pools:
-            spoiled = [small_splits.needs_several_rows(name) and name not in self._custom for name in self._names]
+            spoiled = [name in self._needing_rows and name not in self._metrics.columns for name in self._names]
             values[np.ix_(range(len(values)), spoiled, too_small)] = np.nan
         models = {name: self._describe(name, values[i], n_train[i], n_test[i]) for i, name in enumerate(self._models)}
         pooled: dict[str, Any] = self._pool_splits(models) if pools else {}
         headline = values[:, self._names.index(self._metric)]
-        best = best_model(models, self._metric)
+        best = best_model(models, self._metric, self._metrics.higher_is_better)
         validated = self._split_kind in ("random", "kfold", "file")
         summary: Scores = {
             "task": self._dataset.schema.task,
@@ -120,6 +111,8 @@ class Scoreboard:
             "splits": values.shape[-1],
             "interval": "corrected-t" if validated else "corrected-t-unvalidated",
             "metric": self._metric,
+            "higher_is_better": self._metrics.higher_is_better,
+            "weighted": self._dataset.weights is not None,
             "best": best,
             "models": models,
             "comparisons": self._compare(models, best, pooled, values, n_train, n_test),
@@ -132,7 +125,7 @@ class Scoreboard:
         else:
             for model, scores in zip(self._models, headline, strict=True):
                 if model == best or (model != BASELINE and len(self._models) <= ALL_PAIRS_UP_TO):
-                    summary["warnings"] += far_splits(model, self._metric, scores, numbers)
+                    summary["warnings"] += far_splits(summary, model, scores, numbers)
         if self._dataset.schema.positive is not None:
             summary["positive"] = self._dataset.schema.classes[self._dataset.schema.positive]
         if self._dataset.schema.by:
@@ -142,28 +135,28 @@ class Scoreboard:
         return summary
 
     def _is_too_small(self, test: np.ndarray) -> bool:
-        return small_splits.is_too_small(self._dataset.schema, self._dataset.y[test])
+        return small_splits.is_too_small(self._dataset, test)
 
     def _pooled_scores(self, model: str, results: Sequence[FitResult]) -> dict[str, float]:
         """The metrics that need several rows, on all these fits' predictions together."""
         if not results:
-            return dict.fromkeys(filter(small_splits.needs_several_rows, self._names), np.nan)
+            return dict.fromkeys(self._needing_rows, np.nan)
         test, prediction = small_splits.together(results)
-        scores = dict(zip(self._names, self._score(test, prediction), strict=True))
+        scores = self._metrics.score(test, prediction)
         if model == BASELINE:
-            scores |= small_splits.ranks_at_chance(self._dataset.schema, self._dataset.y[test])
-        return {name: value for name, value in scores.items() if small_splits.needs_several_rows(name)}
+            scores |= small_splits.ranks_at_chance(self._dataset, self._metrics, test)
+        return {name: scores[name] for name in self._needing_rows}
 
     def _pool_splits(self, models: dict[str, ModelSummary]) -> dict[str, Any]:
         """Put pooled figures in place of the means over splits, and return the summary's account of that."""
-        pooled: dict[str, Any] = {"metrics": list(filter(small_splits.needs_several_rows, self._names))}
+        pooled: dict[str, Any] = {"metrics": self._needing_rows}
         for model, described in models.items():
             failed = {split for (_, split), fit in self._fits[model].items() if fit.error}
             results = [result for result in self._reread(model) if result.split not in failed]
             for name, value in self._pooled_scores(model, results).items():
                 described["metrics"][name] = {"mean": number(value), "std": None, "low": None, "high": None}
             if results and self._dataset.schema.classes:
-                chance = small_splits.chance(self._dataset.schema, self._dataset.y[small_splits.together(results)[0]])
+                chance = small_splits.chance(self._dataset, self._metrics, small_splits.together(results)[0])
                 pooled["chance"] = {name: number(value) for name, value in chance.items()}
         return pooled
 
@@ -198,13 +191,15 @@ class Scoreboard:
     ) -> list[dict[str, Any]]:
         def on(metric: str) -> list[dict[str, Any]]:
             scores = values[:, self._names.index(metric)]
-            return compare(self._models, metric, scores, n_train, n_test, of_interest={best or BASELINE, BASELINE})
+            tests = compare(self._models, metric, scores, n_train, n_test, of_interest={best or BASELINE, BASELINE})
+            return [test | {"higher_is_better": self._metrics.higher_is_better} for test in tests]
 
         if not pooled:
             return on(self._metric)
         schema, is_pooled = self._dataset.schema, self._metric in pooled["metrics"]
         # On single rows, one model has the better rmse or r2 exactly when it has the better mse, which can be tested.
-        like_mse = not schema.classes and len(schema.targets) == 1 and n_test.max() == 1
+        like_mse = self._metric in ("rmse", "r2") and len(schema.targets) == 1 and n_test.max() == 1
+        like_mse &= self._dataset.weights is None
         tests = on(("accuracy" if schema.classes else "mse") if is_pooled else self._metric)
         for test in tests:
             if is_pooled:
@@ -220,24 +215,7 @@ class Scoreboard:
         return tests
 
     def _score(self, test: np.ndarray, prediction: Prediction) -> np.ndarray:
-        actual = self._dataset.y[test]
-        scores = list(score(self._dataset.schema, actual, prediction).values())
-        for name, metric in self._custom.items():
-            try:
-                scores.append(float(metric(self._as_given(actual), self._as_given(prediction.values))))
-            except Exception as error:
-                raise InputError(
-                    f"The metric {name!r} failed ({type(error).__name__}: {error}). "
-                    "It must take (y_true, y_pred) and return one number."
-                ) from error
-        return np.array(scores)
-
-    def _as_given(self, values: np.ndarray) -> np.ndarray:
-        """A copy of targets or predictions in the form that scikit-learn hands to a metric."""
-        if self._dataset.schema.task == "classification":
-            labels = self._dataset.labels
-            return np.asarray(self._dataset.schema.classes if labels is None else labels)[values]
-        return values.flatten() if len(self._dataset.schema.targets) == 1 else values.copy()
+        return np.array(list(self._metrics.score(test, prediction).values()))
 
     def _pool(self, results: list[FitResult]) -> None:
         """Score one split's groups together. If any failed there is no figure: it may be the hard one."""
@@ -286,7 +264,13 @@ class Scoreboard:
         """Warnings about headline figures that rest on fewer splits than were run."""
         gaps: dict[str, list[str]] = defaultdict(list)
         total = headline.shape[1]
-        for model, missing in zip(self._models, np.isnan(headline).sum(axis=1), strict=True):
+        for model, scores in zip(self._models, headline, strict=True):
+            missing = np.isnan(scores).sum()
+            if infinite := np.isinf(scores).sum():
+                cause = ", where it predicts zero or less" * (self._metric == "poisson_deviance")
+                gaps[f"{self._metric} is infinite in {infinite} of {total} splits{cause}, so it has no mean"].append(
+                    model
+                )
             failed = len({split for (_, split), fit in self._fits[model].items() if fit.error})
             if failed and self._dataset.schema.by:
                 gaps[

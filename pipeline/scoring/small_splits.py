@@ -7,17 +7,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.data.dataset import Schema
+from pipeline.data.dataset import Dataset, Schema
 from pipeline.messages import listing
 from pipeline.results import FitResult, Prediction
-from pipeline.scoring.metrics import RANKS, score
+from pipeline.scoring.metric_set import MetricSet
+from pipeline.scoring.metrics import ON_REQUEST, RANKS
 
-_ROW_MEANS = ("mse", "mae", "accuracy", "log_loss")  # a mean over splits of these is right, however small the splits
+# Without weights, a mean over splits of these is right, however small the splits.
+_ROW_MEANS = ("mse", "mae", "accuracy", "log_loss", *ON_REQUEST)
 _MOST_LEFT_OUT = 0.1  # the share of splits that may simply be left out, which keeps the intervals
 
 
-def is_too_small(schema: Schema, actual: np.ndarray) -> bool:
-    return len(actual) == 1 or (bool(schema.classes) and actual.min() == actual.max())
+def is_too_small(dataset: Dataset, test: np.ndarray) -> bool:
+    actual = dataset.y[test if dataset.weights is None else test[dataset.weights[test] > 0]]
+    return len(actual) <= 1 or (bool(dataset.schema.classes) and actual.min() == actual.max())
 
 
 def needs_pooling(too_small: Sequence[bool]) -> bool:
@@ -25,8 +28,8 @@ def needs_pooling(too_small: Sequence[bool]) -> bool:
     return len(too_small) > 1 and sum(too_small) > _MOST_LEFT_OUT * len(too_small)
 
 
-def needs_several_rows(metric: str) -> bool:
-    return metric.partition(":")[0] not in _ROW_MEANS
+def needing_several_rows(dataset: Dataset, metrics: Sequence[str]) -> list[str]:
+    return [name for name in metrics if dataset.weights is not None or name.partition(":")[0] not in _ROW_MEANS]
 
 
 def explanation(schema: Schema, too_small: Sequence[bool], metrics: Sequence[str]) -> str:
@@ -54,15 +57,17 @@ def together(results: Sequence[FitResult]) -> tuple[np.ndarray, Prediction]:
     )
 
 
-def chance(schema: Schema, actual: np.ndarray) -> dict[str, float]:
+def chance(dataset: Dataset, metrics: MetricSet, test: np.ndarray) -> dict[str, float]:
     """A classifier's scores on these rows if it knows their class shares and nothing else.
 
     The baseline is no measure of that here: it trains on fewer rows of exactly the class that is held out, so that
     pooled, it ranks every row the wrong way round.
     """
-    shares = np.bincount(actual, minlength=len(schema.classes)) / len(actual)
-    return score(schema, actual, Prediction(np.full(len(actual), shares.argmax()), np.tile(shares, (len(actual), 1))))
+    sizes = np.bincount(dataset.y[test], dataset.weights_of(test), len(dataset.schema.classes))
+    shares = sizes / (sizes.sum() or 1)
+    return metrics.score(test, Prediction(np.full(len(test), shares.argmax()), np.tile(shares, (len(test), 1))))
 
 
-def ranks_at_chance(schema: Schema, actual: np.ndarray) -> dict[str, float]:
-    return {name: value for name, value in chance(schema, actual).items() if name in RANKS} if schema.classes else {}
+def ranks_at_chance(dataset: Dataset, metrics: MetricSet, test: np.ndarray) -> dict[str, float]:
+    by_chance = chance(dataset, metrics, test) if dataset.schema.classes else {}
+    return {name: value for name, value in by_chance.items() if name in RANKS}

@@ -9,28 +9,27 @@ from pipeline.data.dataset import Dataset
 from pipeline.messages import figure, interval, listing
 from pipeline.records import Scores
 from pipeline.scoring.groups import leads_over_baseline
-from pipeline.scoring.metrics import BASELINE, higher_is_better, is_imbalanced
+from pipeline.scoring.metrics import BASELINE, is_imbalanced
 from pipeline.scoring.statistics import LEVEL
 
 
-def ranking(models: Mapping[str, Any], metric: str) -> list[str]:
+def ranking(models: Mapping[str, Any], metric: str, higher_is_better: bool) -> list[str]:
     """The models that have a figure for `metric`, best first."""
     means = {name: mean for name, model in models.items() if (mean := model["metrics"][metric]["mean"]) is not None}
-    return sorted(means, key=means.__getitem__, reverse=higher_is_better(metric))
+    return sorted(means, key=means.__getitem__, reverse=higher_is_better)
 
 
-def best_model(models: Mapping[str, Any], metric: str) -> str | None:
+def best_model(models: Mapping[str, Any], metric: str, higher_is_better: bool) -> str | None:
     """The leader among the user's models. The baseline leads only when it is alone."""
-    return next((name for name in ranking(models, metric) if name != BASELINE or len(models) == 1), None)
+    ranked = ranking(models, metric, higher_is_better)
+    return next((name for name in ranked if name != BASELINE or len(models) == 1), None)
 
 
 def winner(comparison: Mapping[str, Any]) -> str | None:
     """The model that a comparison shows to be better, if it shows either."""
     if comparison["p_adjusted"] is None or comparison["p_adjusted"] >= 1 - LEVEL:
         return None
-    return (
-        comparison["a"] if (comparison["difference"] > 0) == higher_is_better(comparison["metric"]) else comparison["b"]
-    )
+    return comparison["a"] if (comparison["difference"] > 0) == comparison["higher_is_better"] else comparison["b"]
 
 
 def verdict(summary: Scores, dataset: Dataset, grids: Mapping[str, Sequence[str]]) -> str:
@@ -58,7 +57,7 @@ def _mean(summary: Scores, model: str, metric: str) -> float | None:
 
 
 def _headline(summary: Scores, best: str) -> str:
-    metric = ("pooled " if "groups" in summary else "") + summary["metric"]
+    metric = "pooled " * ("groups" in summary) + "weighted " * summary["weighted"] + summary["metric"]
     figures = summary["models"][best]["metrics"][summary["metric"]]
     certainty = "from one split, which allows no interval or test"
     if summary["metric"] in summary.get("pooled", {}).get("metrics", ()):
@@ -91,7 +90,8 @@ def _against_baseline(summary: Scores, best: str, tests: Mapping[str, Any]) -> I
 
 
 def _against_rivals(summary: Scores, best: str, tests: Mapping[str, Any]) -> Iterator[str]:
-    rivals = [name for name in ranking(summary["models"], summary["metric"]) if name in tests and name != BASELINE]
+    ranked = ranking(summary["models"], summary["metric"], summary["higher_is_better"])
+    rivals = [name for name in ranked if name in tests and name != BASELINE]
     if beaten := [name for name in rivals if winner(tests[name]) == best]:
         yield f"It is clearly better than {listing(beaten)}."
     if level := [name for name in rivals if winner(tests[name]) is None]:
@@ -111,7 +111,7 @@ def _rare_classes(summary: Scores, best: str, dataset: Dataset) -> Iterator[str]
     if (positive := dataset.schema.positive) is None:
         yield f"The classes are imbalanced, so accuracy flatters. The mean recall of {best} is {found}."
     else:
-        share = 100 * np.mean(dataset.y == positive)
+        share = 100 * np.average(dataset.y == positive, weights=dataset.weights)
         yield (
             f"The classes are imbalanced, so accuracy flatters: {share:.3g}% of the rows are {summary['positive']!r}. "
             f"The recall of {best} on them is {found}."
@@ -140,13 +140,14 @@ _DEVIATIONS = 15  # median absolute ones, which is ten standard deviations of a 
 _FEWEST_SPLITS = 3
 
 
-def far_splits(model: str, metric: str, scores: np.ndarray, splits: Sequence[int]) -> list[str]:
+def far_splits(summary: Scores, model: str, scores: np.ndarray, splits: Sequence[int]) -> list[str]:
     """A warning that names them, if there are any."""
-    if np.count_nonzero(~np.isnan(scores)) < _FEWEST_SPLITS:
+    if np.count_nonzero(~np.isnan(scores)) < _FEWEST_SPLITS or np.isinf(scores).any():
         return []
-    median = np.nanmedian(scores)
-    shortfall = median - scores if higher_is_better(metric) else scores - median
-    large = 0.3 if higher_is_better(metric) else median  # a loss must double
+    metric, higher, median = summary["metric"], summary["higher_is_better"], np.nanmedian(scores)
+    shortfall = median - scores if higher else scores - median
+    is_share = higher and not metric.startswith("neg_") and median <= 1
+    large = 0.3 if is_share else abs(median)  # a loss must double
     far = np.flatnonzero(shortfall > max(_DEVIATIONS * np.nanmedian(np.abs(shortfall)), large, 1e-9))
     if not len(far):
         return []

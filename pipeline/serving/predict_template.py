@@ -1,18 +1,20 @@
 """Predict with the files beside this script: `python predict.py INPUT OUTPUT.csv`, or import `predict`.
 
-INPUT is CSV, Parquet or Excel. The script needs NumPy and pandas, and Keras or skops and scikit-learn for the stages
-that use them. It loads the exported models and any code beside them: trust their source.
+INPUT is CSV, Parquet or Excel. The script needs NumPy and pandas, and the libraries of the stages: Keras, PyTorch,
+XGBoost, or skops and scikit-learn. It loads the exported models and any code beside them: trust their source.
 """
 
 import importlib.util
 import inspect
 import json
+import math
 import re
+import runpy
 import sys
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -43,10 +45,15 @@ def loosely(name: str) -> str | float:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
 
 
+def spelled(name: Any, names: Any) -> Any:
+    """The one of `names` that differs from `name` in case and spacing at most."""
+    similar = [each for each in names if loosely(str(each).replace("_", " ")) == loosely(str(name).replace("_", " "))]
+    return similar[0] if name not in names and len(similar) == 1 else name
+
+
 def cells(frame: pd.DataFrame, name: Any, missing: Sequence[str]) -> pd.Series:
-    """A column as Python objects, with None for each --missing code. Its name may differ in case and spacing."""
-    similar = [each for each in frame if loosely(str(each).replace("_", " ")) == loosely(str(name).replace("_", " "))]
-    column = frame[similar[0] if name not in frame and len(similar) == 1 else name]
+    """A column as Python objects, with None for each --missing code."""
+    column = frame[spelled(name, frame)]
     if column.dtype.kind == "m":
         column = column.dt.total_seconds()
     single = str(column.dtype).lower() == "float32"  # its 0.1 is not Python's
@@ -164,31 +171,41 @@ def as_trained(column: pd.Series, name: Any, dtype: str, about: Spec) -> pd.Seri
 
 
 def preprocess(frame: pd.DataFrame, model: Spec) -> Any:
-    """Imputed and standardised numbers, then indicators of their gaps, then one-hot categories."""
+    """Imputed and standardised numbers, then indicators of their gaps, then categories: one-hot, or as codes."""
     raw, missing = model["raw"], model["missing"]
     if raw and "shape" in raw:
-        return np.column_stack([numbers(cells(frame, name, missing), {"name": name}, missing) for name in frame])
+        if any(math.prod(shape) > 1 for _, shape, *_ in model["inputs"]):
+            parts = [np.stack(frame[name]).reshape(len(frame), -1) for name, *_ in model["inputs"]]
+            return np.hstack(parts, dtype=float)
+        columns = [name for name, *_ in model["inputs"]] or frame
+        return np.column_stack([numbers(cells(frame, name, missing), {"name": name}, missing) for name in columns])
     if raw:
         described = zip(raw["columns"], raw.get("values") or [{}] * len(raw["columns"]), strict=True)
         return pd.DataFrame(
             {n: as_trained(cells(frame, n, missing), n, dtype, about) for (n, dtype), about in described}
         )
-    values, gaps, one_hot = [np.empty((len(frame), 0))], [], []
+    values, gaps, categories = [np.empty((len(frame), 0))], [], []
+    known = iter(model["statistics"]["known"])
     for feature in model["features"]:
         column = cells(frame, feature["name"], missing)
         if feature["kind"] == "category":
             names = np.array(labels(column, feature["categories"]), object)
-            one_hot += [names == category for category in feature["categories"]]
+            if feature["input"]:
+                trained = [category for category in feature["categories"] if next(known)]
+                categories.append(pd.Index(trained, object).get_indexer(names) + 1)
+            else:
+                categories += [names == category for category in feature["categories"]]
         else:
             is_date = feature["kind"] == "date"
             values.append(date_parts(column, feature) if is_date else numbers(column, feature, missing)[:, None])
             gaps += [np.isnan(values[-1][:, 0])] * feature["gaps"]
     learned, x = model["statistics"], np.hstack(values)
     x = (np.column_stack([np.where(np.isnan(x), learned["median"], x), *gaps]) - learned["mean"]) / learned["scale"]
-    return np.where(learned["seen"], np.column_stack([x, *one_hot]), 0.0)
+    return np.where(learned["seen"], np.column_stack([x, *categories]), 0.0)[:, model["input_order"]]
 
 
-def load(folder: Path, stage: Spec) -> Any:
+def load(folder: Path, stage: Spec, inputs: Sequence[Any]) -> Any:
+    """An estimator or, for a stage with an `output`, a function of its rows."""
     names = {}
     for name, module in list(sys.modules.items()):  # another stage's code may have modules of the same names
         if Path(getattr(module, "__dict__", {}).get("__file__") or "").is_relative_to(HERE) and name != __name__:
@@ -200,10 +217,15 @@ def load(folder: Path, stage: Spec) -> Any:
         spec.loader.exec_module(module)
         names = vars(module)
     path = folder / stage["file"]
-    if "rebuild" in stage:
-        return rebuilt(names[stage["name"]], path, **stage["rebuild"])
+    if "loader" in stage:
+        loader = runpy.run_path(str(folder / stage["loader"]))["load"]
+        return loader(path, stage, lambda: built(names[stage["name"]], **stage["rebuild"]))
     if path.suffix == ".keras":
-        return importlib.import_module("keras").saving.load_model(path, names, compile=False, safe_mode=not code)
+        if "rebuild" in stage:
+            network = rebuilt(names[stage["name"]], path, stage["rebuild"], inputs)
+        else:
+            network = importlib.import_module("keras").saving.load_model(path, names, compile=False, safe_mode=not code)
+        return lambda x: network_output(network, x, inputs)
     skops = importlib.import_module("skops.io")
     return skops.load(path, trusted=skops.get_untrusted_types(file=path))
 
@@ -228,8 +250,25 @@ def call(estimator: Any, method: str, x: Any, stage: Spec) -> np.ndarray:
     return output.toarray() if hasattr(output, "toarray") else np.asarray(output)
 
 
-def network_output(network: Any, x: Any) -> np.ndarray:
-    output = network.predict(np.asarray(x), verbose=0)
+def by_name(network: Any, x: np.ndarray, inputs: Sequence[Any]) -> Any:
+    """Rows cut into a network's Inputs, in the structure in which it declared them."""
+    pieces = np.split(x, np.cumsum([math.prod(shape) for _, shape, *_ in inputs])[:-1], axis=1)
+    parts = {
+        name: piece.reshape(len(x), *shape).astype(dtype)
+        for (name, shape, dtype, _), piece in zip(inputs, pieces, strict=True)
+    }
+    if not (declared := getattr(network, "inputs", None)):  # a subclassed model
+        return parts
+    structure = declared[0] if isinstance(network, sys.modules["keras"].Sequential) else network.input
+    if isinstance(structure, dict) and len(structure) == len(declared):
+        return {name: parts[name].reshape(len(x), *each.shape[1:]) for name, each in structure.items()}
+    return sys.modules["keras"].tree.map_structure(
+        lambda each: parts[each.name].reshape(len(x), *each.shape[1:]), structure
+    )
+
+
+def network_output(network: Any, x: Any, inputs: Sequence[Any]) -> np.ndarray:
+    output = network.predict(by_name(network, x, inputs) if inputs else np.asarray(x), verbose=0)
     heads = [output[key] for key in sorted(output)] if isinstance(output, dict) else output
     return np.hstack([head.reshape(len(x), -1) for head in (heads if isinstance(heads, list | tuple) else [heads])])
 
@@ -237,11 +276,12 @@ def network_output(network: Any, x: Any) -> np.ndarray:
 def predict_group(folder: Path, frame: pd.DataFrame) -> pd.DataFrame:
     model = json.loads((folder / "model.json").read_text())
     x, classes, last = preprocess(frame, model), np.array(model["classes"]), model["stages"][-1]
+    inputs = model["inputs"]  # of the first stage only
     for stage in model["stages"][:-1]:
-        loaded = load(folder, stage)
-        x = network_output(loaded, x).astype(float) if "output" in stage else call(loaded, "transform", x, stage)
-    final = load(folder, last)
-    output = network_output(final, x) if "output" in last else call(final, "predict", x, last)
+        loaded, inputs = load(folder, stage, inputs), ()
+        x = loaded(x).astype(float) if "output" in stage else call(loaded, "transform", x, stage)
+    final = load(folder, last, inputs)
+    output = final(x) if "output" in last else call(final, "predict", x, last)
     if target := model["target"]:
         values = output.reshape(len(frame), -1).astype(float) * target["scale"] + target["mean"]
         names = [f"predicted_{name}" for name in model["targets"]] if values.shape[1] > 1 else ["predicted"]
@@ -270,8 +310,11 @@ def group_names(frame: pd.DataFrame) -> list[str]:
     return ["/".join(re.sub(r"([\\/])", r"\\\1", value) for value in row) for row in rows]
 
 
-def predict(frame: pd.DataFrame) -> pd.DataFrame:
+def predict(frame: pd.DataFrame | Mapping[str, Any]) -> pd.DataFrame:
     """`predicted` and `proba_<class>` for each row, in order."""
+    if isinstance(frame, Mapping):  # an array for each Input
+        arrays = {name: np.reshape(each, (len(each), -1)) for name, each in frame.items()}
+        frame = pd.DataFrame({name: list(each) if each.shape[1] > 1 else each[:, 0] for name, each in arrays.items()})
     rows = frame.reset_index(drop=True)
     groups = rows.groupby(np.array(group_names(rows), object))
     answers = [predict_group(HERE / INDEX["folders"][name], members) for name, members in groups]

@@ -1,7 +1,7 @@
 """Predicting a table with one version of a store, on a worker or in the caller's own process."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from pipeline.cluster.jobs import Step, WorkerLost
 from pipeline.data.dataset import take
 from pipeline.data.features import by_values, encode
 from pipeline.data.frames import as_trained, untyped_categories, without_missing_codes
+from pipeline.data.named_inputs import inputs_in, side_by_side
 from pipeline.data.preprocessing import preprocess
 from pipeline.errors import InputError, RunError
 from pipeline.execution.placement import predicting, small_work
@@ -80,6 +81,17 @@ class Predictor:
                 predictions.confidence[np.ix_(members, own)] = prediction.confidence
         return predictions
 
+    def rows_from(self, arrays: Mapping[str, Any]) -> Any:
+        """A caller's dict as `predict` takes it: one array if training was given a dict too, or else a table."""
+        if next(iter(self.version.recipes.values())).raw and self.schema.inputs:
+            return side_by_side(arrays, self.schema.inputs)
+        try:
+            return pd.DataFrame(
+                {name: np.squeeze(each, 1) if np.ndim(each) == 2 else each for name, each in arrays.items()}
+            )
+        except ValueError as error:
+            raise InputError(f"This model takes a table, so each entry of X must be a column of it: {error}.") from None
+
     def columns(self, predictions: Predictions) -> dict[str, pa.Array]:
         """The columns that `predict` adds to its input. A row without a model is blank."""
         blank, targets = ~predictions.known, self.schema.targets
@@ -118,6 +130,8 @@ class Predictor:
 
     def _read(self, rows: Any, recipe: Recipe, first_row: int, warnings: list[str]) -> Any:
         is_table, missing = isinstance(rows, pd.DataFrame | pa.Table), [*recipe.schema.missing, *self._missing]
+        if recipe.raw and recipe.schema.inputs and is_table:
+            rows, is_table = inputs_in(rows, recipe.schema.inputs, first_row), False
         if recipe.raw and "shape" in recipe.raw:
             if isinstance(rows, pa.Table) or list(rows.shape[1:]) != recipe.raw["shape"]:
                 raise InputError(

@@ -55,13 +55,17 @@ class StoredChain:
         for context, saved, stage in zip(self._contexts, self._artifact.stages, self.recipe.stages, strict=True):
             with self._loading(context, saved) as kind:
                 entry, files[entry["file"]] = kind.export(context, saved)
+            if "loader" in entry:
+                files[f"load{context.index}.py"], entry["loader"] = entry["loader"].encode(), f"load{context.index}.py"
             if saved.needs_code and stage.code:
                 folder = f"code{context.index}"
                 files |= {f"{folder}/{name}": source.encode() for name, source in stage.code.files.items()}
                 entry["code"] = {"file": f"{folder}/{stage.code.entry}", "module": stage.code.module}
             stages.append({"name": stage.name, "sklearn": context.stage.sklearn, **entry})
         described = {"format": FORMAT, **self.recipe.schema.to_json(), "raw": self.recipe.raw, "stages": stages}
-        for part, arrays in (("statistics", self._artifact.statistics), ("target", self._artifact.target)):
+        described["input_order"] = self.recipe.schema.input_order
+        statistics = vars(self.statistics) if self.statistics else {}
+        for part, arrays in (("statistics", statistics), ("target", self._artifact.target)):
             described[part] = {name: each.tolist() for name, each in arrays.items()}
         return files | {"model.json": json.dumps(described, indent=1).encode()}
 

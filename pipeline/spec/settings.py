@@ -8,7 +8,7 @@ from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from pipeline import limits
-from pipeline.spec.values import Grid, Listed, Location, Overrides, as_text, byte_size, lowercase
+from pipeline.spec.values import Grid, Listed, Location, Overrides, as_text, byte_size, lowercase, metric_name
 
 Task = Literal["regression", "classification"]
 Engine = Literal["keras", "compiled", "stacked", "native"]  # from the safest to the boldest
@@ -76,6 +76,7 @@ class Columns(Settings):
     task: Annotated[Task | None, AnyCase] = _about("Default: classification for a text or boolean target.")
     positive: Annotated[str | None, BeforeValidator(as_text)] = _about("The class that precision and recall are about.")
     by: Names = _about("Fit one model for each value of this column. Repeat for each combination of values.", ())
+    weight: str | None = _about("The column of row weights, for fitting and for every score. It is not a feature.")
     group: str | None = _about("Keep rows that share this column's value on one side of every split.")
     time: str | None = _about("Order rows by this column, and never test on the past.")
 
@@ -100,8 +101,8 @@ class Modelling(Settings):
     """Models and training"""
 
     model: Names = _about(
-        "mlp, autoencoder, linear, ridge, lasso, elasticnet, logistic, forest, boosting, svm, knn, baseline; "
-        "file.py:function; file.keras; or a chain A+B. NAME=M names it. Repeat to compare.",
+        "mlp, autoencoder, linear, ridge, lasso, elasticnet, logistic, forest, boosting, xgboost, svm, knn, baseline; "
+        "file.py:function; file.keras; column:NAME; or a chain A+B. NAME=M names it. Repeat to compare.",
         ("mlp",),
     )
     set: Overrides = _about("A parameter: STAGE.PARAM=VALUE, with a TOML value.", {})
@@ -124,7 +125,9 @@ class Modelling(Settings):
     class_weight: Annotated[Literal["balanced"] | None, AnyCase] = _about(
         "Weigh every class equally in training.", affects="fits"
     )
-    metric: Annotated[str | None, AnyCase] = _about("The headline metric, by which models are compared.")
+    metric: Annotated[str | None, BeforeValidator(metric_name)] = _about(
+        "The headline metric, by which models are compared: ours, a scikit-learn scorer's name, or file.py:scorer."
+    )
     seed: int = _about("The seed of splits, starting weights and row order.", 0, ge=0, affects="fits")
     engine: Annotated[Literal["auto", Engine], AnyCase] = _about(
         "How networks train. A named one is never swapped.", "auto"

@@ -11,13 +11,15 @@ from pydantic import ValidationError
 from pipeline.errors import InputError, no_such_file
 from pipeline.messages import nearest
 from pipeline.spec.settings import Cv, Predict, Retrain, Settings, flag
+from pipeline.spec.values import names_code
 
 S = TypeVar("S", bound=Settings)
 
 _FLOW_KEYS = {name for kind in (Cv, Retrain, Predict) for name in kind.model_fields}
 _PATH_KEYS = ("data", "out", "store", "splits_file")
 _WAYS_TO_SPLIT = ({"splits", "test_size"}, {"folds", "repeats"}, {"splits_file"})
-_IN_OUR_WORDS = {"scoring": "metric", "n_jobs": "cpu_workers", "random_state": "seed"}  # scikit-learn's
+# For scikit-learn's names.
+IN_OUR_WORDS = {"scoring": "metric", "n_jobs": "cpu_workers", "random_state": "seed", "sample_weight": "weight"}
 
 
 def validate(kind: type[S], values: Mapping[str, Any]) -> S:
@@ -34,7 +36,7 @@ def _explain(kind: type[Settings], problem: Any) -> str:
         return f"{text[0].upper()}{text[1:]}."
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
-        return f"There is no setting {name!r}. {nearest(_IN_OUR_WORDS.get(name, name), kind.model_fields)}"
+        return f"There is no setting {name!r}. {nearest(IN_OUR_WORDS.get(name, name), kind.model_fields)}"
     if problem["type"] == "missing":
         return f"{flag(name)} is required. {kind.model_fields[name].description}"
     return f"{flag(name)} {text} (it is {problem['input']!r:.100})."
@@ -87,4 +89,6 @@ def read_flow_file(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} sets {name!r} twice. Remove one.")
         is_path = name in _PATH_KEYS and isinstance(value, str)
         values[name] = path.parent / os.path.expanduser(value) if is_path else value
+        if name == "metric" and names_code(value):
+            values[name] = str(path.parent / os.path.expanduser(value))
     return values

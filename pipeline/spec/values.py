@@ -16,6 +16,15 @@ def lowercase(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def metric_name(value: Any) -> Any:
+    """The path in `file.py:scorer` keeps its case."""
+    return value.strip() if names_code(value) else lowercase(value)
+
+
+def names_code(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.search(r"\.py(:\w*)?\s*$", value))
+
+
 def as_text(value: Any) -> Any:
     """TOML and Python write `0`, `true` and `[0, 2]` where a flag has text."""
     if isinstance(value, list | tuple):

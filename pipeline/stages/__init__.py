@@ -8,8 +8,11 @@ from pipeline.stages.base import StageKind
 # Each is a module here with a `KIND`, and a name in stores. The first to recognise a stage gets it.
 KINDS = (
     "baseline",
+    "column",
+    "xgboost",
     "dense",
     "frozen",
+    "pytorch",
     "network",
     "estimator",
 )

@@ -1,12 +1,14 @@
 """The protocol that every kind of stage follows, and the records that it is given."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from pipeline.data.dataset import Dataset, Schema
+from pipeline.cluster.gpu_checks import HealthCheck
+from pipeline.data.dataset import Dataset, NamedInput, Schema, take
 from pipeline.errors import InputError
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
@@ -14,9 +16,9 @@ from pipeline.models.estimator_checks import fingerprint
 from pipeline.results import Curve, Prediction, SavedStage
 from pipeline.runtime import Device, Tag
 from pipeline.spec.settings import Fitting
-from pipeline.stages.factory import maker
+from pipeline.stages.factory import maker, offered_arguments
 from pipeline.stages.sample import Sample
-from pipeline.stages.target_transform import TargetTransform
+from pipeline.stages.target_transform import TargetTransform, balanced_weights
 from pipeline.training.keras_setup import load_keras
 from pipeline.training.spec import Choice, Footprint
 
@@ -29,6 +31,11 @@ class FitData:
     y: np.ndarray  # regression: (rows, targets), already transformed; classification: (rows,) class codes
     rows: np.ndarray  # positions in the dataset
     seed: int
+    weights: np.ndarray | None = None  # (rows,): from --weight and --class-weight together
+
+    def take(self, chosen: np.ndarray) -> "FitData":
+        weights = None if self.weights is None else self.weights[chosen]
+        return FitData(take(self.x, chosen), self.y[chosen], self.rows[chosen], self.seed, weights)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class StagePlan:
     build: str  # a digest of what was built, so that changed pretrained weights are a changed model
     wants_gpu: bool = False
     gpu_obstacle: str = ""
+    gpu_check: HealthCheck | None = None  # for another library than Keras's backend or cuML. It also sets the cap
     trains: bool = True
     uses_epochs: bool = False  # --epochs and its like shape the fit, and an engine is selected for it
     details: Any = None  # for the kind's own use
@@ -63,9 +71,17 @@ class StageContext:
     last: bool  # it predicts; any other stage transforms
     schema: Schema
 
+    @property
+    def inputs(self) -> tuple[NamedInput, ...]:
+        """What its rows consist of, if it takes them by name."""
+        return () if self.index else self.schema.inputs
+
+    def offered(self, input_shape: tuple[int, ...]) -> dict[str, Any]:
+        return offered_arguments(input_shape, self.schema, by_name=bool(self.inputs))
+
     def builder(self, input_shape: tuple[int, ...], *, seed: int = 0, gpu: bool = False) -> Callable[[], Any]:
         """A function that makes the user's or the built-in object afresh, unfitted."""
-        return maker(self.stage, input_shape, self.schema.task, self.schema.n_outputs, seed=seed, gpu=gpu)
+        return maker(self.stage, self.offered(input_shape), self.schema.task, seed=seed, gpu=gpu)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +99,7 @@ class LoadContext(StageContext):
     backend: str | None  # None in the caller's own process, which looks after Keras by itself
 
     def builder(self, input_shape: tuple[int, ...], *, seed: int = 0, gpu: bool = False) -> Callable[[], Any]:
-        if self.stage.source != "builtin" and not self.stage.code:
+        if self.stage.source != "builtin" and not self.stage.has_code:
             raise InputError(f"The store has no code of {self.stage.name}: its kind did not save it with needs_code.")
         return super().builder(input_shape, seed=seed, gpu=gpu)
 
@@ -115,7 +131,8 @@ class FittedStage(Protocol):
         """A stage that must not see its own rows as new ones, such as a target encoder, answers differently here."""
         return self.transform(x)
 
-    def save(self) -> SavedStage: ...
+    def save(self) -> SavedStage:
+        raise InputError("it cannot be stored")
 
 
 class StageKind(Protocol):
@@ -123,6 +140,9 @@ class StageKind(Protocol):
 
     All run on a worker, inside `isolated`. Import a heavy library inside the methods that need it.
     """
+
+    takes_weights: bool = False  # it honours `FitData.weights`. Otherwise it is refused where there are any
+    takes_named_inputs: bool = False
 
     def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
         """Whether this kind fits the stage. `built()` is what the user's function returns."""
@@ -135,6 +155,10 @@ class StageKind(Protocol):
         """Load libraries that must be set up before the user's code imports them. Called outside `isolated`."""
         if stage.uses_keras:
             load_keras(backend)
+
+    def named_inputs(self, context: StageContext, built: Any) -> tuple[NamedInput, ...]:
+        """The inputs that it declares. If there are several, each gets the table's column of its name."""
+        return ()
 
     def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
         """Refuse what cannot work, before any fit. Unless it is last, a stage leaves its output in `sample.x`."""
@@ -171,10 +195,28 @@ class StageKind(Protocol):
         self, context: FitContext, x: Any, rows: np.ndarray, seed: int
     ) -> tuple[FitData, TargetTransform | None]:
         """The rows with their target and, for regression, the way back to the target's own units."""
-        y = context.dataset.y[rows]
+        y, weights = context.dataset.y[rows], context.dataset.weights_of(rows)
+        if weights is not None and not weights.any():
+            raise InputError("all its training rows have the weight zero")
+        if context.settings.class_weight and context.schema.classes and not context.stage.is_builtin("baseline"):
+            weights = balanced_weights(y, weights)
         transform = None if context.schema.classes else self.target_transform(context, y)
-        return FitData(x, transform.apply(y) if transform else y, rows, seed), transform
+        return FitData(x, transform.apply(y) if transform else y, rows, seed, weights), transform
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
-        """The stage's entry in an export's model.json, which names its `file`, and that file's content."""
+        """The stage's entry in an export's model.json, which names its `file`, and that file's content.
+
+        The script opens `.keras` and `.skops` files. For any other, the entry has a `loader` and an `output`: see
+        `exported_with`.
+        """
         raise InputError(f"{context.stage.name} is a kind of stage that cannot be exported. Use `manyfit predict`.")
+
+
+def exported_with(loader: Callable[..., Any], file: str, output: str, **about: Any) -> dict[str, Any]:
+    """An export's entry for a file that `loader(path, entry, build)` turns into a function of the stage's rows.
+
+    The loader's source is copied, so it imports what it needs by itself. `build()` calls the user's function, and
+    `output` is one of the forms of `read_output`.
+    """
+    source = inspect.getsource(loader).replace(f"def {loader.__name__}(", "def load(", 1)
+    return {"file": file, "output": output, "loader": f"from __future__ import annotations\n\n\n{source}", **about}

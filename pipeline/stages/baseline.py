@@ -22,8 +22,9 @@ class FittedBaseline(FittedStage):
     def predict(self, x: Any) -> Prediction:
         y, classes, rows = self.data.y, self.context.schema.classes, x.shape[0]
         if not classes:
-            return Prediction(np.tile(y.mean(axis=0), (rows, 1)))
-        shares = np.bincount(y, minlength=len(classes)) / len(y)
+            return Prediction(np.tile(np.average(y, axis=0, weights=self.data.weights), (rows, 1)))
+        sizes = np.bincount(y, self.data.weights, len(classes))
+        shares = sizes / sizes.sum()
         return Prediction(np.full(rows, shares.argmax()), np.tile(shares, (rows, 1)))
 
     def save(self) -> SavedStage:
@@ -32,6 +33,8 @@ class FittedBaseline(FittedStage):
 
 
 class BaselineKind(StageKind):
+    takes_weights = takes_named_inputs = True
+
     def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
         return stage.is_builtin("baseline")
 

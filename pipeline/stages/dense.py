@@ -8,7 +8,8 @@ from pipeline.hashing import digest, seeded
 from pipeline.models.chain import NETWORKS, Stage
 from pipeline.results import Curve, SavedStage
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StagePlan
-from pipeline.stages.network import FittedNetwork, NetworkKind, check_probe, network_input, replica_of, weights_in
+from pipeline.stages.network import FittedNetwork, NetworkKind, weights_in
+from pipeline.stages.neural import check_probe, network_input, replica_of
 from pipeline.stages.sample import Sample
 from pipeline.training.dense.builtin import Blueprint
 from pipeline.training.dense.forward import DenseNetwork
@@ -21,6 +22,8 @@ from pipeline.training.spec import Choice, Footprint, NetworkFacts, Replica, Tra
 
 class DenseKind(NetworkKind):
     """A built-in's function gives a `Blueprint`. Tests hold it equal to its Keras model, so no run checks that."""
+
+    takes_named_inputs = False
 
     def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
         return stage.is_builtin(*NETWORKS)

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.dataset import take
 from pipeline.errors import InputError, is_out_of_memory
 from pipeline.hashing import digest
 from pipeline.models import estimator_checks, rapids
 from pipeline.models.chain import Stage
 from pipeline.models.estimators import cpu_equivalent, gpu_obstacle, make_estimator, params_of
-from pipeline.models.fit_arguments import label_forms, passing_groups, row_order, weigh_classes, with_coded_class_weight
+from pipeline.models.fit_arguments import label_forms, passing_groups, row_order, weigh, with_coded_class_weight
 from pipeline.models.skops_files import foreign_types, from_skops, to_skops, types_in
 from pipeline.results import Prediction, SavedStage
 from pipeline.runtime import undisturbed
@@ -34,11 +33,12 @@ from pipeline.stages.base import (
 from pipeline.stages.factory import given_object
 from pipeline.stages.isolation import sklearn_settings
 from pipeline.stages.sample import Sample
-from pipeline.stages.target_transform import balanced_weights
 
 
 class EstimatorKind(StageKind):
     """The plan's `details` say whether the user's function returns shared objects, of which a fit takes a copy."""
+
+    takes_weights = True
 
     def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
         return True  # so that `inspect` can say why anything else is refused
@@ -60,13 +60,15 @@ class EstimatorKind(StageKind):
             data, _ = self.training_data(context, sample.x, sample.rows, 0)
             sample.x = self.fit(replace(context, plan=plan), data).transform_training_rows(sample.x)
             return replace(plan, tag="PREP")
-        if context.settings.class_weight and not stage.is_builtin("baseline"):
-            weigh_classes(copy.deepcopy(built) if shares else built, stage)
+        _weight_arguments(
+            context, copy.deepcopy(built) if shares else built, self.training_data(context, sample.x, sample.rows, 0)[0]
+        )
         if stage.source != "builtin":
             return plan
         with_coded_class_weight(stage, schema.classes, context.dataset.y[sample.rows])
         estimator_checks.check_parameters(stage.name, built)
-        obstacle = gpu_obstacle(stage.name, stage.params, schema.task, schema.n_outputs)
+        weighted = context.dataset.weights is not None
+        obstacle = gpu_obstacle(stage.name, stage.params, schema.task, schema.n_outputs, weighted=weighted)
         cost = EstimatorCost(stage.name, math.prod(sample.x.shape[1:]))
         return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle, cost=cost)
 
@@ -208,10 +210,8 @@ def _fit(
     stage, groups = context.stage, context.dataset.groups
     order = row_order(estimator, None if context.dataset.times is None else context.dataset.times[data.rows])
     if order is not None:
-        data, target = FitData(take(data.x, order), data.y[order], data.rows[order], data.seed), target[order]
-    weights = {}
-    if context.last and context.settings.class_weight and not stage.is_builtin("baseline"):
-        weights = dict.fromkeys(weigh_classes(estimator, stage), balanced_weights(data.y))
+        data, target = data.take(order), target[order]
+    weights = _weight_arguments(context, estimator, data) if context.last else {}
     x, y = rapids.rows_for(estimator, data.x), target
     with passing_groups(
         estimator, None if groups is None or stage.source == "builtin" else groups[data.rows]
@@ -224,6 +224,12 @@ def _fit(
         with _overwriting(estimator) if may_overwrite else nullcontext():
             estimator.fit(x, y, **weights, **routed)
     return FittedEstimator(context, estimator, None if labels is None else _class_codes(estimator, labels))
+
+
+def _weight_arguments(context: FitContext, estimator: Any, data: FitData) -> dict[str, np.ndarray]:
+    balances = bool(context.settings.class_weight) and not context.stage.is_builtin("baseline")
+    balanced = data.weights if balances else None
+    return weigh(estimator, context.stage.name, context.dataset.weights_of(data.rows), balanced)
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 import copy
 import inspect
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from pipeline.data.dataset import FEATURES, Schema
+from pipeline.data.io.headers import folded
 from pipeline.errors import InputError
 from pipeline.messages import nearest
 from pipeline.models import user_code
@@ -23,8 +25,25 @@ def given_object(stage: Stage) -> Any:
     return _unpickled(stage.payload)
 
 
+class Categories(dict[str, int]):
+    """The number of codes of each column, whose name may differ in case and spacing, as an Input's may."""
+
+    def __init__(self, counts: Mapping[str, int], *, otherwise: int | None = None) -> None:
+        super().__init__(counts)
+        self._otherwise = otherwise
+
+    def __missing__(self, name: str) -> int:
+        alike = [count for column, count in self.items() if folded(column) == folded(str(name))]
+        if count := next(iter(alike), self._otherwise):
+            return count
+        raise InputError(
+            f'`categories` has no {name!r}. It has the columns of text, and those whose Input has dtype="int32" '
+            f"and that are not --raw. {nearest(str(name), self)}"
+        )
+
+
 def maker(
-    stage: Stage, input_shape: tuple[int, ...], task: Task, n_outputs: int, *, seed: int = 0, gpu: bool = False
+    stage: Stage, offered: Mapping[str, Any], task: Task, *, seed: int = 0, gpu: bool = False
 ) -> Callable[[], Any]:
     """A function that makes the stage afresh, unfitted. Get it and call it inside `isolated`."""
     if stage.source == "object":
@@ -34,12 +53,9 @@ def maker(
             return lambda: copy.deepcopy(given_object(stage))
         return lambda: clone(given_object(stage)).set_params(**stage.params)
     if stage.source == "builtin" and stage.name not in NETWORKS:
-        return lambda: make_estimator(stage.name, stage.params, task, n_outputs, seed=seed, gpu=gpu)
-    offered = offered_arguments(input_shape, n_outputs)
-    if stage.source == "function":
-        function = given_object(stage)
-    elif stage.code:
-        function = user_code.find_function(stage.code, stage.name)
+        return lambda: make_estimator(stage.name, stage.params, task, offered["n_outputs"], seed=seed, gpu=gpu)
+    if stage.source != "builtin":
+        function = function_of(stage)
     else:
         from pipeline.training.dense import builtin
 
@@ -53,15 +69,39 @@ def maker(
     return make
 
 
-def offered_arguments(input_shape: tuple[int, ...], n_outputs: int) -> dict[str, Any]:
-    """What a model's function is given, if it has a parameter of that name."""
-    return {"n_features": input_shape[-1] if input_shape else 1, "input_shape": input_shape, "n_outputs": n_outputs}
+def function_of(stage: Stage) -> Callable[..., Any]:
+    """The user's own. Use inside `isolated`."""
+    if stage.source == "function":
+        return given_object(stage)
+    assert stage.code
+    return user_code.find_function(stage.code, stage.name)
 
 
-def _arguments(function: Callable[..., Any], stage: Stage, offered: dict[str, Any]) -> dict[str, Any]:
+def needs_categories(stage: Stage) -> bool:
+    """Whether the user's function cannot be called without them. Use inside `isolated`."""
+    parameter = inspect.signature(function_of(stage)).parameters.get("categories")
+    return bool(parameter and parameter.default is parameter.empty and "categories" not in stage.params)
+
+
+def offered_arguments(input_shape: tuple[int, ...], schema: Schema, *, by_name: bool) -> dict[str, Any]:
+    """What a model's function is given, where it has such a parameter. `by_name` if it takes the schema's inputs."""
+    offered: dict[str, Any] = {}
+    if by_name:
+        input_shape = next((each.shape for each in schema.inputs if each.name == FEATURES), (0,))
+        counts = {column.name: column.codes for column in schema.features if column.codes}
+        counts |= {each.name: each.codes for each in schema.inputs if each.codes}
+        offered["categories"] = Categories(counts)
+    n_features = input_shape[-1] if input_shape else 1
+    return {"n_features": n_features, "input_shape": input_shape, "n_outputs": schema.n_outputs, **offered}
+
+
+def _arguments(function: Callable[..., Any], stage: Stage, offered: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters.values()
     named = {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
     takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
+    default = getattr(named.get("categories"), "default", None)
+    if "categories" in stage.params or not (default is None or default is inspect.Parameter.empty):
+        offered = {key: value for key, value in offered.items() if key != "categories"}  # it is the user's own
     for key in stage.params:
         if key in offered:
             raise InputError(f"{stage.name}.{key} comes from the data and cannot be set. Remove it.")
@@ -75,6 +115,7 @@ def _arguments(function: Callable[..., Any], stage: Stage, offered: dict[str, An
         if name not in arguments and parameter.default is parameter.empty:
             raise InputError(
                 f"{stage.name} needs a value for {name!r}. Give it with --set {stage.name}.{name}=VALUE, or rename it: "
-                "a model's function is given n_features, input_shape and n_outputs."
+                "a model's function is given n_features, input_shape and n_outputs, and a Keras model that takes "
+                "a table's columns by name also categories."
             )
     return arguments

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.dataset import NamedInput
 from pipeline.errors import InputError
 from pipeline.models.chain import Stage
-from pipeline.stages.base import FitContext, FitData, FittedStage, StagePlan
-from pipeline.stages.network import FittedNetwork, NetworkKind, explaining_the_width, suit_inputs
+from pipeline.stages.base import FitContext, FitData, FittedStage, StageContext, StagePlan
+from pipeline.stages.network import FittedNetwork, NetworkKind, suit_inputs
+from pipeline.stages.neural import explaining_the_width
 from pipeline.stages.sample import Sample
 from pipeline.stages.target_transform import TargetTransform
 
@@ -16,6 +18,15 @@ from pipeline.stages.target_transform import TargetTransform
 class FrozenKind(NetworkKind):
     def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
         return stage.source == "saved"
+
+    def named_inputs(self, context: StageContext, built: Any) -> tuple[NamedInput, ...]:
+        inputs = super().named_inputs(context, _opened(context).network.model)
+        if len(inputs) > 1 and any("int" in each.dtype for each in inputs):
+            raise InputError(
+                f"{context.stage.name} is trained, so its integer Inputs have codes of their own, and not ours. "
+                "Give it those in Python, with a dict of arrays as X."
+            )
+        return inputs
 
     def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
         from pipeline.training.footprint import frozen_footprint
@@ -52,10 +63,10 @@ class FrozenKind(NetworkKind):
         return [_opened(context) for _ in fits]
 
 
-def _opened(context: FitContext) -> FittedNetwork:
+def _opened(context: StageContext) -> FittedNetwork:
     from pipeline.training.serialization import frozen
 
-    return FittedNetwork(context, frozen(context.stage.payload, context.schema.task, not context.last))
+    return FittedNetwork(context, frozen(context.stage.payload, context.schema.task, not context.last, context.inputs))
 
 
 KIND = FrozenKind()

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,8 +17,8 @@ from pipeline.models import user_code
 from pipeline.models.chain import Stage
 from pipeline.runtime import in_new_thread, undisturbed
 
-Precision = tuple[str, str]  # Keras's floatx and dtype policy
-_FULL_PRECISION = ("float32", "float32")
+Precision = tuple[str, str, str]  # Keras's floatx and dtype policy, and PyTorch's default dtype
+_FULL_PRECISION = ("float32", "float32", "float32")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def set_precision(precision: Precision) -> None:
     if keras := sys.modules.get("keras"):
         keras.config.set_floatx(precision[0])
         keras.config.set_dtype_policy(precision[1])
+    if torch := sys.modules.get("torch"):
+        torch.set_default_dtype(getattr(torch, precision[2]))
 
 
 def sklearn_settings() -> dict[str, Any]:
@@ -77,8 +80,9 @@ def _configure_sklearn(settings: Mapping[str, Any]) -> None:
 
 
 def _precision() -> Precision:
-    keras = sys.modules.get("keras")
-    return (keras.config.floatx(), keras.config.dtype_policy().name) if keras else _FULL_PRECISION
+    keras, torch = sys.modules.get("keras"), sys.modules.get("torch")
+    in_keras = (keras.config.floatx(), keras.config.dtype_policy().name) if keras else _FULL_PRECISION[:2]
+    return *in_keras, str(torch.get_default_dtype()).removeprefix("torch.") if torch else _FULL_PRECISION[2]
 
 
 def _choices_of(stage: Stage) -> _Choices:
@@ -92,6 +96,8 @@ def _choices_of(stage: Stage) -> _Choices:
         _choices[module] = _Choices(_precision(), sklearn_settings())
 
     if code.module not in sys.modules:
+        if "torch" in code.imports and find_spec("torch"):
+            import_module("torch")  # so that it is seeded too
         with undisturbed(), seeded(0):
             in_new_thread(load)
     return _choices[user_code.load(code)]

@@ -1,11 +1,12 @@
 """The input of a chain's first stage, and the few rows of it that inspection passes down the chain."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pipeline.data.dataset import Dataset, take
+from pipeline.data.dataset import Column, Dataset, take
 from pipeline.data.preprocessing import Statistics, learn_statistics, preprocess
 
 _SAMPLE_ROWS = 2_000
@@ -38,8 +39,8 @@ class Sample:
         return first_input(dataset, self._given, statistics, rows)
 
     def stop_scaling(self, columns: Sequence[int]) -> None:
-        """Give the first stage these encoded columns as they are, now and in every fit."""
-        self.unscaled += tuple(columns)
+        """Give the first stage these columns of its input as they are, now and in every fit."""
+        self.unscaled += tuple(self._dataset.schema.input_order[column] for column in columns)
         self.x = self.first_input(self.rows)
 
     def extreme_rows(self) -> Any:
@@ -47,8 +48,18 @@ class Sample:
         values = self._dataset.features.numbers if self.is_preprocessed else self._given
         if hasattr(values, "toarray"):
             return self.x
-        values = np.asarray(values, np.float64).reshape(len(values), -1)
+        values = np.asarray(values, np.float64).reshape(len(values), math.prod(values.shape[1:]))
         gaps = np.isnan(values)
         least = np.where(gaps, np.inf, values).argmin(axis=0)
         greatest = np.where(gaps, -np.inf, values).argmax(axis=0)
-        return self.first_input(np.unique(np.concatenate([self.rows[:256], least, greatest])))
+        rows = self.first_input(np.unique(np.concatenate([self.rows[:256], least, greatest])))
+        for place, column in self.coded_columns().items():  # a fit has more categories than a sample
+            rows[0, place] = len(column.categories)
+        return rows
+
+    def coded_columns(self) -> dict[int, Column]:
+        """The columns that the first stage gets as codes, by their place in its input."""
+        schema = self._dataset.schema
+        coded = {column.input: column for column in schema.features if column.is_coded}
+        takers = [schema.encoded_inputs[place] for place in schema.input_order]
+        return {place: coded[name] for place, name in enumerate(takers) if name in coded}

@@ -33,10 +33,11 @@ class TargetTransform:
         return Prediction(values)
 
 
-def balanced_weights(codes: np.ndarray) -> np.ndarray:
+def balanced_weights(codes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Row weights under which every class that is present counts alike, as scikit-learn's `balanced`."""
-    counts = np.bincount(codes)
-    return len(codes) / (np.count_nonzero(counts) * counts[codes])
+    sizes = np.bincount(codes, weights)
+    factors = sizes.sum() / (np.count_nonzero(sizes) * np.where(sizes > 0, sizes, 1))
+    return factors[codes] if weights is None else factors[codes] * weights
 
 
 def require_finite(values: np.ndarray) -> None:

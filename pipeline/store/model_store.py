@@ -36,7 +36,7 @@ def now() -> str:
 
 def needs_keras(manifest: Manifest) -> bool:
     """To predict with. A dense network was made with Keras, and is applied without it."""
-    return "keras" in manifest["libraries"] and not set(manifest.get("kinds", ["network"])) <= {"dense", "estimator"}
+    return "keras" in manifest["libraries"] and bool({"network", "frozen"} & set(manifest.get("kinds", ["network"])))
 
 
 class Store:

@@ -78,6 +78,7 @@ class GroupModel:
     trained: int  # the version that fitted it; later ones may carry it over
     needs_code: bool
     held_out: HeldOut = field(default_factory=HeldOut)  # how it did before it was refitted on all rows
+    weighting: str = ""  # a digest of its rows' weights, if they had any
 
 
 class Version:
@@ -182,7 +183,13 @@ class Draft:
         self._fits = zipfile.ZipFile(folder / _FITS, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
 
     def add(
-        self, by: str | None, recipe: Recipe, artifact: FitArtifact, seen: np.ndarray, trained: int | None = None
+        self,
+        by: str | None,
+        recipe: Recipe,
+        artifact: FitArtifact,
+        seen: np.ndarray,
+        weighting: str = "",
+        trained: int | None = None,
     ) -> None:
         for name, data in (_entries(artifact) | {"seen.npy": _npy(np.sort(seen))}).items():
             # Weights and digests are as good as random, so compressing them would only cost time.
@@ -197,11 +204,15 @@ class Draft:
         for code in (stage.code for stage in recipe.stages if stage.code and needs_code):
             for name, source in code.files.items():
                 self._put(f"code/{code.digest}/{name}", source.encode())
-        self.groups[by] = GroupModel(by, self._key(recipe), len(seen), trained or self.number, needs_code)
+        self.groups[by] = GroupModel(
+            by, self._key(recipe), len(seen), trained or self.number, needs_code, weighting=weighting
+        )
 
     def carry_over(self, version: Version, by: str | None) -> None:
         group = version.groups[by]
-        self.add(by, version.recipes[group.recipe], version.artifact(by), version.seen(by), group.trained)
+        self.add(
+            by, version.recipes[group.recipe], version.artifact(by), version.seen(by), group.weighting, group.trained
+        )
 
     def finish(self, held_out: Mapping[str | None, HeldOut], provenance: Provenance) -> Version:
         """Write the manifest, and read it all back."""

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.data.dataset import Dataset, Schema
+from pipeline.data.dataset import Dataset
 from pipeline.files import atomically
 from pipeline.results import FitResult
 from pipeline.spreadsheets import inert
@@ -49,7 +49,7 @@ def write_fits(predictions: Path, curves: Path, dataset: Dataset, fits: Iterable
     with (
         atomically(predictions) as predictions_draft,
         atomically(curves) as curves_draft,
-        pq.ParquetWriter(predictions_draft, _columns(dataset.schema)) as predictions_file,
+        pq.ParquetWriter(predictions_draft, _columns(dataset)) as predictions_file,
         pq.ParquetWriter(curves_draft, _CURVES) as curves_file,
     ):
         for piece in _pieces(fits, len(predictions_file.schema) * len(dataset.schema.targets)):
@@ -70,13 +70,15 @@ def _pieces(fits: Iterable[FitResult], cells_a_row: int) -> Iterator[list[FitRes
         yield piece
 
 
-def _columns(schema: Schema) -> pa.Schema:
+def _columns(dataset: Dataset) -> pa.Schema:
+    schema = dataset.schema
     value = pa.float64() if schema.task == "regression" else pa.string()
     return pa.schema(
         {"model": pa.string(), "split": pa.int64()}
         | ({"by": pa.string()} if schema.by else {})
         | {"row": pa.int64(), "target": pa.string(), "actual": value, "predicted": value}
         | {f"proba_{label}": pa.float64() for label in schema.classes}
+        | ({} if dataset.weights is None else {"weight": pa.float64()})
     )
 
 
@@ -84,7 +86,7 @@ def _predictions(dataset: Dataset, fits: Sequence[FitResult]) -> pa.Table:
     """One row for each fit, test row and target."""
     schema, targets = dataset.schema, len(dataset.schema.targets)
     if not fits:
-        return _columns(schema).empty_table()
+        return _columns(dataset).empty_table()
     test = np.concatenate([fit.test for fit in fits])
     owner = np.repeat(np.arange(len(fits)), [len(fit.test) * targets for fit in fits])
     columns = {
@@ -101,7 +103,9 @@ def _predictions(dataset: Dataset, fits: Sequence[FitResult]) -> pa.Table:
         probabilities = np.concatenate([_probabilities(fit, len(schema.classes)) for fit in fits])
         for label, column in zip(schema.classes, probabilities.T, strict=True):
             columns[f"proba_{label}"] = pa.array(column, from_pandas=True)  # NaN becomes null
-    return pa.table(columns, schema=_columns(schema))
+    if dataset.weights is not None:
+        columns["weight"] = np.repeat(dataset.weights[test], targets)
+    return pa.table(columns, schema=_columns(dataset))
 
 
 def _probabilities(fit: FitResult, classes: int) -> np.ndarray:

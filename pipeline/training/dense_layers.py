@@ -10,7 +10,8 @@ from keras import layers
 
 from pipeline.training.dense.model import KERAS_ACTIVATIONS, Architecture, Layer
 from pipeline.training.engines.callbacks import NeedsPlainFit
-from pipeline.training.outputs import declared_input, encoding_layer
+from pipeline.training.inputs import declared_input
+from pipeline.training.outputs import encoding_layer
 
 _FUNCTIONS = {getattr(keras.activations, name): ours for name, ours in KERAS_ACTIVATIONS.items()}
 _METHODS = ("call", "train_step", "test_step", "compute_loss", "compute_metrics", "fit", "make_train_function")

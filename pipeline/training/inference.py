@@ -15,8 +15,9 @@ from pipeline.results import Curve
 from pipeline.training.backends import backend
 from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.forms import read_output
+from pipeline.training.inputs import as_input
 from pipeline.training.introspection import calling
-from pipeline.training.outputs import as_input, encoding_layer
+from pipeline.training.outputs import encoding_layer
 
 _MOST_ROWS = 4096
 _MOST_NUMBERS = 1 << 20  # in one chunk of input
@@ -33,22 +34,22 @@ class ForwardPass:
 
     def apply(self, weights: Sequence[np.ndarray], x: np.ndarray) -> np.ndarray:
         """The answer for rows `x` from `weights`, which are ordered as by `model.get_weights()`."""
-        x = as_input(self._model, x)
         if not len(x):
             return self.apply(weights, np.zeros((1, *x.shape[1:]), x.dtype))[:0]
         rows = max(1, min(_MOST_ROWS, _MOST_NUMBERS // math.prod(x.shape[1:])))
         placed = backend.place(list(weights)) if len(x) > rows else list(weights)
-        chunks = [self._run(placed, x[start : start + rows]) for start in range(0, len(x), rows)]
+        chunks = [self._run(placed, as_input(self._model, x[start : start + rows])) for start in range(0, len(x), rows)]
         return read_output(np.concatenate(chunks), self._form)
 
     def apply_eagerly(self, weights: Sequence[np.ndarray], x: np.ndarray) -> np.ndarray:
         """The same answer from the model's own code as it is now, with nothing compiled."""
         return read_output(self._eager(list(weights), as_input(self._model, x)), self._form)
 
-    def _eager(self, weights: list[Any], x: np.ndarray) -> np.ndarray:
-        return keras.ops.convert_to_numpy(self._forward(weights, keras.ops.convert_to_tensor(x)))
+    def _eager(self, weights: list[Any], x: Any) -> np.ndarray:
+        tensors = keras.tree.map_structure(keras.ops.convert_to_tensor, x)
+        return keras.ops.convert_to_numpy(self._forward(weights, tensors))
 
-    def _run(self, weights: list[Any], x: np.ndarray) -> np.ndarray:
+    def _run(self, weights: list[Any], x: Any) -> np.ndarray:
         try:
             return self._compiled(weights, x)
         except Exception as error:
@@ -70,7 +71,7 @@ class ForwardPass:
             outputs = keras.tree.flatten(self._encode(x) if self._encoding else model(x, training=False))
         if self._form == "output" and len(outputs) == 1:
             return outputs[0]
-        rows = keras.ops.shape(x)[0]
+        rows = keras.ops.shape(keras.tree.flatten(x)[0])[0]
         return keras.ops.concatenate([keras.ops.reshape(output, (rows, -1)) for output in outputs], axis=1)
 
     def _encode(self, x: Any) -> Any:

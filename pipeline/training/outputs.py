@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.training.inputs import as_input, given_inputs, taken_shape
 from pipeline.training.introspection import is_stock, layers_of
 from pipeline.training.spec import Goal, Network, Rows
 
@@ -14,47 +15,30 @@ ENCODING = "encoding"  # the name of the layer that a network hands on
 
 
 class ModelRows(NamedTuple):
-    """Rows as a network takes them. `y` has the structure of its outputs."""
+    """Rows as a network takes them. `x` has the structure of its inputs, and `y` that of its outputs."""
 
     x: Any
     y: Any
     weights: Any = None
 
+    @property
+    def n_rows(self) -> int:
+        return len(self.x if isinstance(self.x, np.ndarray) else keras.tree.flatten(self.x)[0])
+
     def batch(self) -> tuple[Any, ...]:
         return self[:2] if self.weights is None else tuple(self)
 
 
-def declared_input(model: keras.Model) -> Any:
-    """The model's `keras.Input`, if it has one."""
-    return (getattr(model, "inputs", None) or [None])[0]
-
-
-def taken_shape(model: keras.Model, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A row's shape as the model takes it. Keras adds or drops a last axis of size 1 to suit the model's Input."""
-    declared = tuple(getattr(declared_input(model), "shape", (None, *shape))[1:])
-    if len(declared) == len(shape) + 1 and declared[-1] == 1:
-        return (*shape, 1)
-    return shape[:-1] if len(declared) == len(shape) - 1 and shape[-1] == 1 else shape
-
-
-def as_input(model: keras.Model, x: np.ndarray) -> np.ndarray:
-    """Rows in the shape and the type that the model takes, converted once, so that no digit is lost on the way."""
-    x = x.reshape(len(x), *taken_shape(model, x.shape[1:]))
-    declared = getattr(declared_input(model), "dtype", None)
-    if not ("int" in declared if declared else x.dtype.kind in "iu"):
-        return np.asarray(x, "float64" if declared == "float64" else keras.config.floatx())
-    if not x.size or (x.min() >= -(2**31) and x.max() < 2**31):
-        return np.asarray(x, "int32")
-    if declared in (None, "int64") and keras.backend.backend() == "tensorflow":
-        return np.asarray(x, "int64")
-    raise InputError(
-        f"The network takes 32-bit integers, and its features reach {np.abs(x).max():.0f}. Number the codes from 0, "
-        "or give its Input dtype='int64' and use --backend tensorflow."
-    )
-
-
 def outputs_of(model: keras.Model, input_shape: tuple[int, ...]) -> Any:
     """The model's outputs for some batch, of which only the structure and the shapes matter."""
+    if given_inputs(model):
+        rows = as_input(model, np.zeros((2, *input_shape)))
+        if not isinstance(model, keras.Function):
+            return model(rows)
+        symbols = keras.tree.map_structure(
+            lambda each: keras.KerasTensor((None, *each.shape[1:]), each.dtype.name), rows
+        )
+        return model.compute_output_spec(symbols)
     input_shape = taken_shape(model, input_shape)
     if isinstance(model, (keras.Function, keras.Sequential)) and model.built:
         return model.compute_output_spec(keras.KerasTensor((None, *input_shape)))
@@ -84,7 +68,7 @@ def loss_name(model: keras.Model) -> str:
 
 
 def columns_for(network: Network, model: keras.Model, outputs: Any, rows: Rows) -> ModelRows:
-    x = as_input(model, rows.x)
+    x = rows.x
     shapes = row_shapes(outputs)
     floats = keras.config.floatx()
     if network.goal == "classification" and "sparse" in loss_name(model):
@@ -105,7 +89,7 @@ def columns_for(network: Network, model: keras.Model, outputs: Any, rows: Rows) 
     weights = rows.weights
     if weights is not None:
         weights = np.asarray(weights, floats).reshape(len(x), *[1] * (len(shapes[0]) - 1))
-    return ModelRows(x, keras.tree.pack_sequence_as(outputs, parts), weights)
+    return ModelRows(as_input(model, x), keras.tree.pack_sequence_as(outputs, parts), weights)
 
 
 def output_form(model: keras.Model, goal: Goal, encodes: bool) -> str:

@@ -3,7 +3,7 @@
 Nothing is inferred from how a model is wired. It is run on a few rows, with a listener on each layer, at any depth.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ import numpy as np
 from keras import layers, ops
 
 from pipeline.errors import InputError
+from pipeline.training.inputs import as_tensors, declared_input, given_inputs
 from pipeline.training.introspection import calling, is_stock, layers_of
-from pipeline.training.outputs import as_input, declared_input
 
 _CODES = (layers.Embedding, layers.IntegerLookup, layers.CategoryEncoding, layers.Hashing, layers.HashedCrossing)
 _PREPROCESSING = (*_CODES, layers.Discretization, layers.Normalization, layers.Rescaling)
@@ -38,7 +38,7 @@ def raw_columns(model: keras.Model, raw: np.ndarray, scaled: np.ndarray, *, own_
     With `own_code`, arithmetic that the user wrote is judged too, and not only Keras's preprocessing layers.
     """
     differing = np.flatnonzero((raw != scaled).any(axis=0))
-    if "int" in getattr(declared_input(model), "dtype", ""):
+    if _takes_integers_alone(model):
         return {"an integer Input": differing.tolist()} if len(differing) else {}
     if not len(differing) or _learns_at_once(model):
         return {}
@@ -68,7 +68,7 @@ def may_scale_itself(model: keras.Model, raw: np.ndarray, scaled: np.ndarray) ->
 
     def offset(rows: np.ndarray) -> float:
         rows = rows[:_ROWS_AT_ONCE]
-        output = _by_row(model(ops.convert_to_tensor(as_input(model, rows)), training=False), len(rows))
+        output = _by_row(model(as_tensors(model, rows), training=False), len(rows))
         with np.errstate(all="ignore"):
             return float(np.median(np.log1p(np.abs(output.mean(axis=0)) / output.std(axis=0))))
 
@@ -83,7 +83,7 @@ def may_scale_itself(model: keras.Model, raw: np.ndarray, scaled: np.ndarray) ->
 
 def check_codes(model: keras.Model, rows: Callable[[], np.ndarray]) -> Iterator[str]:
     """Refuse codes that an Embedding lacks, for which XLA would answer without complaint. Yields warnings."""
-    takes_integers = "int" in getattr(declared_input(model), "dtype", "")
+    takes_integers = _takes_integers_alone(model)
     if not takes_integers and not any(isinstance(layer, layers.Embedding) for layer in layers_of(model)):
         return
     x = rows()
@@ -95,13 +95,34 @@ def check_codes(model: keras.Model, rows: Callable[[], np.ndarray]) -> Iterator[
             if not isinstance(layer, layers.Embedding) or not codes.size:
                 continue
             if codes.min() <= -1 or codes.max() >= layer.input_dim:
+                remedy = (
+                    "Give it an integer Input, and take its size from the function's parameter `categories`."
+                    if given_inputs(model)
+                    else "Number them from 0, or raise its `input_dim`. They must not pass through a scaler; "
+                    "--raw keeps ours from them."
+                )
                 raise InputError(
                     f"The Embedding has the codes 0 to {layer.input_dim - 1}, but is given values from "
-                    f"{codes.min():g} to {codes.max():g}. Number them from 0, or raise its `input_dim`. They must "
-                    "not pass through a scaler; --raw keeps ours from them."
+                    f"{codes.min():g} to {codes.max():g}. {remedy}"
                 )
             if (codes % 1).any():
                 yield f"has an Embedding, but {fractions}. --feature chooses the columns."
+
+
+def looked_up(model: keras.Model, coded: Sequence[int], width: int) -> list[int]:
+    """Those of the `coded` columns that reach a layer which was set up for the column's own values."""
+    kinds = (layers.IntegerLookup, layers.Discretization, layers.Normalization)
+    if not any(isinstance(layer, kinds) for layer in layers_of(model)):
+        return []
+    found = []
+    for columns, before, after in _one_at_a_time(model, np.array(coded, int), np.zeros(width), np.ones(width)):
+        for layer in (layer for layer in before if isinstance(layer, kinds) and layer in after):
+            found += columns[_changed(before[layer].inputs, after[layer].inputs).any(axis=1)].tolist()
+    return found
+
+
+def _takes_integers_alone(model: keras.Model) -> bool:
+    return not given_inputs(model) and "int" in getattr(declared_input(model), "dtype", "")
 
 
 def _learns_at_once(model: keras.Model) -> bool:
@@ -143,7 +164,7 @@ def _listen(model: keras.Model, x: np.ndarray, *, blind: bool = True) -> Hearing
     chosen = [layer for layer in layers_of(model)[1:] if isinstance(layer, _PREPROCESSING) or _is_learner(layer)]
     # A layer may reject made-up values. What was heard until then still counts, and the fits will meet any real fault.
     with calling({layer: listener(layer) for layer in chosen}), keras.StatelessScope(), suppress(Exception):
-        model(ops.convert_to_tensor(as_input(model, x)), training=False)
+        model(as_tensors(model, x), training=False)
     return {layer: _Heard(*map(np.hstack, zip(*calls, strict=True))) for layer, calls in heard.items()}
 
 

@@ -17,6 +17,7 @@ import keras
 import numpy as np
 from cachetools import LRUCache
 
+from pipeline.data.dataset import NamedInput
 from pipeline.errors import InputError, gist
 from pipeline.hashing import digest
 from pipeline.training.build import build_model
@@ -25,8 +26,9 @@ from pipeline.training.dense.model import Architecture
 from pipeline.training.dense_layers import DenseLayers, NotDense
 from pipeline.training.forms import agree
 from pipeline.training.inference import ForwardPass, TrainedNetwork
+from pipeline.training.inputs import as_input, give_inputs, given_inputs
 from pipeline.training.introspection import is_custom
-from pipeline.training.outputs import as_input, encoding_layer, output_form
+from pipeline.training.outputs import encoding_layer, output_form
 from pipeline.training.signature import signature
 from pipeline.training.spec import Goal, Network, TrainingSettings
 
@@ -61,7 +63,8 @@ class FrozenModel:
         if self.form != "encoding":
             return to_bytes(self.model)
         layer, wants_output = encoding_layer(self.model)
-        return to_bytes(keras.Model(self.model.inputs[0], layer.output if wants_output else layer.input))
+        inputs = self.model.input if isinstance(self.model, keras.Function) else self.model.inputs[0]
+        return to_bytes(keras.Model(inputs, layer.output if wants_output else layer.input))
 
 
 _architectures: LRUCache[tuple[str, str], KerasFile] = LRUCache(16)
@@ -76,7 +79,7 @@ def architecture(trained: TrainedNetwork, probe: np.ndarray, names: Mapping[str,
         try:
             file = to_bytes(model)
             custom = is_custom(json.loads(zipfile.ZipFile(io.BytesIO(file)).read("config.json")))
-            loaded = from_bytes(file, names if custom else {})
+            loaded = give_inputs(from_bytes(file, names if custom else {}), given_inputs(model))
             if repeatable and not agree(_call(loaded, probe), _call(model, probe)):
                 raise ValueError("the copy differs")
             _architectures[key] = KerasFile(file, custom, repeatable, None if custom else _as_dense(trained, probe))
@@ -127,7 +130,7 @@ def first_build(
 
 
 @lru_cache(maxsize=8)
-def frozen(file: bytes, task: Goal, encodes: bool) -> FrozenModel:
+def frozen(file: bytes, task: Goal, encodes: bool, inputs: tuple[NamedInput, ...] = ()) -> FrozenModel:
     """A user's trained network."""
     try:
         model = from_bytes(file)
@@ -138,4 +141,4 @@ def frozen(file: bytes, task: Goal, encodes: bool) -> FrozenModel:
             f"Keras cannot load this file by itself ({gist(error)[:160]}). If it has custom parts, "
             "load it in a function that sets `model.trainable = False`, and give the model as file.py:function."
         ) from None
-    return FrozenModel(model, output_form(model, task, encodes))
+    return FrozenModel(give_inputs(model, inputs), output_form(model, task, encodes))

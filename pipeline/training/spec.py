@@ -101,6 +101,7 @@ class Footprint:
     needs_cudnn: bool = False
     signature: str = ""  # of a build for rows of `input_shape`; a built-in that has never been a Keras model has none
     input_shape: tuple[int, ...] = ()
+    step_seconds: tuple[float, float] | None = None  # beyond the arithmetic, on a CPU and a GPU, if not as for Keras
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Mode:
 class Choice:
     """The engine for a network, with all that any worker needs in order to use it."""
 
-    engine: Engine
+    engine: Engine | Literal["loop"]  # the latter is to PyTorch what `keras` is to Keras
     reason: str = ""  # why it is not the device's default, or runs in a slower loop than usual
     width: int = 1  # the most replicas worth fitting at once
     mode: Mode = Mode()
@@ -125,6 +126,7 @@ class Choice:
     trains: bool = True  # false for a frozen network
     notice: str = ""  # what keeps this machine from a faster engine
     most_rows: tuple[int, ...] = ()  # in the run's largest fit: for training, then for any validation
+    is_fixed_width: bool = False  # its stacks are cut without regard to the number of workers
     from_arrays: bool = False  # it trains from a `Start`, so the CPU pool builds before it and predicts after it
 
 
@@ -141,7 +143,7 @@ def safest(choices: Sequence[Choice]) -> Choice:
     """One choice for all workers. Each has checked its own, so one that had to step down is never overruled."""
 
     def boldness(choice: Choice) -> tuple[int, ...]:
-        return get_args(Engine).index(choice.engine), *astuple(choice.mode), choice.width
+        return ("loop", *get_args(Engine)).index(choice.engine), *astuple(choice.mode), choice.width
 
     choice = replace(
         min(choices, key=boldness),

@@ -3,22 +3,24 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import keras
 
-from pipeline.errors import InputError, gist
+from pipeline.errors import InputError, ShapeError, gist
+from pipeline.messages import nearest
 from pipeline.training.build import Built, as_first_build, create_weights, unpack_built
-from pipeline.training.introspection import layers_of
+from pipeline.training.inputs import declared_input, declared_inputs, given_inputs, shape_for, taken_shape
+from pipeline.training.introspection import is_stock, layers_of
 from pipeline.training.outputs import (
-    declared_input,
     encoding_layer,
     fits_target,
     loss_name,
+    losses_of,
     output_form,
     outputs_of,
     row_shapes,
-    taken_shape,
 )
 from pipeline.training.spec import Goal, NetworkFacts
 
@@ -53,10 +55,6 @@ def _kinds(things: Sequence[Any]) -> set[str]:
     return {kind.__name__ for thing in things for kind in type(thing).__mro__}
 
 
-class ShapeError(InputError):
-    """The network does not take rows of this shape."""
-
-
 def examine(
     build: Callable[[], Any],
     input_shape: tuple[int, ...],
@@ -85,14 +83,16 @@ def examine(
 
 
 def check_input(model: keras.Model, input_shape: tuple[int, ...], remedy: str) -> None:
-    """Refuse a network that cannot be given one array of numbers with rows of this shape."""
+    """Refuse a network that cannot be given numbers with rows of this shape."""
     inputs = getattr(model, "inputs", None) or []
-    if len(inputs) > 1:
+    if len(inputs) > 1 and not given_inputs(model):
         raise InputError(
-            f"The network has {len(inputs)} inputs, but gets one array. "
-            "Give it one `keras.Input(input_shape)`, and slice that inside the model."
+            f"The network has {len(inputs)} inputs, but gets one array. Make it the first stage of its chain, "
+            "and give it a table, or as X a dict with an array for each Input."
         )
     text = [type(layer).__name__ for layer in layers_of(model) if isinstance(layer, _TEXT_LAYERS)]
+    if given_inputs(model):
+        return _check_named_inputs(model, text)
     if text or (inputs and inputs[0].dtype == "string"):
         raise InputError(
             f"The network takes text, but text columns reach a network one-hot encoded. Remove its "
@@ -100,11 +100,51 @@ def check_input(model: keras.Model, input_shape: tuple[int, ...], remedy: str) -
         )
     if inputs:
         expected, given = tuple(inputs[0].shape[1:]), taken_shape(model, input_shape)
-        sizes = zip(expected, given, strict=False)
-        if len(expected) != len(given) or any(size not in (None, found) for size, found in sizes):
+        if not _suits(expected, given):
             if len(expected) > 1 and None not in expected and math.prod(expected) == math.prod(input_shape):
                 remedy = f"Start it with `keras.Input({input_shape})` and `Reshape({expected})`."
             raise ShapeError(f"The network takes rows of shape {expected}, but they are {input_shape}. {remedy}")
+    return None
+
+
+def _check_named_inputs(model: keras.Model, text_layers: Sequence[str]) -> None:
+    declared, given = declared_inputs(model), {each.name: each.shape for each in given_inputs(model)}
+    if text_layers or any(tensor.dtype == "string" for tensor in declared.values()):
+        raise InputError(
+            f"The network takes text, but text columns reach it as codes. Remove its "
+            f'{next(iter(text_layers), "string Input")}, and give the Input dtype="int32".'
+        )
+    for name, tensor in declared.items():
+        if name not in given:
+            raise InputError(f"The network's Input {name!r} matches nothing in X. {nearest(name, given)}")
+        if not _suits(tensor.shape[1:], shape_for(tensor, given[name])):
+            raise ShapeError(
+                f"The network's Input {name!r} takes rows of shape {tensor.shape[1:]}, but they are {given[name]}."
+                + " Give it the shape (n_features,), taking `n_features` as a parameter." * (name == "features")
+            )
+    if declared and (unused := [name for name in given if name not in declared]):
+        raise InputError(f"X has {unused[0]!r}, for which the network has no Input. Remove it, or add the Input.")
+
+
+def _suits(expected: Sequence[int | None], given: Sequence[int]) -> bool:
+    return len(expected) == len(given) and all(
+        size in (None, found) for size, found in zip(expected, given, strict=True)
+    )
+
+
+def check_loss_takes_weights(model: keras.Model, input_shape: tuple[int, ...]) -> None:
+    """Keras would multiply a loss that is already the batch's mean by every weight, and so weigh no row."""
+    own = [loss for loss in losses_of(model) if not is_stock(getattr(loss, "func", loss))]
+    shapes, ranks = row_shapes(outputs_of(model, input_shape)) if own else [], []
+    for loss in own:
+        with suppress(Exception):  # it is for another output, or rejects these values
+            half = keras.ops.full((2, *(shapes[0] or (1,))), 0.5)
+            ranks.append(len(getattr(loss, "call", loss)(half, half).shape))
+    if 0 in ranks:
+        raise InputError(
+            "The network's loss gives one number for a whole batch, so the rows cannot be weighed. "
+            "Return one for each row, as `keras.ops.mean(..., axis=-1)` does."
+        )
 
 
 def _output_shapes(model: keras.Model, input_shape: tuple[int, ...]) -> list[tuple[int, ...]]:

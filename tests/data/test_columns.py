@@ -164,7 +164,7 @@ def test_numbers_with_units_are_not_categories_in_silence():
 def test_the_vocabulary_is_capped_at_the_commonest():
     rows = 3 * (limits.MAX_CATEGORIES + 20)
     dataset, said = build(measurements(rows, c=[f"c{min(i // 3, limits.MAX_CATEGORIES + 10)}" for i in range(rows)]))
-    assert dataset.schema.category_sizes == [limits.MAX_CATEGORIES]
+    assert [len(each.categories) for each in dataset.schema.categorical] == [limits.MAX_CATEGORIES]
     assert (dataset.features.codes < 0).sum() == 11 * 3
     assert dataset.features.codes[-1, 0] >= 0
     assert "all zeros" in said

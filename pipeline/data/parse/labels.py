@@ -81,6 +81,15 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (not name, float(name) if _DECIMAL.fullmatch(name) else math.inf, name))
 
 
+def typed_labels(names: Sequence[str]) -> np.ndarray:
+    """A text file's labels as `pandas.read_csv` would give them."""
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in names):
+        return np.array([int(name) for name in names])
+    if all(name.lower() in TRUTHS for name in names):
+        return np.array([name.lower() == "true" for name in names])
+    return np.array(names)
+
+
 def _loosely(name: str) -> str | float:
     # Longer numbers are identifiers, whose last digits a float would lose.
     if len(name) < 16 and _DECIMAL.fullmatch(name):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -16,7 +16,9 @@ from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.runner import FitRunner
 from pipeline.execution.session import Session
 from pipeline.flows.commands import Inputs
-from pipeline.flows.inputs import callers_splits, load_experiment
+from pipeline.flows.cv.splitter import callers_splits
+from pipeline.flows.inputs import load_experiment
+from pipeline.flows.metrics import metrics_for
 from pipeline.hashing import derive_seed
 from pipeline.limits import MAX_FITS
 from pipeline.memory import give_back_freed_memory
@@ -24,8 +26,8 @@ from pipeline.models.chain import Chain
 from pipeline.records import CvSummary, Timings
 from pipeline.report.page import write_report
 from pipeline.results import FitResult
-from pipeline.scoring.metrics import headline_metric
-from pipeline.scoring.scoreboard import Metric, Scoreboard
+from pipeline.scoring.metric_set import MetricSet
+from pipeline.scoring.scoreboard import Scoreboard
 from pipeline.spec.settings import Cv
 from pipeline.store.run_folder import FORMAT, RunFolder, open_run
 
@@ -40,7 +42,7 @@ class CvResult:
 
 def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> CvResult:
     shuffled = inputs.cv is None and not (settings.time or settings.splits_file)
-    experiment, rows = load_experiment(settings, chains, inputs, session.warn, shuffled=shuffled)
+    experiment, rows = load_experiment(settings, chains, inputs, session.warn, session, shuffled=shuffled)
     dataset = experiment.dataset
     splits = (
         plan_splits(dataset, settings, session.warn) if inputs.cv is None else callers_splits(inputs, dataset, rows)
@@ -48,10 +50,11 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
     del rows  # as text, it is many times the size of the dataset
     give_back_freed_memory()
     _check_size(experiment, splits, session)
+    metrics = metrics_for(settings, dataset, inputs.metrics, session)
 
     with _run_folder(settings, dataset, session) as folder:
         cache = FitCache(experiment, folder, in_memory=inputs.x is not None or not folder)
-        board = _scoreboard(experiment, splits, inputs.metrics, cache)
+        board = _scoreboard(experiment, splits, metrics, cache)
         session.observer.columns(len(dataset), dataset.schema.task, dataset.roles)
         timings = _fit_all(session, experiment, splits, cache, board)
 
@@ -143,15 +146,14 @@ def _run_folder(settings: Cv, dataset: Dataset, session: Session) -> Iterator[Ru
             raise
 
 
-def _scoreboard(experiment: Experiment, splits: Splits, metrics: Mapping[str, Metric], cache: FitCache) -> Scoreboard:
+def _scoreboard(experiment: Experiment, splits: Splits, metrics: MetricSet, cache: FitCache) -> Scoreboard:
     families = {chain.family for chain in experiment.chains if chain.family}
     return Scoreboard(
         experiment.dataset,
         [chain.name for chain in experiment.chains],
         split_kind=splits.kind,
-        metric=headline_metric(experiment.dataset, experiment.settings.metric),
+        metrics=metrics,
         grids={family: [chain.name for chain in experiment.chains if chain.family == family] for family in families},
-        custom=metrics,
         groups=len(splits.groups),
         reread=cache.successes,
     )

@@ -12,6 +12,7 @@ from pipeline.flows.train.candidate import HELD_SHARE, Candidate
 from pipeline.records import Decision, HeldOut, Status
 from pipeline.results import Prediction
 from pipeline.scoring.promotion import judge
+from pipeline.scoring.statistics import number
 from pipeline.serving.predictor import Predictions, Predictor, predict_in_order
 from pipeline.store.model_version import Version
 
@@ -74,6 +75,7 @@ class Challenge:
             self._cannot_read(error)
             return candidate.hold_out(by)
         same_rows = recipe.digest == candidate.recipe.digest and np.array_equal(np.sort(digests), seen)
+        same_rows = same_rows and self._current.groups[by].weighting == candidate.weighting(by)
         if same_rows and build_digest(recipe.builds, recipe.libraries) == candidate.build:
             self._unchanged.add(by)
             return None
@@ -141,9 +143,12 @@ class Challenge:
         if trial and incumbent:
             excess = candidate.losses(trial, trial.model.prediction) - candidate.losses(trial, incumbent)
             excess = excess if np.isfinite(excess).all() else None
-            decision["current_score"] = candidate.headline(trial, incumbent)
+            decision["current_score"] = number(candidate.headline(trial, incumbent))
+        if trial and np.isinf(candidate.headline(trial, trial.model.prediction)):
+            return decision | {"reason": f"the candidate's {candidate.metric} is infinite on held-out rows"}
         # Leads can be compared only in one metric, and the headline may have changed since.
-        verdict = judge(candidate.lead(by, recorded.get("metric")) or candidate.lead(by), recorded, excess)
+        lead = candidate.lead(by, recorded.get("metric")) or candidate.lead(by)
+        verdict = judge(lead, recorded, excess, len(trial.fit.test) if trial else 0)
         self._lost_leads += verdict.lost_lead
         status: Status = "promoted" if verdict.promote else "kept"
         return decision | {"status": status, "reason": verdict.reason, "p_worse": verdict.p_worse}

@@ -24,9 +24,10 @@ from pipeline.execution.runner import FitRunner
 from pipeline.execution.session import Session
 from pipeline.hashing import derive_seed, digest
 from pipeline.memory import give_back_freed_memory
+from pipeline.models.estimators import ESTIMATORS
 from pipeline.records import Figures, HeldOut, ModelSummary, Provenance
 from pipeline.results import FitResult, Prediction
-from pipeline.scoring.metrics import headline_metric, row_losses, score
+from pipeline.scoring.metric_set import MetricSet
 from pipeline.scoring.promotion import SkillScore
 from pipeline.scoring.scoreboard import Scoreboard
 from pipeline.scoring.statistics import number
@@ -49,17 +50,18 @@ class HoldoutResult:
 class Candidate:
     """The experiment's first chain is the model, and its last the baseline. `rows` is the input table or array."""
 
-    def __init__(self, session: Session, experiment: Experiment, rows: Any) -> None:
+    def __init__(self, session: Session, experiment: Experiment, rows: Any, metrics: MetricSet) -> None:
         self.session, self.experiment, self.dataset, self.rows = session, experiment, experiment.dataset, rows
-        self.chain, self.metric = experiment.chains[0], headline_metric(experiment.dataset, experiment.settings.metric)
+        self.chain, self.metrics, self.metric = experiment.chains[0], metrics, metrics.headline
         self.groups, self.skipped = trainable_groups(experiment.dataset)
         if self.skipped:
             session.warn(skipped_groups(self.skipped))
-        self.recipe = _recipe(experiment)
+        self.recipe = recipe_of(experiment)
         self.trials: dict[str | None, HoldoutResult] = {}
         self.failures: dict[str | None, str] = {}
         self._attempted: set[str | None] = set()
         self._digests: dict[tuple[str, ...], np.ndarray] = {}
+        self._leads: dict[tuple[HoldoutResult, str], SkillScore | None] = {}
         self._kept: np.ndarray | None = None  # the positions that `rows` still has, after `release_rows`
 
     @cached_property
@@ -68,14 +70,18 @@ class Candidate:
         if not isinstance(self.rows, pd.DataFrame):
             return digest(self.recipe.digest, self.metric, self.experiment.fingerprint())
         members = self.dataset.members
-        return digest(self.recipe.digest, self.metric, [(by, np.sort(self.digests(by))) for by in members])
+        weights = [] if self.dataset.weights is None else [list(map(self.weighting, members))]
+        return digest(self.recipe.digest, self.metric, [(by, np.sort(self.digests(by))) for by in members], *weights)
 
     @cached_property
     def build(self) -> str:
         """What the code builds, and with which libraries. For a built-in on our own workers, none needs to start."""
         settings, stages = self.experiment.settings, self.chain.stages
         if all(stage.source == "builtin" for stage in stages) and self.session.has_own_workers:
-            needs = [{"keras", settings.backend} if stage.uses_keras else {"scikit-learn"} for stage in stages]
+            needs = [
+                {"keras", settings.backend} if stage.uses_keras else {ESTIMATORS[stage.name].package}
+                for stage in stages
+            ]
             return build_digest([], library_versions(set().union(*needs)))
         plan = self._plans[0]
         return build_digest(own_builds(self.chain, plan), plan.libraries)
@@ -94,6 +100,14 @@ class Candidate:
             )
             self._digests[key] = found[self.dataset.rows]
         return self._digests[key][self.dataset.members[by]]
+
+    def weighting(self, by: str | None) -> str:
+        """A digest of the weight that each row has. A row whose weight changes is still one that the model has seen."""
+        if (weights := self.dataset.weights_of(self.dataset.members[by])) is None:
+            return ""
+        rows = self.digests(by)
+        order = np.lexsort((weights, rows))
+        return digest(rows[order], weights[order])
 
     def input_rows(self, positions: np.ndarray) -> Any:
         """These rows as `predict` would be given them."""
@@ -149,7 +163,7 @@ class Candidate:
             if not fit.keep:
                 tried[result.model, fit.by] = result
             elif result.artifact:
-                draft.add(fit.by, recipe, result.artifact, self.digests(fit.by))
+                draft.add(fit.by, recipe, result.artifact, self.digests(fit.by), self.weighting(fit.by))
             else:
                 self.failures[fit.by] = result.error
             if result.model == self.chain.name:
@@ -160,18 +174,18 @@ class Candidate:
             self.trials[fit.by] = HoldoutResult(fit, *results)
 
     def losses(self, trial: HoldoutResult, prediction: Prediction | None, metric: str | None = None) -> np.ndarray:
-        if prediction is None:
-            return np.full(len(trial.fit.test), np.nan)
-        return row_losses(self.dataset.schema, self.dataset.y[trial.fit.test], prediction, metric or self.metric)
+        return self.metrics.losses(trial.fit.test, prediction, metric) if prediction else np.full(1, np.nan)
 
-    def headline(self, trial: HoldoutResult, prediction: Prediction | None) -> float | None:
-        actual = self.dataset.y[trial.fit.test]
-        return number(score(self.dataset.schema, actual, prediction)[self.metric]) if prediction else None
+    def headline(self, trial: HoldoutResult, prediction: Prediction | None) -> float:
+        return self.metrics.score(trial.fit.test, prediction)[self.metric] if prediction else np.nan
 
     def lead(self, by: str | None, metric: str | None = None) -> SkillScore | None:
         if not (trial := self.trials.get(by)):
             return None
-        return SkillScore.of(*(self.losses(trial, each.prediction, metric) for each in (trial.model, trial.baseline)))
+        if (key := (trial, metric or self.metric)) not in self._leads:
+            losses = (self.losses(trial, each.prediction, metric) for each in (trial.model, trial.baseline))
+            self._leads[key] = SkillScore.of(*losses)
+        return self._leads[key]
 
     def held_out(self, by: str | None) -> HeldOut:
         """What the store records of a group's trial."""
@@ -181,8 +195,8 @@ class Candidate:
         return {
             "metric": self.metric,
             "rows": len(trial.fit.test),
-            "score": self.headline(trial, trial.model.prediction),
-            "baseline": self.headline(trial, trial.baseline.prediction),
+            "score": number(self.headline(trial, trial.model.prediction)),
+            "baseline": number(self.headline(trial, trial.baseline.prediction)),
             "lead": asdict(lead) if lead else None,
             "ahead": bool(lead and lead.is_likely),
         }
@@ -191,7 +205,7 @@ class Candidate:
         """The summary's `models`: the trials' scores, pooled over `groups`, and a count of all groups' fits."""
         trials = [self.trials[by] for by in groups if by in self.trials]
         names = [chain.name for chain in self.experiment.chains]
-        board = Scoreboard(self.dataset, names, split_kind="random", metric=self.metric, groups=len(trials))
+        board = Scoreboard(self.dataset, names, split_kind="random", metrics=self.metrics, groups=len(trials))
         for trial in trials:
             for result in (trial.model, trial.baseline)[: len(names)]:
                 board.add(replace(result, engine=None))
@@ -234,7 +248,7 @@ def _means(metrics: Mapping[str, Figures]) -> dict[str, float | None]:
     return {name: figures["mean"] for name, figures in metrics.items()}
 
 
-def _recipe(experiment: Experiment) -> Recipe:
+def recipe_of(experiment: Experiment) -> Recipe:
     chain, settings = experiment.chains[0], experiment.settings
     dataset, schema = experiment.dataset, experiment.dataset.schema
     raw, columns = None, [column.name for column in schema.features]
@@ -244,7 +258,7 @@ def _recipe(experiment: Experiment) -> Recipe:
     elif chain.raw:
         raw = {"shape": list(experiment.raw.shape[1:])}
     identifying = [*columns, *schema.targets, *filter(None, [settings.time])]
-    kinds = sorted((column.name, column.kind) for column in schema.features)
+    kinds = sorted((column.name, column.kind, *filter(None, [column.input])) for column in schema.features)
     roles = schema.targets, schema.task, schema.by_setting, settings.group, settings.time, settings.positive
     layout = raw and {key: value for key, value in raw.items() if key != "values"}  # those belong to the data
     whole = digest(recipe_digest(chain, settings), kinds, layout, roles)

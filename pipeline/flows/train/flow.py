@@ -8,6 +8,7 @@ from pipeline.errors import RunError
 from pipeline.execution.session import Session
 from pipeline.flows.commands import NO_INPUTS, Inputs
 from pipeline.flows.inputs import load_experiment
+from pipeline.flows.metrics import metrics_for
 from pipeline.flows.train.candidate import Candidate
 from pipeline.messages import listed
 from pipeline.models.chain import Chain
@@ -22,9 +23,10 @@ def read_candidate(
     settings: Train, chain: Chain, session: Session, inputs: Inputs = NO_INPUTS, precedent: Precedent = NO_PRECEDENT
 ) -> Candidate:
     shuffled = not settings.time
-    return Candidate(
-        session, *load_experiment(settings, [chain], inputs, session.warn, shuffled=shuffled, precedent=precedent)
+    experiment, rows = load_experiment(
+        settings, [chain], inputs, session.warn, session, shuffled=shuffled, precedent=precedent
     )
+    return Candidate(session, experiment, rows, metrics_for(settings, experiment.dataset, inputs.metrics, session))
 
 
 def train(candidate: Candidate, store: Store, reason: str = "trained on request") -> TrainSummary:

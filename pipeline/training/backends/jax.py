@@ -84,9 +84,11 @@ def plain_step(model: keras.Model, training: bool) -> Callable[[ModelRows], floa
 def compile_forward(forward: Callable[[list[Tensor], Tensor], Tensor]) -> Callable[..., np.ndarray]:
     compiled = jax.jit(forward)
 
-    def run(weights: list[Tensor], x: np.ndarray) -> np.ndarray:
-        rows = max(_FEWEST_ROWS, 1 << (len(x) - 1).bit_length())  # few sizes, so few compilations
-        return np.asarray(compiled(weights, np.resize(x, (rows, *x.shape[1:]))))[: len(x)]
+    def run(weights: list[Tensor], x: Any) -> np.ndarray:
+        count = len(jax.tree.leaves(x)[0])
+        rows = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())  # few sizes, so few compilations
+        padded = jax.tree.map(lambda each: np.resize(each, (rows, *each.shape[1:])), x)
+        return np.asarray(compiled(weights, padded))[:count]
 
     return run
 
@@ -102,7 +104,7 @@ class _Batches(keras.utils.PyDataset):
         super().__init__()
         self._columns = columns
         self._size = batch_size
-        self._order = np.arange(len(columns[0]))
+        self._order = np.arange(len(jax.tree.leaves(columns)[0]))
 
     def reorder(self, order: np.ndarray) -> None:
         self._order = order

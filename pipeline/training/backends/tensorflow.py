@@ -99,19 +99,21 @@ def plain_step(model: keras.Model, training: bool) -> Callable[[ModelRows], floa
 def compile_forward(forward: Callable[[list[Tensor], Tensor], Tensor]) -> Callable[..., np.ndarray]:
     traces: dict[tuple[Any, ...], Any] = {}
 
-    def run(weights: list[Tensor], x: np.ndarray) -> np.ndarray:
-        if (key := (x.shape[1:], x.dtype)) not in traces:  # without XLA, one trace serves any number of rows
+    def run(weights: list[Tensor], x: Any) -> np.ndarray:
+        key = tuple((each.shape[1:], each.dtype) for each in tf.nest.flatten(x))
+        if key not in traces:  # without XLA, one trace serves any number of rows
+            rows = _map(lambda each: tf.TensorSpec((None, *each.shape[1:]), each.dtype), x)
             specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in weights]
             flat = tf.function(lambda x, *weights: forward(list(weights), x), autograph=False)
-            traces[key] = flat.get_concrete_function(tf.TensorSpec((None, *x.shape[1:]), x.dtype), *specs)
-        return traces[key](*map(tf.convert_to_tensor, (x, *weights))).numpy()
+            traces[key] = flat.get_concrete_function(rows, *specs)
+        return traces[key](*_map(tf.convert_to_tensor, (x, *weights))).numpy()
 
     return run
 
 
 def ordered_batches(columns: tuple[Any, ...], batch_size: int) -> tuple[Any, Callable[[np.ndarray], None]]:
     """Batches for `fit`, and a function that sets the order of their rows."""
-    rows = len(columns[0])
+    rows = len(tf.nest.flatten(columns)[0])
     with tf.device("CPU"):
         order = tf.Variable(np.arange(rows), trainable=False)
         tensors = _map(tf.convert_to_tensor, keras.tree.lists_to_tuples(columns))  # tf.data would stack a list
@@ -281,7 +283,7 @@ class StackedSteps(TensorFlowSteps):
     def _record(self, carry: Carry, batch: Any, losses: Tensor, others: list[Tensor]) -> tuple[Carry, Logs]:
         for stack, value in zip(self._stacks[self._trainable :], others, strict=True):
             stack.assign(value)
-        rows = batch[0].shape[1]
+        rows = tf.nest.flatten(batch)[0].shape[1]
         return (carry[0] + losses * rows, carry[1] + rows), {"loss": losses}
 
 

@@ -14,11 +14,8 @@ from pipeline.training.engines.program import Program, own_state
 from pipeline.training.introspection import State, build_optimizer, calling, layers_of, read_state, variables_of
 from pipeline.training.order import RowOrders, row_orders
 from pipeline.training.outputs import ModelRows
+from pipeline.training.rounding import CHECKED_EPOCHS, ends_alike, nudge
 from pipeline.training.spec import Choice, Replica
-
-CHECKED_EPOCHS = 2
-_NUDGE = 1e-6  # some ten roundings of a float32
-_SHARE_OF_CHANGE = 3e-3
 
 
 def find_difference(program: Program, built: Built, sample: Replica, choice: Choice) -> str:
@@ -30,7 +27,7 @@ def find_difference(program: Program, built: Built, sample: Replica, choice: Cho
     ]
 
     def run(starts: list[State]) -> list[State]:
-        jobs = [ReplicaArrays(state, tables, RowOrders.draw(sample.seed, len(tables[0].x))) for state in starts]
+        jobs = [ReplicaArrays(state, tables, RowOrders.draw(sample.seed, tables[0].n_rows)) for state in starts]
         stacks = [jobs[first : first + (width or 1)] for first in range(0, len(jobs), width or 1)]
         return [end for stack in stacks for end in _run_fast(program, stack, layout, width, bool(built.callbacks))]
 
@@ -48,19 +45,14 @@ def first_difference(
     *,
     hashed_noise: bool = True,
 ) -> str:
-    """`run` trains each of some states on `tables`, and gives for each its losses and then its state.
-
-    Rounding alone can move a variable far: Adam magnifies the noise that is all the gradient of a bias before
-    BatchNorm. So the engine also runs from two starts nudged by about a rounding error, and each variable is
-    allowed a multiple of the spread that this causes.
-    """
+    """`run` trains each of some states on `tables`, and gives for each its losses and then its state."""
     ends = run([start, _nudged(start, model, 1), _nudged(start, model, 2)])
     with calling(hashed_calls(layers_of(model)) if hashed_noise else {}):
         expected = _run_plainly(model, tables, batch_sizes, seed)
     names = [f"the variable {variable.name!r}" for variable in model.variables]
     names = ["the loss", *names, *["the optimizer's state"] * (len(start) - len(names))]
     for name, before, wanted, *found in zip(names, [expected[0], *start], expected, *ends, strict=True):
-        if not _agree(before, wanted, *found):
+        if not ends_alike(before, wanted, *found):
             return name
     return ""
 
@@ -68,14 +60,13 @@ def first_difference(
 def _few_rows(table: ModelRows, batch_size: int, tail: int | None) -> ModelRows:
     """A short batch where it is padded; otherwise a full batch and the real tail, which keeps the compilation."""
     rows = max(1, batch_size * 2 // 3) if tail is None else batch_size + tail
-    return select(table, np.arange(rows if len(table.x) > batch_size or tail is None else tail) % len(table.x))
+    return select(table, np.arange(rows if table.n_rows > batch_size or tail is None else tail) % table.n_rows)
 
 
 def _nudged(state: State, model: keras.Model, seed: int) -> State:
     generator = np.random.default_rng(seed)
     count = len(model.trainable_variables)
-    nudged = [value * (1 + _NUDGE * generator.standard_normal(value.shape)) for value in state[:count]]
-    return [np.asarray(new, old.dtype) for new, old in zip(nudged, state, strict=False)] + state[count:]
+    return [nudge(value, generator) for value in state[:count]] + state[count:]
 
 
 def _run_fast(
@@ -98,25 +89,9 @@ def _run_plainly(model: keras.Model, tables: list[ModelRows], batch_sizes: list[
     build_optimizer(model)
     steps = [backend.plain_step(model, training) for training in (True, False)]
     losses = np.zeros((len(tables), CHECKED_EPOCHS))
-    for epoch, shuffled in enumerate(islice(row_orders(seed, len(tables[0].x)), CHECKED_EPOCHS)):
+    for epoch, shuffled in enumerate(islice(row_orders(seed, tables[0].n_rows), CHECKED_EPOCHS)):
         for side, (table, size) in enumerate(zip(tables, batch_sizes, strict=False)):
-            order = np.arange(len(table.x)) if side else shuffled
+            order = np.arange(table.n_rows) if side else shuffled
             for rows in np.split(order, range(size, len(order), size)):
                 losses[side, epoch] += steps[side](select(table, rows)) * len(rows) / len(order)
     return [losses.ravel(), *read_state(variables_of(model))]
-
-
-def _agree(before: np.ndarray, wanted: np.ndarray, found: np.ndarray, *nudged: np.ndarray) -> bool:
-    if not np.isfinite(wanted).all():  # a sample that diverges must do so on both; its fit will say so
-        return not np.isfinite(found).all()
-    if any(value.shape != wanted.shape for value in (found, *nudged)):
-        return False
-    if wanted.dtype.kind in "iub":
-        return np.array_equal(wanted, found)
-    spread = max(_length(other - found) for other in nudged)
-    allowed = _SHARE_OF_CHANGE * _length(wanted - before) + 10 * spread + _NUDGE * _length(wanted)
-    return _length(found - wanted) <= allowed
-
-
-def _length(array: np.ndarray) -> float:
-    return float(np.linalg.norm(np.asarray(array, np.float64).ravel()))

@@ -32,7 +32,7 @@ def fit_plainly(network: Network, choice: Choice, replica: Replica) -> TrainedNe
     if replica.validation is not None:
         held = columns_for(network, model, outputs, replica.validation)
         validation, _ = backend.ordered_batches(held.batch(), schedule.batch_size)
-    shuffle = _Shuffle(row_orders(replica.seed, len(train.x)), reorder)
+    shuffle = _Shuffle(row_orders(replica.seed, train.n_rows), reorder)
     history = model.fit(
         batches,
         epochs=schedule.epochs,

@@ -18,11 +18,12 @@ from pipeline.training.dense_layers import DenseLayers, require
 from pipeline.training.dense_training import compile_settings, dense_model
 from pipeline.training.engines.callbacks import EpochCallbacks
 from pipeline.training.engines.eligibility import why_not_compiled
-from pipeline.training.engines.equivalence import CHECKED_EPOCHS, first_difference
+from pipeline.training.engines.equivalence import first_difference
 from pipeline.training.forms import agree
 from pipeline.training.inference import ForwardPass, TrainedNetwork
 from pipeline.training.introspection import State, build_optimizer, is_custom, read_state, variables_of, write_state
 from pipeline.training.outputs import ModelRows, columns_for, output_form, outputs_of, row_shapes
+from pipeline.training.rounding import CHECKED_EPOCHS
 from pipeline.training.spec import Choice, Network, Replica
 
 # These read nothing but their monitor, and change nothing but the weights and the learning rate.

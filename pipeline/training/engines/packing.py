@@ -75,7 +75,7 @@ def pack_tables(jobs: Sequence[ReplicaArrays], layout: Layout, width: int | None
 
         return _map(pad, table)
 
-    counts = pack([[np.int32(len(table.x)) for table in job.tables] for job in jobs], width)
+    counts = pack([[np.int32(table.n_rows) for table in job.tables] for job in jobs], width)
     return counts, pack([list(map(enlarge, job.tables, layout.capacities)) for job in jobs], width)
 
 

@@ -86,7 +86,7 @@ class Program:
         capacities, passes = [], []
         padded = self.mode.pads_training, self.mode.pads_validation
         for table, pads, most in zip(tables, padded, (*most_rows, 0, 0), strict=False):
-            rows = len(table.x)
+            rows = table.n_rows
             capacities.append(max(_FEWEST_ROWS, 1 << (rows - 1).bit_length()))
             size = min(self._network.schedule.batch_size, capacities[-1])
             sizes = Pass(size, None if pads else (rows - 1) % size + 1)

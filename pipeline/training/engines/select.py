@@ -53,7 +53,7 @@ def _one_by_one(fit: Callable[[Network, Choice, Replica], TrainedNetwork]) -> Fi
 
 
 # `auto` takes the first that passes its check.
-ENGINES: dict[Engine, EngineRow] = {
+ENGINES: dict[str, EngineRow] = {
     "stacked": EngineRow(fit_with_xla, lambda trial, named: trial.attempt("stacked", named), ("GPU",)),
     "native": EngineRow(_one_by_one(fit_natively), lambda trial, named: trial.attempt_native(named), ("CPU",)),
     "compiled": EngineRow(fit_with_xla, lambda trial, named: trial.attempt("compiled", named), ("GPU", "CPU")),

@@ -133,11 +133,11 @@ class _Fit:
 
     def stack_key(self) -> tuple[Any, ...]:
         """Equal for fits that can share a stack."""
-        kinds = tuple((table.x.dtype, table.weights is None) for table in self.job.tables)
+        kinds = tuple(None if column is None else column.dtype for column in keras.tree.flatten(self.job.tables))
         if NAME == "jax":
             return self.program, self.layout, kinds
         # On TensorFlow one optimiser serves the stack, with one step count and one learning rate.
-        counts = [len(table.x) for table in self.job.tables]
+        counts = [table.n_rows for table in self.job.tables]
         steps = tuple(-(-rows // sizes.batch_size) for rows, sizes in zip(counts, self.layout.passes, strict=True))
         scalars = tuple(value.item() for value in self.job.state[self.program.optimizer_at :] if not value.ndim)
         return self.program, self.layout, kinds, steps, scalars

@@ -1,0 +1,36 @@
+"""Row weights, from a column or from a caller's values."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pipeline.data.parse.cells import Cells, Table
+from pipeline.data.parse.column import Interpreter
+from pipeline.errors import InputError
+from pipeline.messages import counted
+
+_REMEDY = "A weight is a number from 0 up: mend the cell, or remove the row."
+
+
+def read_weights(cells: Cells, interpreter: Interpreter) -> np.ndarray:
+    parsed = interpreter.parse(cells, _REMEDY, codes=False)
+    if parsed.kind != "number":
+        raise InputError(f"The weights {cells.name!r} are not numbers. Give --weight a column of numbers from 0 up.")
+    weights = parsed.values
+    for fault, rows in (("missing or infinite", ~np.isfinite(weights)), ("negative", weights < 0)):
+        if rows.any():
+            where = f"{counted(int(rows.sum()), 'row')}, first in data row {cells.rows[rows][0] + 1}"
+            raise InputError(f"The weights {cells.name!r} are {fault} in {where}. {_REMEDY}")
+    if not weights.any():
+        raise InputError(f"The weights {cells.name!r} are all zero. Give some rows a weight, or leave out --weight.")
+    return weights
+
+
+def given_weights(values: Any, count: int, rows: np.ndarray) -> np.ndarray:
+    """For the kept `rows`, from a caller's value for each of `count` rows."""
+    values = np.asarray(values)
+    if values.shape not in ((count,), (count, 1)):
+        raise InputError(f"The weights have the shape {values.shape}. Give one number for each of the {count:,} rows.")
+    cells = Table(pd.DataFrame({"weight": values.ravel()})).cells("weight").take(rows)
+    return read_weights(cells, Interpreter([cells], None))

@@ -1,0 +1,195 @@
+"""What every kind of stage that trains a network shares, whatever its library. This is no kind by itself."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.splits import hold_out
+from pipeline.errors import InputError, ShapeError
+from pipeline.hashing import derive_seed
+from pipeline.models.chain import Stage
+from pipeline.results import Prediction, SavedStage
+from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StageKind, StagePlan
+from pipeline.stages.sample import Sample
+from pipeline.stages.target_transform import require_finite
+from pipeline.training.forms import agree, probe_rows
+from pipeline.training.spec import Choice, Footprint, Goal, Network, NetworkFacts, Replica, Rows, TrainingSettings
+
+_VALIDATION_SHARE = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Details:
+    facts: NetworkFacts
+    sample: np.ndarray | None  # a few input rows, for a network whose input comes from an earlier stage
+
+
+class NeuralKind(StageKind):
+    takes_weights = True
+
+    @abstractmethod
+    def choose_engine(self, context: FitContext, network: Network, sample: Replica) -> Choice: ...
+
+    @abstractmethod
+    def fit_replicas(self, context: FitContext, network: Network, replicas: Sequence[Replica]) -> list[Any]:
+        """A trained network for each, or in its place the error that stopped it."""
+
+    @abstractmethod
+    def fitted(self, context: FitContext, network: Any, replica: Replica) -> FittedStage: ...
+
+    def builder(self, context: StageContext, input_shape: tuple[int, ...]) -> Callable[[], Any]:
+        return context.builder(input_shape)
+
+    def plan(self, context: FitContext, build: str, facts: NetworkFacts, cost: Footprint, x: np.ndarray) -> StagePlan:
+        details = Details(facts, x[:64] if context.index else None)
+        wants_gpu = context.settings.engine != "native"
+        return StagePlan(
+            "TRAIN", build, wants_gpu, trains=facts.trainable, uses_epochs=True, details=details, cost=cost
+        )
+
+    def select_engine(self, context: FitContext, data: FitData) -> Choice:
+        if (sample := context.plan.details.sample) is not None:
+            data = replace(data, x=sample[np.arange(len(data.rows)) % len(sample)])
+        network = self.network(context, data.x.shape[1:])
+        return self.choose_engine(context, network, replica_of(context, data))
+
+    def fit(self, context: FitContext, data: FitData) -> FittedStage:
+        if isinstance(fitted := self.fit_many(context, [data])[0], Exception):
+            raise fitted
+        return fitted
+
+    def fit_many(self, context: FitContext, fits: Sequence[FitData]) -> list[FittedStage | Exception]:
+        replicas: list[Replica | Exception] = []
+        for data in fits:
+            try:
+                replicas.append(replica_of(context, data))
+            except InputError as error:
+                replicas.append(error)
+        return [
+            self.fitted(context, network, replica) if succeeded(network) and isinstance(replica, Replica) else network
+            for network, replica in zip(self.train(context, replicas), replicas, strict=True)
+        ]
+
+    def train(self, context: FitContext, replicas: Sequence[Replica | Exception]) -> list[Any]:
+        """Each replica's network, or its error. The engine is called once for each input shape."""
+        results: list[Any] = list(replicas)
+        by_shape: dict[tuple[int, ...], dict[int, Replica]] = defaultdict(dict)
+        for place, replica in enumerate(replicas):
+            if isinstance(replica, Replica):
+                by_shape[replica.train.x.shape[1:]][place] = replica
+        for shape, alike in by_shape.items():
+            networks = self.fit_replicas(context, self.network(context, shape), list(alike.values()))
+            for place, network in zip(alike, networks, strict=True):
+                results[place] = network
+        return results
+
+    def network(self, context: FitContext, input_shape: tuple[int, ...], goal: Goal | None = None) -> Network:
+        settings, stage, cost = context.settings, context.stage, context.plan.cost
+        return Network(
+            stage.name,
+            self.builder(context, input_shape),
+            input_shape,
+            goal or context.plan.details.facts.goal,
+            context.schema.n_outputs,
+            encodes=not context.last,
+            schedule=TrainingSettings(settings.epochs, settings.batch_size, settings.patience),
+            owner="" if stage.source == "builtin" else context.owner,
+            inspected=cost if isinstance(cost, Footprint) else None,
+        )
+
+
+class AppliedNetwork(FittedStage):
+    """`network` has `apply(x)`, and the `form` of what that gives."""
+
+    def __init__(self, context: StageContext, network: Any) -> None:
+        self.context, self.network = context, network
+
+    def transform(self, x: Any) -> np.ndarray:
+        encoding = self.network.apply(network_input(x))
+        return encoding.reshape(len(encoding), -1).astype(np.float64)
+
+    def predict(self, x: Any) -> Prediction:
+        output = self.network.apply(network_input(x))
+        if not self.context.schema.classes:
+            return Prediction(output)
+        require_finite(output)
+        if self.network.form == "scores":
+            return Prediction(output.argmax(axis=1), decisions=output)
+        return Prediction(output.argmax(axis=1), output / output.sum(axis=1, keepdims=True))
+
+
+def succeeded(outcome: Any) -> bool:
+    return not isinstance(outcome, Exception)
+
+
+def require_code(stage: Stage) -> None:
+    if not stage.has_code:
+        raise InputError(
+            "it needs your own code, whose source could not be copied for the store. "
+            "Put that in a file, and give the model as file.py:function."
+        )
+
+
+def rebuilding(context: LoadContext, saved: SavedStage) -> dict[str, Any]:
+    """What an export needs in order to call the user's function as the fit did."""
+    shape = tuple(saved.about["input_shape"])
+    return {"offered": context.offered(shape), "params": context.stage.params, "seed": saved.about["seed"]}
+
+
+def check_probe(network: Any, saved: SavedStage) -> None:
+    if (expected := saved.arrays.get("probe")) is not None:
+        probe = probe_rows(tuple(saved.about["input_shape"]), saved.about["input_type"])
+        if not agree(network.apply(probe), expected):
+            raise ValueError("it does not predict what it did when it was trained")
+
+
+def network_input(x: Any) -> np.ndarray:
+    """An array of numbers, of any type: each model converts it to its own."""
+    array = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
+    try:
+        return array if array.dtype.kind in "iuf" else array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A network takes numbers ({error}). Give X as a data frame, whose text is encoded.") from None
+
+
+@contextmanager
+def explaining_the_width(context: FitContext, sample: Sample) -> Iterator[None]:
+    """Add to a complaint about the rows' shape what became of the table's columns."""
+    try:
+        yield
+    except ShapeError as error:
+        if context.index or not sample.is_preprocessed:
+            raise
+        raise InputError(f"{error} {context.dataset.explain_width()}".strip()) from None
+
+
+def target_scale_warnings(context: FitContext, sample: Sample, facts: NetworkFacts) -> Iterator[str]:
+    if facts.goal != "regression" or not facts.trainable or context.stage.scales_target:
+        return
+    y = context.dataset.y[sample.rows]
+    size = np.sqrt(np.mean((np.log1p(y) if context.settings.log_target else y) ** 2, axis=0))
+    if not context.settings.scale_target and ((size > 10) | (size < 0.01)).any():
+        yield (
+            f"sees the target as it is, with values around {size.max():.3g}. Networks learn "
+            "slowly that far from unit scale; unless its output or loss needs these units, add --scale-target."
+        )
+
+
+def replica_of(context: FitContext, data: FitData) -> Replica:
+    """The fit as an engine takes it, with validation rows cut from the training rows if anything watches them."""
+    settings, facts = context.settings, context.plan.details.facts
+    weights = context.dataset.weights_of(data.rows) if facts.goal == "reconstruction" else data.weights
+    rows = Rows(network_input(data.x), data.y, weights)
+    seed = derive_seed(data.seed, context.index)
+    if not (settings.patience or settings.validation_size or facts.wants_validation):
+        return Replica(seed, rows)
+    share = settings.validation_size or _VALIDATION_SHARE
+    counted = data.rows if weights is None else data.rows[weights > 0]  # rows of no weight show no progress
+    _, validation = hold_out(context.dataset, counted, share, derive_seed(seed, "validation"))
+    held = np.isin(data.rows, validation)
+    return Replica(seed, rows.take(~held), rows.take(held))

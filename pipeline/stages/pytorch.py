@@ -1,0 +1,164 @@
+"""Stages that are PyTorch modules. `pipeline.training.pytorch` does the work, and is imported when one is met."""
+
+import io
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.hashing import digest
+from pipeline.models.chain import Stage
+from pipeline.results import SavedStage
+from pipeline.runtime import current_role
+from pipeline.spec.settings import Cv
+from pipeline.stages.base import FitContext, FittedStage, LoadContext, StagePlan, exported_with
+from pipeline.stages.neural import (
+    AppliedNetwork,
+    NeuralKind,
+    check_probe,
+    explaining_the_width,
+    network_input,
+    rebuilding,
+    require_code,
+    target_scale_warnings,
+)
+from pipeline.stages.sample import Sample
+from pipeline.training.forms import probe_rows
+from pipeline.training.pytorch.inference import TrainedModule, load_module
+from pipeline.training.spec import Choice, Footprint, Network, NetworkFacts, Replica
+
+_STACK_STEP_SECONDS = 50e-6, 2e-3  # for one replica on a CPU; for a whole stack on a GPU, which is an estimate
+_LOOP_STEP_SECONDS = 0.5e-3, 1e-3
+_STATE = "state/"
+
+
+class PyTorchKind(NeuralKind):
+    def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
+        if stage.source not in ("file", "function"):
+            return False
+        parts = built() if isinstance(built(), tuple | list) else [built()]  # which may be what imports PyTorch
+        torch = sys.modules.get("torch")
+        return bool(torch and any(isinstance(each, torch.nn.Module) and not hasattr(each, "fit") for each in parts))
+
+    def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
+        import torch
+
+        from pipeline.training.pytorch import validation
+        from pipeline.training.pytorch.build import build_module, state_of
+        from pipeline.training.pytorch.select import objective_of, suits_a_cpu_stack
+
+        x, settings = network_input(sample.x), context.settings
+        network = self.network(context, x.shape[1:], context.schema.task)
+        first = build_module(network.build, 0)
+        validation.refuse_shared_state(first, build_module(network.build, 0))
+        with explaining_the_width(context, sample):
+            objective = objective_of(network, x)
+        facts = NetworkFacts(objective.goal, first.is_trainable, wants_validation=False)
+        is_weighted = context.dataset.weights is not None or settings.class_weight
+        if is_weighted and facts.trainable and not objective.reduction:
+            raise InputError(
+                "The loss is not a mean or a sum of each row's loss, so the rows cannot be weighed. "
+                "Use one that is, without class weights of its own."
+            )
+        if objective.smallest_batch > settings.batch_size:
+            raise InputError("The module cannot train on a single row, as BatchNorm cannot. Raise --batch-size.")
+        untrained = TrainedModule(first.module, _about(objective))
+        products = validation.products_of(untrained, x)
+        if not context.last:
+            sample.x = validation.encoding_of(untrained, x)
+        sample.libraries.add("torch")
+        sample.warnings += target_scale_warnings(context, sample, facts)
+        stacks = suits_a_cpu_stack(first, products, settings.batch_size)
+        cost = Footprint(products, stacks, stacks, step_seconds=_STACK_STEP_SECONDS if stacks else _LOOP_STEP_SECONDS)
+        plan = self.plan(context, digest(first.structure(), state_of(first.module)), facts, cost, x)
+        obstacle = "" if torch.version.cuda else "this build of PyTorch has no CUDA"
+        return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle, gpu_check=_check_gpu)
+
+    def choose_engine(self, context: FitContext, network: Network, sample: Replica) -> Choice:
+        from pipeline.training.pytorch.select import choose_engine
+
+        settings, ragged = context.settings, bool(context.schema.by or context.settings.time or context.settings.group)
+        many = isinstance(settings, Cv) or bool(context.schema.by)
+        return choose_engine(network, settings.engine, sample, _device(context), many=many, ragged=ragged)
+
+    def fit_replicas(self, context: FitContext, network: Network, replicas: Sequence[Replica]) -> list[Any]:
+        from pipeline.training.pytorch.select import fit_modules
+
+        assert context.plan.choice
+        return fit_modules(network, context.plan.choice, replicas, _device(context))
+
+    def fitted(self, context: FitContext, network: Any, replica: Replica) -> FittedStage:
+        return _Trained(context, network, replica)
+
+    def load(self, context: LoadContext, saved: SavedStage) -> FittedStage:
+        context.users_names()
+        from pipeline.training.pytorch.build import build_module
+
+        built = build_module(context.builder(tuple(saved.about["input_shape"])), saved.about["seed"])
+        module = TrainedModule(built.module.cpu(), saved.about, _state_in(saved))
+        check_probe(module, saved)
+        return AppliedNetwork(context, module)
+
+    def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
+        state: dict[str, Any] = _state_in(saved)
+        np.savez(file := io.BytesIO(), **state)
+        entry = exported_with(load_module, f"{context.index}.npz", saved.about["form"], **saved.about)
+        return entry | {"rebuild": rebuilding(context, saved)}, file.getvalue()
+
+
+class _Trained(AppliedNetwork):
+    library = "pytorch"
+
+    def __init__(self, context: FitContext, run: Any, replica: Replica) -> None:
+        x = replica.train.x
+        about = {"seed": replica.seed, "input_shape": list(x.shape[1:]), "input_type": x.dtype.name}
+        super().__init__(context, TrainedModule(run.built.module, _about(run.objective) | about))
+        self.curve, self.on_gpu = run.curve, context.plan.device == "GPU"
+        self.engine = context.plan.choice.engine if context.plan.choice else None
+
+    def save(self) -> SavedStage:
+        from pipeline.training.pytorch.build import state_of
+
+        require_code(self.context.stage)
+        about = self.network.about
+        arrays = {_STATE + name: value for name, value in state_of(self.network.module).items()}
+        with suppress(Exception):  # a module may reject the made-up rows
+            probe = probe_rows(tuple(about["input_shape"]), about["input_type"])
+            answer, again = self.network.apply(probe), self.network.apply(probe)
+            arrays |= {"probe": answer} if np.array_equal(answer, again, equal_nan=True) else {}
+        return SavedStage(about, arrays, needs_code=True)
+
+
+def _about(objective: Any) -> dict[str, Any]:
+    return {"form": objective.form, "tensor_type": str(objective.input_type).removeprefix("torch.")}
+
+
+def _state_in(saved: SavedStage) -> dict[str, np.ndarray]:
+    return {name.removeprefix(_STATE): value for name, value in saved.arrays.items() if name.startswith(_STATE)}
+
+
+def _device(context: FitContext) -> str:
+    return "cuda" if context.plan.device == "GPU" else "cpu"
+
+
+@cache
+def _check_gpu() -> None:
+    """This also holds PyTorch to the worker's memory cap, and to full float32 precision."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise RuntimeError("PyTorch sees no GPU. Check the driver with `nvidia-smi`")
+    if cap := current_role().network_memory:
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.get_device_properties(0).total_memory))
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    x = torch.arange(64.0 * 64).reshape(64, 64) % 3
+    if not torch.equal((x.cuda() @ x.cuda()).cpu(), x @ x):
+        raise RuntimeError("with PyTorch, the GPU gets a simple sum wrong. Check `nvidia-smi`")
+
+
+KIND = PyTorchKind()

@@ -1,0 +1,90 @@
+"""The plain training loop, which defines what a stack must compute."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.hashing import seeded
+from pipeline.results import Curve
+from pipeline.training.order import row_orders
+from pipeline.training.pytorch.build import Built
+from pipeline.training.pytorch.objective import Objective, Tensors
+from pipeline.training.spec import Replica, TrainingSettings
+
+_VALIDATION_ROWS = 4096  # in one pass
+
+
+class Run:
+    """One replica's fit between its epochs: its losses so far, and the weights that it will end with."""
+
+    def __init__(self, built: Built, objective: Objective, replica: Replica, schedule: TrainingSettings, device: str):
+        self.built, self.objective, self.schedule, self.seed = built.to(device), objective, schedule, replica.seed
+        self.rows, self.device = objective.tensors(replica.train, device), device
+        self.batch_sizes = objective.batch_sizes(len(replica.train.x), schedule.batch_size)
+        self.orders = row_orders(replica.seed, len(replica.train.x))
+        self._validation = replica.validation and objective.tensors(replica.validation, device)
+        self._losses: list[float] = []
+        self._watched: list[float] = []
+        self._best: tuple[int, dict[str, Tensor]] | None = None  # an epoch, and the state after it
+
+    @property
+    def curve(self) -> Curve:
+        watched = np.array(self._watched, np.float32) if self._validation else None
+        return Curve(np.array(self._losses, np.float32), watched)
+
+    def end_epoch(self, total: float) -> bool:
+        """Whether the fit is over. `total` sums each batch's loss times its rows."""
+        module, patience, epoch = self.built.module, self.schedule.patience, len(self._losses)
+        self._losses.append(total / sum(self.batch_sizes))
+        self._watched.append(self._loss_on(self._validation) if self._validation else self._losses[-1])
+        is_over = epoch + 1 == self.schedule.epochs or not np.isfinite(total)
+        if patience is None:
+            return is_over
+        if self._best is None or self._watched[-1] < self._watched[self._best[0]]:
+            self._best = epoch, {name: value.clone() for name, value in module.state_dict().items()}
+        if is_over := is_over or epoch - self._best[0] >= patience:
+            module.load_state_dict(self._best[1])
+        return is_over
+
+    def _loss_on(self, rows: Tensors) -> float:
+        self.built.module.eval()
+        total = 0.0
+        with torch.no_grad():
+            for batch in torch.arange(len(rows.x)).split(_VALIDATION_ROWS):
+                total += self.loss(rows, batch).item() * len(batch)
+        self.built.module.train()
+        return total / len(rows.x)
+
+    def loss(self, rows: Tensors, batch: Tensor) -> Tensor:
+        weights = None if rows.weights is None else rows.weights[batch]
+        return self.objective.loss(self.built, rows.x[batch], rows.y[batch], weights)
+
+
+def train_plainly(run: Run) -> None:
+    sizes = run.batch_sizes
+    run.built.module.train()
+    with seeded(run.seed):
+        torch.set_rng_state(run.built.random_state)
+        if run.device != "cpu":
+            torch.cuda.manual_seed(run.seed)
+        for order in run.orders:
+            batches = torch.tensor(order[: sum(sizes)], device=run.device).split(sizes)
+            losses = [_step(run, batch) for batch in batches]
+            if run.end_epoch(float(np.dot(torch.stack(losses).tolist(), sizes))):
+                return
+
+
+def _step(run: Run, batch: Tensor) -> Tensor:
+    optimizer = run.built.optimizer
+
+    def gradients() -> Tensor:
+        optimizer.zero_grad()
+        loss = run.loss(run.rows, batch)
+        loss.backward()
+        return loss.detach()
+
+    if isinstance(optimizer, torch.optim.LBFGS):
+        return optimizer.step(gradients)
+    loss = gradients()
+    optimizer.step()
+    return loss

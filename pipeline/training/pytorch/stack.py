@@ -1,0 +1,181 @@
+"""Many replicas of a module as one: their parameters on a leading axis, under `vmap`, with one optimizer.
+
+Every replica takes a step at every step of the stack, so the optimizer's counter is right for all. One with fewer rows
+simply begins its next epoch sooner.
+"""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+
+from pipeline.training.pytorch.build import Built, as_array
+from pipeline.training.pytorch.dropout import Dropout, Masking, draw_masks
+from pipeline.training.pytorch.loop import Run
+
+_FUSED = (optim.Adam, optim.AdamW)
+# Each treats every number by itself, so it cannot tell a stack from one large parameter.
+ELEMENTWISE = (
+    *_FUSED,
+    *(optim.SGD, optim.RMSprop, optim.Adagrad, optim.Adadelta),
+    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop),
+)
+
+
+def train_stack(runs: Sequence[Run], padded_rows: int | None) -> None:
+    """Batches are filled up to `padded_rows` with rows of no weight. Without that, all runs must be of one size."""
+    with _one_thread(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over that one operation
+        stack = _Stack(runs, padded_rows)
+        while stack.is_training.any():
+            if stack.is_training.mean() <= 0.5:
+                stack.narrow()
+            stack.step()
+
+
+class _BatchLoss(nn.Module):
+    """The loss is inside the functional call, since it may hold a penalty on the module's parameters."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.module, self._run = run.built.module, run
+
+    def forward(self, x: Tensor, y: Tensor, shares: Tensor | None, masks: list[Tensor]) -> Tensor:
+        with Masking(masks) if masks else nullcontext():
+            output = self.module(x)
+        loss = self._run.built.loss
+        return loss(output, y) if shares is None else (self._run.objective.row_losses(loss, output, y) * shares).sum()
+
+
+class _Stack:
+    def __init__(self, runs: Sequence[Run], padded_rows: int | None) -> None:
+        self._runs, self._padded_rows, self._device = list(runs), padded_rows, runs[0].device
+        self._loss = _BatchLoss(runs[0]).train()
+        self._dropouts = _dropouts_of(runs[0])
+        self._generators = [torch.Generator().set_state(run.built.random_state) for run in runs]
+        self._stack_variables()
+        self._x, self._y = (torch.cat([run.rows[part] for run in runs]) for part in range(2))
+        self._weights = [
+            np.ones(len(x)) if weights is None else as_array(weights) for x, _, weights in (run.rows for run in runs)
+        ]
+        self._firsts = np.cumsum([0, *(len(run.rows.x) for run in runs)])[:-1]
+        self._last_steps = np.array([len(run.batch_sizes) for run in runs])
+        shape = len(runs), self._last_steps.max(), padded_rows or runs[0].batch_sizes[0]
+        # Each replica's current epoch, by step.
+        self._batches, self._shares, self._sizes = np.zeros(shape, int), np.zeros(shape), np.zeros(shape[:2], int)
+        self._steps = np.zeros(len(runs), int)
+        self._totals = torch.zeros(len(runs), dtype=torch.float64, device=self._device)
+        self.is_training = np.ones(len(runs), bool)
+        for place in range(len(runs)):
+            self._begin_epoch(place)
+
+    def step(self) -> None:
+        now = np.arange(len(self._runs)), self._steps
+        sizes = self._sizes[now]
+        rows = self._padded_rows or sizes[0]
+        batch, shares = self._tensor(self._batches[now][:, :rows]), None
+        if self._padded_rows or self._runs[0].rows.weights is not None:
+            shares = self._tensor(self._shares[now][:, :rows]).to(self._runs[0].objective.output_type)
+        masks = [mask.to(self._device) for mask in draw_masks(self._dropouts, self._generators, sizes.tolist(), rows)]
+        losses = torch.func.vmap(self._call, in_dims=(0, 0, 0, None if shares is None else 0, 0))(
+            self._variables, self._x[batch], self._y[batch], shares, masks
+        )
+        self._optimizer.zero_grad()
+        losses.sum().backward()
+        self._optimizer.step()
+        self._totals += losses.detach().double() * self._tensor(sizes)
+        self._steps += 1
+        if len(ended := np.flatnonzero(self._steps == self._last_steps)):
+            self._end_epochs(ended)
+
+    def narrow(self) -> None:
+        """Drop the replicas that have finished."""
+        kept, saved = np.flatnonzero(self.is_training), self._optimizer.state_dict()
+        for name in ("_runs", "_generators", "_weights"):
+            setattr(self, name, [getattr(self, name)[place] for place in kept])
+        for name in ("_firsts", "_last_steps", "_batches", "_shares", "_sizes", "_steps", "_totals", "is_training"):
+            setattr(self, name, getattr(self, name)[kept])
+        for state in saved["state"].values():
+            state.update({name: value[kept] for name, value in state.items() if getattr(value, "ndim", 0)})
+        self._stack_variables()
+        self._optimizer.load_state_dict(saved)
+
+    def _call(self, variables: dict[str, Tensor], *batch: Any) -> Tensor:
+        return torch.func.functional_call(self._loss, variables, batch, tie_weights=self._has_ties)
+
+    def _stack_variables(self) -> None:
+        """Each replica's own module becomes a view of the stack, so it validates and is saved as in a plain loop."""
+        parameters, buffers = torch.func.stack_module_state([run.built.module for run in self._runs])
+        stacked = parameters | buffers
+        for place, run in enumerate(self._runs):
+            for name, own in _variables_of(run.built.module):
+                own.data = stacked[name].detach()[place]
+        self._variables = {f"module.{name}": value for name, value in stacked.items()}
+        self._has_ties = len(list(_variables_of(self._runs[0].built.module, remove_duplicate=False))) > len(stacked)
+        self._optimizer = _optimizer_for(self._runs[0].built, parameters)
+
+    def _begin_epoch(self, place: int) -> None:
+        run, rows = self._runs[place], self._batches.shape[2]
+        sizes = np.array(run.batch_sizes)
+        order = next(run.orders)[: sizes.sum()]
+        is_real = np.arange(rows) < sizes[:, None]
+        batches = np.full(is_real.shape, order[-1])
+        batches[is_real] = order
+        shares = is_real * self._weights[place][batches]
+        self._batches[place, : len(sizes)] = self._firsts[place] + batches
+        self._shares[place, : len(sizes)] = shares / sizes[:, None] if run.objective.reduction == "mean" else shares
+        self._sizes[place, : len(sizes)] = sizes
+
+    def _end_epochs(self, places: np.ndarray) -> None:
+        totals = self._totals.tolist()
+        self._totals[places], self._steps[places] = 0, 0
+        for place in places[self.is_training[places]]:
+            run = self._runs[place]
+            if not run.end_epoch(totals[place]):
+                self._begin_epoch(place)
+                continue
+            self.is_training[place] = False  # its slot repeats its last epoch, to no effect
+            for _, own in _variables_of(run.built.module):
+                own.data = own.data.clone()
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def _variables_of(module: nn.Module, **options: bool) -> Iterator[tuple[str, Tensor]]:
+    return chain(module.named_parameters(**options), module.named_buffers(**options))
+
+
+def _optimizer_for(built: Built, stacked: dict[str, Tensor]) -> optim.Optimizer:
+    names = {parameter: name for name, parameter in built.module.named_parameters()}
+    fused = {"fused": True, "foreach": None} if type(built.optimizer) in _FUSED else {}
+    groups = [
+        {**group, **fused, "params": [stacked[names[parameter]] for parameter in group["params"]]}
+        for group in built.optimizer.param_groups
+    ]
+    settings = {"initial_accumulator_value"} & built.optimizer.defaults.keys()  # Adagrad reads it only here
+    return type(built.optimizer)(groups, **{name: built.optimizer.defaults[name] for name in settings})
+
+
+def _dropouts_of(run: Run) -> list[Dropout]:
+    """From a pass that leaves the module's buffers as they were."""
+    buffers = {name: value.clone() for name, value in run.built.module.named_buffers()}
+    with torch.no_grad(), Masking() as masking:
+        torch.func.functional_call(run.built.module, buffers, run.rows.x[[0, -1]])
+    return masking.calls
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """How the work is shared between threads changes the rounding, and their number follows that of the workers."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
