@@ -1,4 +1,4 @@
-"""manyfit: fit one Keras or scikit-learn model many times, in seconds, on any mix of GPUs and CPUs.
+"""manyfit: fit one Keras, PyTorch or scikit-learn model many times, in seconds, on any mix of GPUs and CPUs.
 
 The names in `__all__` are the public API. They are imported on first use, so that workers and commands start quickly.
 """
@@ -8,15 +8,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.api.cluster import map, start_cluster
+    from pipeline.api.estimators import Classifier, Regressor
     from pipeline.api.fit import cross_validate, train
     from pipeline.api.stored_model import load
     from pipeline.errors import InputError, RunError
 
-__all__ = ["InputError", "RunError", "cross_validate", "load", "map", "start_cluster", "train"]
+__all__ = [
+    "Classifier",
+    "InputError",
+    "Regressor",
+    "RunError",
+    "cross_validate",
+    "load",
+    "map",
+    "start_cluster",
+    "train",
+]
 
 _HOMES = {
     "InputError": "errors",
     "RunError": "errors",
+    "Classifier": "api.estimators",
+    "Regressor": "api.estimators",
     "cross_validate": "api.fit",
     "train": "api.fit",
     "load": "api.stored_model",

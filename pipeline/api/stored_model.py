@@ -2,8 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,12 +15,15 @@ from pipeline.data.io.headers import numbered_names
 from pipeline.errors import InputError
 from pipeline.flows.commands import backend_for
 from pipeline.flows.predict.writer import kept_names
-from pipeline.serving.predictor import Predictor
+from pipeline.serving.predictor import Predictions, Predictor
 from pipeline.spec.settings import Versions
 from pipeline.spec.sources import validate
 from pipeline.store.model_store import Store, needs_keras
 from pipeline.store.model_version import Version
 from pipeline.training.keras_setup import borrowed_keras
+
+if TYPE_CHECKING:
+    from pipeline.api.estimators import Classifier, Regressor
 
 
 class StoredModel:
@@ -35,14 +39,8 @@ class StoredModel:
         """What the `predict` command writes: the frame's own columns, `predicted`, `proba_<class>` and `version`."""
         if unknown not in ("error", "blank"):
             raise InputError(f"unknown must be 'error' or 'blank', not {unknown!r}.")
-        if (converted := as_pandas(frame)) is not frame:
-            frame = converted.to_numpy() if self._takes_positions(converted) else converted
-        rows = frame if hasattr(frame, "shape") else np.asarray(frame)
-        if isinstance(rows, pd.DataFrame) and isinstance(rows.columns, pd.RangeIndex) and not self._has_header:
-            rows = rows.set_axis(numbered_names(rows.shape[1]), axis=1)
-        uses_keras = needs_keras(self._manifest)
-        with in_callers_process(), borrowed_keras(self._backend) if uses_keras else nullcontext():
-            predictions = self._predictor.predict(rows, 0, unknown == "blank")
+        frame = self._converted(frame)
+        predictions = self._answer(frame, blank_unknown=unknown == "blank")
         added = pd.DataFrame(
             {name: column.to_pandas() for name, column in self._predictor.columns(predictions).items()}
         )
@@ -52,6 +50,28 @@ class StoredModel:
         for message in dict.fromkeys(predictions.warnings):
             warnings.warn(message, stacklevel=2)
         return added
+
+    def as_estimator(self) -> "Regressor | Classifier":
+        """This model as a fitted scikit-learn estimator, for `permutation_importance` and its like."""
+        from pipeline.api.estimators import estimator_for
+
+        return estimator_for(self, self._manifest["model"], list(self._predictor.classes.values()))
+
+    def _answer(self, x: Any, *, blank_unknown: bool = False) -> Predictions:
+        with in_callers_process():
+            rows = self._converted(x)
+            if not hasattr(rows, "shape"):
+                rows = self._predictor.rows_from(rows) if isinstance(rows, Mapping) else np.asarray(rows)
+            if isinstance(rows, pd.DataFrame) and isinstance(rows.columns, pd.RangeIndex) and not self._has_header:
+                rows = rows.set_axis(numbered_names(rows.shape[1]), axis=1)
+            with borrowed_keras(self._backend) if needs_keras(self._manifest) else nullcontext():
+                return self._predictor.predict(rows, 0, blank_unknown)
+
+    def _converted(self, frame: Any) -> Any:
+        """Another library's frame as pandas's or, where its names mean nothing to the model, as an array."""
+        if (converted := as_pandas(frame)) is frame:
+            return frame
+        return converted.to_numpy() if self._takes_positions(converted) else converted
 
     def _takes_positions(self, frame: pd.DataFrame) -> bool:
         """Whether the model was trained on an array, whose columns are x0, x1, ..., and the frame has other names."""

@@ -27,6 +27,7 @@ _one_at_a_time = threading.Lock()
 class _Running:
     worker: str | None = None
     crash_log: IO[str] | None = None
+    has_deadline: bool = False
 
 
 _running = _Running()
@@ -55,11 +56,11 @@ def whereabouts() -> tuple[str, int | None]:
 
 @contextmanager
 def deadline(seconds: float | None, *, required: bool = True) -> Iterator[None]:
-    """End this worker if the block takes longer, which its job reports as `timed_out`. Does not nest.
+    """End this worker if the block takes longer, which its job reports as `timed_out`. Of two, the outer one holds.
 
     A worker without a nanny cannot be ended. It refuses a `required` deadline, and ignores any other.
     """
-    if seconds is None or (_running.crash_log is None and not required):
+    if seconds is None or _running.has_deadline or (_running.crash_log is None and not required):
         yield
         return
     if _running.crash_log is None:
@@ -69,9 +70,11 @@ def deadline(seconds: float | None, *, required: bool = True) -> Iterator[None]:
         )
     # faulthandler's watchdog is a C thread, which fires even while the GIL is held.
     faulthandler.dump_traceback_later(min(seconds, threading.TIMEOUT_MAX / 2), exit=True, file=_running.crash_log)
+    _running.has_deadline = True
     try:
         yield
     finally:
+        _running.has_deadline = False
         faulthandler.cancel_dump_traceback_later()
 
 

@@ -152,7 +152,7 @@ class Planner:
                 choice = planned.choice
                 steps.append(f"{stage.name} ({planned.tag}, {planned.device}{f', {choice.engine}' if choice else ''})")
                 if choice and choice.reason:
-                    session.warn(f"{stage.name} uses the {choice.engine} engine: {choice.reason.rstrip('.')}.")
+                    session.warn(choice.explained(stage.name))
                 if choice and choice.notice:
                     session.notify(choice.notice)
             described[chain.name] = plan.error or " > ".join(steps)

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import json
 import math
+import random
 import re
 import runpy
 import sys
@@ -230,15 +231,32 @@ def load(folder: Path, stage: Spec, inputs: Sequence[Any]) -> Any:
     return skops.load(path, trusted=skops.get_untrusted_types(file=path))
 
 
-def rebuilt(function: Any, weights: Path, offered: Spec, params: Spec, seed: int) -> Any:
+class Categories(dict[str, int]):
+    def __missing__(self, name: str) -> int:
+        return dict(self)[spelled(name, self)]
+
+
+def built(function: Any, offered: Spec, params: Spec, seed: int) -> Any:
+    """What the user's function returns, called as training called it."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if keras := sys.modules.get("keras"):
+        keras.utils.set_random_seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+    wanted, offered = inspect.signature(function).parameters, offered | {"input_shape": tuple(offered["input_shape"])}
+    if counts := offered.pop("categories", None):
+        has_own = "categories" in wanted and wanted["categories"].default not in (None, inspect.Parameter.empty)
+        offered |= {} if has_own else {"categories": Categories(counts)}
+    return function(**{key: offered[key] for key in wanted if key in offered} | params)
+
+
+def rebuilt(function: Any, weights: Path, arguments: Spec, inputs: Sequence[Any]) -> Any:
     """A network that its .keras file cannot hold whole, such as one with a Lambda, from the function that builds it."""
-    importlib.import_module("keras").utils.set_random_seed(seed)
-    offered = offered | {"input_shape": tuple(offered["input_shape"])}
-    built = function(
-        **{key: offered[key] for key in inspect.signature(function).parameters if key in offered}, **params
-    )
-    network = built[0] if isinstance(built, tuple | list) else built
-    network.predict(np.zeros((1, *offered["input_shape"])), verbose=0)  # this creates the weights
+    importlib.import_module("keras")
+    network = made[0] if isinstance(made := built(function, **arguments), tuple | list) else made
+    shape = [sum(math.prod(shape) for _, shape, *_ in inputs)] if inputs else arguments["offered"]["input_shape"]
+    network_output(network, np.zeros((1, *shape)), inputs)  # this creates the weights
     with warnings.catch_warnings(action="ignore"):  # about the optimiser's state, which is not needed
         network.load_weights(weights)
     return network

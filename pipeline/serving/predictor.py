@@ -51,6 +51,10 @@ class Predictor:
         self.schema = next(iter(recipes)).schema  # the targets, task and --by column are those of every recipe
         self.classes = {name: label for r in recipes for name, label in zip(r.schema.classes, r.labels, strict=True)}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the models that it has loaded, which may not pickle."""
+        return vars(self) | {"_shared": {}, "_chains": {}}
+
     def predict(self, rows: Any, first_row: int, blank_unknown: bool) -> Predictions:
         """`rows` is a data frame, an Arrow table, or an array if training was given one."""
         count, classes = rows.shape[0], list(self.classes)

@@ -81,8 +81,8 @@ def _configure_sklearn(settings: Mapping[str, Any]) -> None:
 
 def _precision() -> Precision:
     keras, torch = sys.modules.get("keras"), sys.modules.get("torch")
-    in_keras = (keras.config.floatx(), keras.config.dtype_policy().name) if keras else _FULL_PRECISION[:2]
-    return *in_keras, str(torch.get_default_dtype()).removeprefix("torch.") if torch else _FULL_PRECISION[2]
+    floatx, policy = (keras.config.floatx(), keras.config.dtype_policy().name) if keras else _FULL_PRECISION[:2]
+    return floatx, policy, str(torch.get_default_dtype()).removeprefix("torch.") if torch else _FULL_PRECISION[2]
 
 
 def _choices_of(stage: Stage) -> _Choices:

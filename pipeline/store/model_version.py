@@ -165,6 +165,24 @@ class Version:
         return np.load(io.BytesIO(self._fits.read(f"{self._places[by]}/seen.npy")))
 
 
+class UnsavedVersion(Version):
+    """Fits that were never written. Its manifest has only what predicting needs."""
+
+    def __init__(self, recipe: Recipe, artifacts: Mapping[str | None, FitArtifact], backend: str) -> None:
+        kinds = {stage.kind for artifact in artifacts.values() for stage in artifact.stages}
+        manifest: Any = {"settings": {}, "backend": backend, "libraries": {"keras": ""}, "kinds": sorted(kinds)}
+        self.manifest, self.files, self.number, self.is_draft = manifest, {}, 0, False
+        self.recipes = {"": recipe}
+        self.groups = {by: GroupModel(by, "", rows=0, trained=0, needs_code=True) for by in artifacts}
+        self._artifacts = artifacts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnsavedVersion, (self.recipes[""], self._artifacts, self.manifest["backend"])
+
+    def artifact(self, by: str | None) -> FitArtifact:
+        return self._artifacts[by]
+
+
 def fraction_columns(raw: dict[str, Any]) -> list[str]:
     """Of the columns that a chain took as they were, those in which a sheet's 27% is 0.27."""
     names = [str(name) for name, _ in raw.get("columns", ())]

@@ -14,6 +14,7 @@ from pipeline.errors import InputError
 from pipeline.runtime import in_new_thread, undisturbed
 from pipeline.training.backends import backend
 from pipeline.training.introspection import layers_of
+from pipeline.training.keras_setup import is_visiting
 from pipeline.training.outputs import outputs_of
 from pipeline.training.signature import keras_objects_in
 from pipeline.training.spec import Network
@@ -98,11 +99,14 @@ def as_first_build(work: Callable[[], T], builder: Callable[[], Any]) -> T:
         for part in (layers_of(thing) if isinstance(thing, keras.Layer) else [thing])
     }
 
+    on_cpu = is_visiting()  # Keras's choice of device does not pass to a new thread
+
     def run() -> T:
         for prefix, count in _counts(taken).items():
             for _ in range(count):
                 keras.backend.get_uid(prefix)
-        return work()
+        with keras.device("cpu:0") if on_cpu else nullcontext():
+            return work()
 
     for _ in range(_RENAMINGS):
         try:

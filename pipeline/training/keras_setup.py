@@ -8,7 +8,9 @@ import random
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,6 +26,15 @@ _REMEDIES = {"tensorflow": "pip install tensorflow", "jax": "pip install jax"}
 _loaded: set[str] = set()
 
 
+@dataclass
+class _Visit:
+    exits: ExitStack
+    has_keras: bool = False
+
+
+_visit: ContextVar[_Visit | None] = ContextVar("visit", default=None)
+
+
 def load_keras(backend: str) -> None:
     """Import Keras on `backend`, within this worker's share of the machine. Later calls do nothing."""
     if backend in _loaded:
@@ -37,6 +48,11 @@ def load_keras(backend: str) -> None:
         raise InputError(f"There is no backend {backend!r}. Choose from {' and '.join(_REMEDIES)}.")
     if find_spec(backend) is None:
         raise InputError(f"The {backend} backend is not installed. Run `{_REMEDIES[backend]}`, or change --backend.")
+    if visit := _visit.get():
+        if not visit.has_keras:
+            visit.exits.enter_context(borrowed_keras(backend))
+            visit.has_keras = True
+        return
     os.environ["KERAS_BACKEND"] = backend
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if current_role().gpu is not None:
@@ -121,6 +137,18 @@ def _start_jax() -> None:
         # No size limit: with one, JAX scans the whole folder for every entry that it writes.
         # It compiles afresh when it meets an entry that another process has half written.
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+@contextmanager
+def visiting() -> Iterator[None]:
+    """For a fit in the caller's process: within the block, `load_keras` borrows Keras and configures nothing."""
+    with ExitStack() as exits:
+        exits.callback(_visit.reset, _visit.set(_Visit(exits) if current_role().name == "external" else None))
+        yield
+
+
+def is_visiting() -> bool:
+    return _visit.get() is not None
 
 
 @contextmanager

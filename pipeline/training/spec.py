@@ -129,6 +129,9 @@ class Choice:
     is_fixed_width: bool = False  # its stacks are cut without regard to the number of workers
     from_arrays: bool = False  # it trains from a `Start`, so the CPU pool builds before it and predicts after it
 
+    def explained(self, stage: str) -> str:
+        return f"{stage} uses the {self.engine} engine: {self.reason.rstrip('.')}."
+
 
 def divergence(curve: Curve, weights: Sequence[np.ndarray]) -> RunError | None:
     remedy = "Lower the learning rate, or scale the target with --scale-target."

@@ -237,8 +237,7 @@ class Candidate:
         }
 
     def _final(self, by: str | None) -> Fit:
-        seed = derive_seed(self.experiment.settings.seed, "final", by)
-        return Fit(0, by, seed, self.dataset.members[by], _NO_ROWS, keep=True)
+        return final_fit(self.experiment, by)
 
 
 _NOT_THE_MODELS = {"data", "model", "store", "cron", "trust_code", *Placement.model_fields}
@@ -246,6 +245,12 @@ _NOT_THE_MODELS = {"data", "model", "store", "cron", "trust_code", *Placement.mo
 
 def _means(metrics: Mapping[str, Figures]) -> dict[str, float | None]:
     return {name: figures["mean"] for name, figures in metrics.items()}
+
+
+def final_fit(experiment: Experiment, by: str | None) -> Fit:
+    """On all of a group's rows, to be kept."""
+    seed = derive_seed(experiment.settings.seed, "final", by)
+    return Fit(0, by, seed, experiment.dataset.members[by], _NO_ROWS, keep=True)
 
 
 def recipe_of(experiment: Experiment) -> Recipe:

@@ -36,7 +36,7 @@ def load_module(file: Path | Mapping[str, Any], entry: dict[str, Any], build: An
 
     def encode(rows: Any) -> Any:
         """The output of the layer named `encoding`, or else the input of the last layer that has parameters."""
-        seen = []
+        seen: list[Any] = []
 
         def keep(layer: Any, inputs: Any, output: Any) -> None:
             seen[:] = [(output if named else inputs[0]).clone()]

@@ -149,13 +149,13 @@ def _suited_to_the_loss(objective: Objective, loss: Any, like: Tensor) -> Object
         y = _made_up_targets(candidate, output)
         try:
             with warnings.catch_warnings(action="ignore"):
-                values = [loss(output, each) for each in (y, y.flip(0))]
+                paired, swapped = (loss(output, each) for each in (y, y.flip(0)))
         except Exception as error:
             problems.append(f"raised {describe(error)}")
             continue
-        if not isinstance(values[0], Tensor) or values[0].ndim:
+        if not isinstance(paired, Tensor) or paired.ndim:
             raise InputError("The loss must give one number for a batch, as a tensor. Leave out reduction='none'.")
-        if not torch.isclose(*values, rtol=1e-5) or not values[0].isfinite():
+        if not torch.isclose(paired, swapped, rtol=1e-5) or not paired.isfinite():
             _check_class_loss(candidate, loss, like)
             return replace(candidate, reduction=_reduction(candidate, loss, output, y.flip(0)))
         problems.append("does not pair each row's output with its own target")

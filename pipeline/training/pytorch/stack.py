@@ -59,7 +59,7 @@ class _Stack:
         self._dropouts = _dropouts_of(runs[0])
         self._generators = [torch.Generator().set_state(run.built.random_state) for run in runs]
         self._stack_variables()
-        self._x, self._y = (torch.cat([run.rows[part] for run in runs]) for part in range(2))
+        self._x, self._y = torch.cat([run.rows.x for run in runs]), torch.cat([run.rows.y for run in runs])
         self._weights = [
             np.ones(len(x)) if weights is None else as_array(weights) for x, _, weights in (run.rows for run in runs)
         ]
@@ -147,8 +147,9 @@ class _Stack:
         return torch.from_numpy(array).to(self._device)
 
 
-def _variables_of(module: nn.Module, **options: bool) -> Iterator[tuple[str, Tensor]]:
-    return chain(module.named_parameters(**options), module.named_buffers(**options))
+def _variables_of(module: nn.Module, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:
+    parameters = module.named_parameters(remove_duplicate=remove_duplicate)
+    return chain(parameters, module.named_buffers(remove_duplicate=remove_duplicate))
 
 
 def _optimizer_for(built: Built, stacked: dict[str, Tensor]) -> optim.Optimizer:

@@ -1,0 +1,215 @@
+"""`Regressor` and `Classifier`: any model as a scikit-learn estimator, fitted in this process."""
+
+import sys
+import threading
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+
+from pipeline.api.models import chains_from
+from pipeline.api.parameters import Parameters
+from pipeline.api.session import in_callers_process, in_python_terms
+from pipeline.api.stored_model import StoredModel
+from pipeline.data.frames import as_pandas
+from pipeline.errors import InputError
+from pipeline.flows.commands import Inputs
+from pipeline.flows.train.unsaved import train_unsaved
+from pipeline.models.chain import NETWORKS, Chain, configure
+from pipeline.models.estimators import ESTIMATORS
+from pipeline.serving.predictor import Predictions
+from pipeline.spec.settings import Fitting, Task
+from pipeline.spec.sources import validate
+
+_one_at_a_time = threading.RLock()  # seeds and Keras's state belong to the process
+
+
+@dataclass(frozen=True)
+class Stored:
+    """In place of the model of an estimator that came from a store."""
+
+    name: str
+
+
+class _Estimator(BaseEstimator):
+    """Every keyword is kept as an attribute, as scikit-learn expects."""
+
+    _task: ClassVar[Task]
+
+    def __init__(self, model: Any = "mlp", **settings: Any) -> None:
+        self.model = model
+        self._names = list(settings)
+        self.__dict__.update(settings)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """What was given. With `deep`, also the defaults of the common settings and of the model's parameters."""
+        given = {name: vars(self)[name] for name in ("model", *self._names)}
+        try:
+            return self._parameters().defaults() | given if deep else given
+        except InputError:  # `fit` says what is wrong with the model
+            return given
+
+    def set_params(self, **params: Any) -> Self:
+        self.model = params.get("model", self.model)
+        keywords = {name: value for name, value in params.items() if name != "model"}
+        if new := [name for name in keywords if name not in self._names]:
+            with in_callers_process():
+                self._parameters().split(dict.fromkeys(new))
+        # `width` and `model__width` are one parameter.
+        replaced = {name.removeprefix("model__") for name in new}
+        self._names = [name for name in self._names if name.removeprefix("model__") not in replaced] + new
+        self.__dict__.update(keywords)
+        return self
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """X is an array of any rank, a data frame, or a dict with an array for each of a network's Inputs."""
+        if y is None:
+            raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        messages: list[str] = []
+        try:
+            with _one_at_a_time, in_callers_process():
+                settings, chain = self._configured(is_weighted=sample_weight is not None)
+                self.__dict__.pop("_model", None)
+                rows, target = self._rows(X, reset=True), self._target(as_pandas(y))
+                inputs = Inputs(rows, target, weights=as_pandas(sample_weight))
+                version, curve = train_unsaved(settings, chain, inputs, messages.append)
+        finally:
+            for message in dict.fromkeys(messages):
+                warnings.warn(in_python_terms(message), stacklevel=2)
+        self._model, self._is_stored = StoredModel(version, trust_code=True), False
+        self._columns = rows.columns if isinstance(rows, pd.DataFrame) else None
+        losses = {"loss": curve.loss, "val_loss": curve.validation_loss} if curve else {}
+        self.history_ = {name: each.tolist() for name, each in losses.items() if each is not None}
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        first = self.model[0] if isinstance(self.model, tuple) and self.model else self.model
+        is_builtin = isinstance(first, str) and first.partition("+")[0].lower() in (*NETWORKS, *ESTIMATORS)
+        tags.input_tags.allow_nan = is_builtin or hasattr(first, "fit") or vars(self).get("scale") is True
+        tags.input_tags.sparse = True
+        tags.input_tags.three_d_array = not is_builtin
+        return tags
+
+    def _target(self, y: Any) -> Any:
+        raise NotImplementedError
+
+    def _chain(self) -> Chain:
+        if isinstance(self.model, Stored):
+            raise InputError(
+                f"This estimator came from a store, which predicts but cannot train {self.model.name} again. "
+                f"To fit it afresh, give the model itself to pipeline.{type(self).__name__}."
+            )
+        if isinstance(self.model, Mapping | list):
+            raise InputError("An estimator has one model. Write a chain as a tuple, and compare with cross_validate.")
+        return chains_from(self.model)[0]
+
+    def _backend(self) -> str:
+        """The one that was asked for, or else the one that the caller's Keras runs on."""
+        running = keras.backend.backend() if (keras := sys.modules.get("keras")) else None
+        return vars(self).get("backend") or ("jax" if running == "jax" else "tensorflow")
+
+    def _parameters(self, chain: Chain | None = None) -> Parameters:
+        with _one_at_a_time:
+            return Parameters(chain or self._chain(), self._task, self._backend())
+
+    def _configured(self, *, is_weighted: bool) -> tuple[Fitting, Chain]:
+        chain = self._chain()
+        keywords, parameters = self._parameters(chain).split({name: vars(self)[name] for name in self._names})
+        settings = validate(Fitting, keywords | {"task": self._task, "backend": self._backend()})
+        if is_weighted and settings.weight:
+            raise InputError("sample_weight and weight= cannot both be given. Remove one.")
+        return settings, configure([chain], {**settings.set, **parameters}, {})[0]
+
+    def _rows(self, x: Any, *, reset: bool) -> Any:
+        """After scikit-learn's own checks. A model that was fitted on a table takes an array of the same columns."""
+        x = as_pandas(x)
+        if isinstance(x, Mapping) and not hasattr(x, "shape"):
+            return x
+        if isinstance(x, pd.DataFrame) and (reset or self._columns is not None):
+            validate_data(self, x, reset=reset, skip_check_array=True)
+            return x if reset else x.set_axis(self._columns, axis=1)
+        if not reset and self._columns is not None:
+            array = validate_data(self, x, reset=False, dtype=None, ensure_all_finite=False)
+            return pd.DataFrame(array, columns=self._columns).infer_objects()
+        gaps = "allow-nan" if self.__sklearn_tags__().input_tags.allow_nan else True
+        return validate_data(self, x, reset=reset, accept_sparse="csr", allow_nd=True, ensure_all_finite=gaps)
+
+    def _predict(self, x: Any) -> Predictions:
+        check_is_fitted(self)
+        with _one_at_a_time:
+            predictions = self._model._answer(x if self._is_stored else self._rows(x, reset=False))
+        for message in dict.fromkeys(predictions.warnings):
+            warnings.warn(message, stacklevel=3)
+        return predictions
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """A scikit-learn regressor that fits `model` in this process, on the CPU's fast engines.
+
+    model: as for `cross_validate`, but one model.
+    settings: those that shape a fit, such as `epochs=50`, and the model's own parameters, such as `width=128`.
+    """
+
+    _task = "regression"
+    _is_flat = True  # one target is predicted as it was given: as a vector, or as a column
+
+    def predict(self, X: Any) -> np.ndarray:
+        values = self._predict(X).values
+        return values[:, 0] if self._is_flat and values.shape[1] == 1 else values
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _target(self, y: Any) -> Any:
+        values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
+        self._is_flat = values.ndim == 1
+        return y if isinstance(y, pd.Series | pd.DataFrame) else values
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """A scikit-learn classifier that fits `model` in this process. The arguments are those of `Regressor`."""
+
+    _task = "classification"
+
+    def predict(self, X: Any) -> np.ndarray:
+        codes = self._predict(X).values
+        return self.classes_[self._places[codes]]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A column for each of `classes_`."""
+        probabilities = self._predict(X).probabilities
+        if np.isnan(probabilities).any():
+            raise InputError("This model gives no probabilities. Use one that does, or score its `predict`.")
+        return probabilities[:, np.argsort(self._places)]
+
+    def _target(self, y: Any) -> Any:
+        """Codes, so that no label is read as a missing value or as another's spelling."""
+        labels = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y", estimator=self)
+        check_classification_targets(labels)
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        self._places = np.arange(len(self.classes_))  # in `classes_`, of each of the model's classes
+        return pd.Series(codes, name=getattr(y, "name", None))
+
+
+def estimator_for(model: StoredModel, name: str, labels: list[Any]) -> Regressor | Classifier:
+    """`labels` are the model's classes, if it has any."""
+    estimator: Any = (Classifier if labels else Regressor)(Stored(name))
+    estimator._model, estimator._is_stored = model, True
+    if labels:
+        is_uniform = len(set(map(type, labels))) == 1
+        known = np.array(labels if is_uniform else list(map(str, labels)))
+        estimator.classes_, estimator._places = np.unique(known, return_inverse=True)
+    return estimator
