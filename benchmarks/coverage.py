@@ -14,6 +14,7 @@ from scipy.special import ndtr, stdtrit
 
 from pipeline.data.dataset import Dataset, Features, Schema
 from pipeline.results import FitResult, Prediction
+from pipeline.scoring.metric_set import MetricSet
 from pipeline.scoring.scoreboard import Scoreboard
 
 SEEN = 5  # features that each model sees
@@ -79,7 +80,7 @@ def trial(problem: Problem, design: str, rows: int, truth: float, random: np.ran
     dataset = Dataset(
         problem.schema, Features(x, np.empty((rows, 0))), y, everything, None, None, {None: everything}, {}
     )
-    board = Scoreboard(dataset, list(MODELS), split_kind="random", metric=problem.metric)
+    board = Scoreboard(dataset, list(MODELS), split_kind="random", metrics=MetricSet(dataset, problem.metric))
     for split, (train, test) in enumerate(splits(design, rows, random)):
         for model, seen in MODELS.items():
             prediction = Prediction(problem.predict(x[train, seen], y[train], x[test, seen]))

@@ -39,18 +39,28 @@ class Stored:
 
 
 class _Estimator(BaseEstimator):
-    """Every keyword is kept as an attribute, as scikit-learn expects."""
+    """Every keyword reads and sets as an attribute, as scikit-learn's users expect."""
 
     _task: ClassVar[Task]
 
     def __init__(self, model: Any = "mlp", **settings: Any) -> None:
         self.model = model
-        self._names = list(settings)
-        self.__dict__.update(settings)
+        self._keywords = settings
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_keywords", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self._keywords[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "model" or name.startswith("_") or name.endswith("_") or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            self.set_params(**{name: value})
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """What was given. With `deep`, also the defaults of the common settings and of the model's parameters."""
-        given = {name: vars(self)[name] for name in ("model", *self._names)}
+        given = {"model": self.model, **self._keywords}
         try:
             return self._parameters().defaults() | given if deep else given
         except InputError:  # `fit` says what is wrong with the model
@@ -59,13 +69,13 @@ class _Estimator(BaseEstimator):
     def set_params(self, **params: Any) -> Self:
         self.model = params.get("model", self.model)
         keywords = {name: value for name, value in params.items() if name != "model"}
-        if new := [name for name in keywords if name not in self._names]:
+        if new := [name for name in keywords if name not in self._keywords]:
             with in_callers_process():
                 self._parameters().split(dict.fromkeys(new))
         # `width` and `model__width` are one parameter.
         replaced = {name.removeprefix("model__") for name in new}
-        self._names = [name for name in self._names if name.removeprefix("model__") not in replaced] + new
-        self.__dict__.update(keywords)
+        kept = {name: value for name, value in self._keywords.items() if name.removeprefix("model__") not in replaced}
+        self._keywords = kept | keywords
         return self
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -96,7 +106,7 @@ class _Estimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         first = self.model[0] if isinstance(self.model, tuple) and self.model else self.model
         is_builtin = isinstance(first, str) and first.partition("+")[0].lower() in (*NETWORKS, *ESTIMATORS)
-        tags.input_tags.allow_nan = is_builtin or hasattr(first, "fit") or vars(self).get("scale") is True
+        tags.input_tags.allow_nan = is_builtin or hasattr(first, "fit") or self._keywords.get("scale") is True
         tags.input_tags.sparse = True
         tags.input_tags.three_d_array = not is_builtin
         return tags
@@ -117,7 +127,7 @@ class _Estimator(BaseEstimator):
     def _backend(self) -> str:
         """The one that was asked for, or else the one that the caller's Keras runs on."""
         running = keras.backend.backend() if (keras := sys.modules.get("keras")) else None
-        return vars(self).get("backend") or ("jax" if running == "jax" else "tensorflow")
+        return self._keywords.get("backend") or ("jax" if running == "jax" else "tensorflow")
 
     def _parameters(self, chain: Chain | None = None) -> Parameters:
         with _one_at_a_time:
@@ -125,7 +135,7 @@ class _Estimator(BaseEstimator):
 
     def _configured(self, *, is_weighted: bool) -> tuple[Fitting, Chain]:
         chain = self._chain()
-        keywords, parameters = self._parameters(chain).split({name: vars(self)[name] for name in self._names})
+        keywords, parameters = self._parameters(chain).split(self._keywords)
         settings = validate(Fitting, keywords | {"task": self._task, "backend": self._backend()})
         if is_weighted and settings.weight:
             raise InputError("sample_weight and weight= cannot both be given. Remove one.")

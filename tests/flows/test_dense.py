@@ -11,6 +11,7 @@ import pytest
 
 import pipeline
 from pipeline.results import Prediction
+from pipeline.scoring import metrics
 from pipeline.scoring.overfitting import generalisation_gap
 from tests.flows.support import NETWORKS, ROOT, classification_table, command, predictions_of
 
@@ -126,5 +127,7 @@ def test_drift_is_not_called_overfitting(cli, table):
 
 def test_the_generalisation_gap_by_hand():
     train, test = np.array([[0.0], [4.0]]), np.array([[1.0]])
-    gap = generalisation_gap(train, Prediction(train + 1), test, Prediction(test - 2), classes=0)
+    gap = generalisation_gap(
+        metrics.Tested(train, Prediction(train + 1)), metrics.Tested(test, Prediction(test - 2)), classes=0
+    )
     assert gap == (4 - 1) / 4

@@ -63,7 +63,8 @@ def test_a_fit_has_parameters_of_its_own_and_may_be_submitted_while_others_compl
 
     found = {}
     with Session(settings, Observer(), cluster.client) as session:
-        experiment, _ = load_experiment(settings, [parse_chain("ridge", Path())], Inputs(x, y), print, shuffled=True)
+        chains = [parse_chain("ridge", Path())]
+        experiment, _ = load_experiment(settings, chains, Inputs(x, y), print, session, shuffled=True)
         runner = FitRunner(session, experiment, fit(1.0))
         plan = runner.planner.plans()[0]
         runner.submit(plan, [fit(0.1), fit(30.0)], 2)

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from pipeline.data.dataset import Dataset, Features, Schema
 from pipeline.results import FitResult, Prediction
-from pipeline.scoring.metrics import headline_metric
+from pipeline.scoring.metric_set import MetricSet
 from pipeline.scoring.scoreboard import Scoreboard
 
 REGRESSORS = {"ridge": Ridge(), "baseline": DummyRegressor()}
@@ -61,8 +61,8 @@ def fits(dataset, models, splits=10):
     return results
 
 
-def board_of(dataset, results, models=None, **options):
-    options = {"split_kind": "random", "metric": headline_metric(dataset, None)} | options
+def board_of(dataset, results, models=None, metric=None, custom=None, **options):
+    options = {"split_kind": "random", "metrics": MetricSet(dataset, metric, custom or {})} | options
     models = models or dict.fromkeys(result.model for result in results)
     if isinstance(results, list):
         options["reread"] = lambda model: [result for result in results if result.model == model and result.prediction]

@@ -7,7 +7,8 @@ from sklearn import metrics as sk
 from pipeline.data.dataset import Schema
 from pipeline.errors import InputError
 from pipeline.results import Prediction
-from pipeline.scoring.metrics import headline_metric, higher_is_better, metric_names, row_losses, score
+from pipeline.scoring.metric_set import MetricSet
+from pipeline.scoring.metrics import higher_is_better, metric_names, row_losses, score
 from tests.scoring.samples import classification, regression
 
 ORACLES = {
@@ -109,9 +110,9 @@ def test_row_losses_average_to_the_metric(case):
 
 
 def test_the_headline_suits_the_target():
-    assert headline_metric(regression(), None) == "rmse"
-    assert headline_metric(classification(), None) == "accuracy"
-    assert headline_metric(classification((0.95, 0.05)), None) == "balanced_accuracy"
-    assert headline_metric(regression(targets=("Cost", "Time")), "mae:cost") == "mae:Cost"
+    assert MetricSet(regression()).headline == "rmse"
+    assert MetricSet(classification()).headline == "accuracy"
+    assert MetricSet(classification((0.95, 0.05))).headline == "balanced_accuracy"
+    assert MetricSet(regression(targets=("Cost", "Time")), "mae:cost").headline == "mae:Cost"
     with pytest.raises(InputError, match="Did you mean 'roc_auc'"):
-        headline_metric(classification(), "roc-auc")
+        MetricSet(classification(), "roc-auc")

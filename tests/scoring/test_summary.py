@@ -14,7 +14,6 @@ from sklearn.metrics import f1_score, max_error, r2_score, roc_auc_score
 
 from pipeline.errors import InputError
 from pipeline.results import Prediction
-from pipeline.scoring.scoreboard import Scoreboard
 from pipeline.scoring.statistics import corrected_t, holm
 from tests.scoring.samples import CLASSIFIERS, REGRESSORS, board_of, classification, dataset_of, fits, regression, shops
 
@@ -204,7 +203,7 @@ def test_users_metrics_get_what_scikit_learn_would_give_them():
     with pytest.raises(InputError, match="'many' failed"):
         board_of(dataset, [fit], custom={"many": np.subtract})
     with pytest.raises(InputError, match="another name"):
-        Scoreboard(dataset, ["ridge"], split_kind="random", metric="mse", custom={"mse": max_error})
+        board_of(dataset, [fit], custom={"mse": max_error})
 
 
 def test_scoring_and_reporting_import_nothing_slow():

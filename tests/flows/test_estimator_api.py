@@ -1,0 +1,111 @@
+"""`Regressor` and `Classifier` inside scikit-learn's own tools."""
+
+import os
+import pickle
+import random
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+from sklearn.inspection import permutation_importance
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import pipeline
+from pipeline import Classifier, InputError, Regressor
+from tests.flows.support import NETWORKS, classification_table, command, grouped_table, regression_table
+
+# A weight of two is not a second copy of the row, which would be in another batch.
+EXCEPTIONS = dict.fromkeys(
+    ["check_sample_weight_equivalence_on_dense_data", "check_sample_weight_equivalence_on_sparse_data"], "batches"
+)
+TABLE = regression_table()
+X, Y = TABLE.drop(columns="y"), TABLE.y
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [Regressor, Classifier])
+def test_scikit_learns_own_checks(kind):
+    results = check_estimator(kind(epochs=20), expected_failed_checks=EXCEPTIONS, on_fail=None)
+    assert {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"} == {}
+    assert sum(each["status"] == "passed" for each in results) > 45
+
+
+def test_a_search_over_a_built_in_equals_one_over_scikit_learns_own():
+    weights = np.arange(len(Y)) % 3 + 0.5
+    ours = GridSearchCV(Regressor("ridge"), {"alpha": [0.1, 300]}).fit(X, Y)
+    plain = GridSearchCV(make_pipeline(StandardScaler(), Ridge()), {"ridge__alpha": [0.1, 300]}).fit(X, Y)
+    assert ours.cv_results_["mean_test_score"] == pytest.approx(plain.cv_results_["mean_test_score"])
+    weighted = Regressor(Ridge(), model__alpha=50).fit(X, Y, sample_weight=weights)
+    assert weighted.predict(X) == pytest.approx(Ridge(50).fit(X, Y, weights).predict(X))
+
+
+def test_a_builders_parameters_are_the_estimators():
+    def build(n_features, width=4, seed=None):
+        return Ridge(width)
+
+    estimator = Regressor(build, epochs=3)
+    assert (estimator.get_params()["width"], estimator.get_params()["batch_size"]) == (4, 32)
+    assert clone(estimator.set_params(model__width=1).set_params(width=9)).get_params(deep=False) == {
+        "model": build,
+        "epochs": 3,
+        "width": 9,
+    }
+    for name, message in {"widht": "Did you mean 'width'", "cpu_workers": "one fit", "random_state": "'seed'"}.items():
+        with pytest.raises(InputError, match=message):
+            estimator.set_params(**{name: 1})
+    chained = Regressor("autoencoder+ridge", epochs=2, encoding=2, ridge__alpha=1e9).fit(X, Y)
+    assert chained.predict(X) == pytest.approx(Y.mean(), abs=1e-3)
+
+
+def test_labels_come_back_as_they_were_given_with_their_probabilities():
+    table = classification_table().dropna()
+    x, y = table[["a", "b"]].to_numpy(), table.kind.map({"ant": "NA", "bee": "10", "cat": "9"}).to_numpy(object)
+    ours, plain = Classifier(LogisticRegression()).fit(x, y), LogisticRegression().fit(x, y)
+    assert ours.classes_.tolist() == plain.classes_.tolist()
+    assert ours.predict(x).tolist() == plain.predict(x).tolist()
+    assert ours.predict_proba(x) == pytest.approx(plain.predict_proba(x))
+
+
+def test_it_fits_what_train_stores_and_a_store_is_an_estimator(cluster, tmp_path):
+    table = classification_table()
+    x, y = table.drop(columns="kind"), table.kind.map({"ant": 10, "bee": 9, "cat": 2})
+    fitted = Classifier(epochs=30, hidden=[8], learning_rate=0.01, seed=3).fit(x, y)
+    settings = {"epochs": 30, "set": {"mlp.hidden": [8], "mlp.learning_rate": 0.01}, "task": "classification"}
+    pipeline.train("mlp", x, y, store=tmp_path / "store", seed=3, client=cluster, **settings)
+    stored = pipeline.load(tmp_path / "store").as_estimator()
+    assert stored.classes_.tolist() == [2, 9, 10]
+    assert np.array_equal(stored.predict_proba(x), fitted.predict_proba(x))
+    assert len(fitted.history_["loss"]) == 30
+    importance = permutation_importance(stored, x, y, random_state=0).importances_mean
+    assert importance[:2].min() > 0.2 > abs(importance[2])
+    with pytest.raises(InputError, match="came from a store"):
+        clone(stored).fit(x, y)
+
+
+def test_one_model_for_each_group():
+    table = grouped_table({"north": 40, "south": 30})
+    predicted = Regressor("linear", by="shop").fit(table.drop(columns="y"), table.y).predict(table.drop(columns="y"))
+    south = table[table.shop == "south"]
+    assert predicted[40:] == pytest.approx(Ridge(1e-9).fit(south[list("abc")], south.y).predict(south[list("abc")]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tiny", "custom"])
+def test_a_keras_model_in_a_pipeline_leaves_the_process_as_it_was_and_pickles(name, tmp_path):
+    own = {"with_lambda": True} if name == "custom" else {}
+    model = make_pipeline(StandardScaler(), Regressor(f"{NETWORKS}:{name}", epochs=150, scale_target=True, **own))
+
+    def state():
+        return random.getstate(), np.random.get_state()[1].tolist(), os.getenv("KERAS_BACKEND"), os.getenv("TF_XLA_FLAGS")
+
+    before = state()
+    assert cross_val_score(model, X, Y, cv=2).min() > 0.5
+    predicted = model.fit(X, Y).predict(X)
+    assert state() == before
+    (tmp_path / "model.pickle").write_bytes(pickle.dumps((model, X)))
+    script = "import pickle; model, x = pickle.load(open('model.pickle', 'rb')); print(model.predict(x)[0])"
+    assert float(command("-c", script, cwd=tmp_path).stdout) == pytest.approx(predicted[0])

@@ -1,0 +1,102 @@
+"""PyTorch models as users write them, sound and otherwise."""
+
+import torch
+from torch import nn
+
+
+def tiny(n_features, n_outputs, width=8, dropout=0.0, rate=0.01):
+    module = nn.Sequential(nn.Linear(n_features, width), nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, n_outputs))
+    return module, nn.MSELoss(), torch.optim.Adam(module.parameters(), lr=rate)
+
+
+def classifier(n_features, n_outputs):
+    module = nn.Sequential(nn.Linear(n_features, 8), nn.ReLU(), nn.Linear(8, n_outputs))
+    return module, nn.CrossEntropyLoss(), torch.optim.Adam(module.parameters(), lr=0.03)
+
+
+def normalised(n_features):
+    module = nn.Sequential(nn.Linear(n_features, 8, bias=False), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))
+    return module, nn.HuberLoss(), torch.optim.SGD(module.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
+
+
+class Residual(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.inner, self.norm, self.head = nn.Linear(width, width), nn.LayerNorm(width), nn.Linear(width, 1)
+
+    def forward(self, x):
+        x = x + self.inner(self.norm(x)).relu()
+        return self.head(x + self.inner(x).relu())
+
+
+def residual(n_features):
+    module = Residual(n_features)
+    groups = [{"params": module.head.parameters(), "lr": 0.05}, {"params": module.inner.parameters()}]
+
+    def penalised(output, target):
+        return (output - target).abs().mean() + 0.1 * module.head.weight.square().sum()
+
+    return module, penalised, torch.optim.AdamW(groups, lr=0.01)
+
+
+def root_of_the_mean(n_features):
+    module = nn.Linear(n_features, 1)
+    return module, lambda a, b: (a - b).square().mean().sqrt(), torch.optim.RMSprop(module.parameters())
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + 0.1 * torch.randn_like(x) if self.training else x)
+
+
+def noisy(n_features):
+    module = Noisy(n_features, 1)
+    return module, nn.MSELoss(), torch.optim.Adam(module.parameters())
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) * (1 + (self.calls > 8))
+
+
+def counting(n_features):
+    module = Counting(n_features, 1)
+    return module, nn.MSELoss(), torch.optim.Adam(module.parameters())
+
+
+def clipped(n_features):
+    module = nn.Linear(n_features, 1)
+    module.weight.register_hook(lambda gradient: gradient.clamp(-100, 100))
+    return module, nn.MSELoss(), torch.optim.Adam(module.parameters())
+
+
+def factored(n_features):
+    module = nn.Linear(n_features, 1)
+    return module, nn.MSELoss(), torch.optim.Adafactor(module.parameters())
+
+
+SHARED = nn.Linear(3, 1)
+
+
+def reusing():
+    return SHARED, nn.MSELoss(), torch.optim.Adam(SHARED.parameters())
+
+
+def alone(n_features):
+    return nn.Linear(n_features, 1)
+
+
+def wrong_optimizer(n_features):
+    return nn.Linear(n_features, 1), nn.MSELoss(), torch.optim.Adam(SHARED.parameters())
+
+
+def too_narrow():
+    return tiny(2, 1)
+
+
+def softmax_twice(n_features, n_outputs):
+    module, loss, optimizer = classifier(n_features, n_outputs)
+    return module.append(nn.Softmax(1)), loss, optimizer

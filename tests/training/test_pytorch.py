@@ -1,0 +1,136 @@
+"""PyTorch's two engines against the loop of its tutorials."""
+
+import copy
+import uuid
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.errors import InputError, RunError
+from pipeline.training.order import row_orders
+from pipeline.training.pytorch.select import choose_engine, fit_modules
+from pipeline.training.spec import Network, Replica, Rows, TrainingSettings
+from tests.flows import user_modules
+
+
+def network(build, goal="regression", outputs=1, epochs=4, patience=None):
+    return Network("net", build, (4,), goal, outputs, False, TrainingSettings(epochs, 8, patience), uuid.uuid4().hex)
+
+
+def rows(count, seed, *, classes=False, weighted=False):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(count, 4))
+    y = x[:, :3].argmax(axis=1) if classes else np.sin(x[:, :1]) + random.normal(0, 0.5, (count, 1))
+    return Rows(x, y, random.uniform(0, 3, count) if weighted else None)
+
+
+def replicas(sizes, held=0, **how):
+    return [
+        Replica(seed, rows(size, seed, **how), rows(held, seed + 100, **how) if held else None)
+        for seed, size in enumerate(sizes)
+    ]
+
+
+def plain_loop(net, replica):
+    """The final state, and each epoch's loss."""
+    torch.manual_seed(replica.seed)
+    module, loss, optimizer = net.build()
+
+    def batch_loss(side, chosen):
+        y = torch.tensor(side.y[chosen])
+        output, y = module(torch.tensor(side.x[chosen]).float()), y.float() if y.is_floating_point() else y
+        if side.weights is None:
+            return loss(output, y)
+        return sum(weight * loss(output[[i]], y[[i]]) for i, weight in enumerate(side.weights[chosen])) / len(y)
+
+    losses, best, waited = [], (np.inf, None), 0
+    for order in islice(row_orders(replica.seed, len(replica.train.x)), net.schedule.epochs):
+        module.train()
+        losses.append(0)
+        for start in range(0, len(order), 8):
+            optimizer.zero_grad()
+            (value := batch_loss(replica.train, order[start : start + 8])).backward()
+            optimizer.step()
+            losses[-1] += value.item() * len(order[start : start + 8]) / len(order)
+        if net.schedule.patience:
+            module.eval()
+            watched = batch_loss(replica.validation, slice(None)).item()
+            best, waited = ((watched, copy.deepcopy(module.state_dict())), 0) if watched < best[0] else (best, waited + 1)
+            if waited == net.schedule.patience:
+                break
+    return best[1] or module.state_dict(), losses
+
+
+def fit(net, engine, fits):
+    choice = choose_engine(net, engine, max(fits, key=lambda each: len(each.train.x)), "cpu", many=True, ragged=False)
+    return choice, fit_modules(net, choice, fits, "cpu")
+
+
+def assert_plain(net, fits, runs):
+    for replica, run in zip(fits, runs, strict=True):
+        state, losses = plain_loop(net, replica)
+        np.testing.assert_allclose(run.curve.loss, losses, rtol=1e-4)
+        torch.testing.assert_close(dict(run.built.module.state_dict()), dict(state), rtol=1e-4, atol=2e-5)
+
+
+CASES = {
+    "dense": (network(lambda: user_modules.tiny(4, 1)), replicas([21, 21, 21])),
+    "groups of many sizes": (network(lambda: user_modules.tiny(4, 1)), replicas([30, 5, 17, 16])),
+    "dropout": (network(lambda: user_modules.tiny(4, 1, dropout=0.3)), replicas([30, 5, 17])),
+    "batch norm": (network(lambda: user_modules.normalised(4)), replicas([20, 20, 27])),
+    "a layer used twice, and a penalty": (network(lambda: user_modules.residual(4)), replicas([21, 13])),
+    "a loss that is no mean": (network(lambda: user_modules.root_of_the_mean(4)), replicas([21, 21, 13])),
+    "weighted classes": (
+        network(lambda: user_modules.classifier(4, 3), "classification", 3),
+        replicas([21, 30], classes=True, weighted=True),
+    ),
+    "weights and patience": (
+        network(lambda: user_modules.tiny(4, 1, dropout=0.1, rate=0.05), epochs=25, patience=2),
+        replicas([21, 30, 12, 21, 18], held=9, weighted=True),
+    ),
+}
+
+
+@pytest.mark.parametrize(("engine", "expected"), [("auto", "stacked"), ("keras", "loop")])
+@pytest.mark.parametrize("case", CASES)
+def test_fits_equal_the_plain_loop(case, engine, expected):
+    net, fits = CASES[case]
+    choice, runs = fit(net, engine, fits)
+    assert (choice.engine, choice.reason) == (expected, "")
+    assert_plain(net, fits, runs)
+    if net.schedule.patience:
+        assert len({len(run.curve.loss) for run in runs}) > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("noisy", "vmap"), ("counting", "keeps state"), ("clipped", "hooks"), ("factored", "Adafactor")],
+)
+def test_what_a_stack_would_get_wrong_takes_the_loop_and_says_why(name, reason):
+    net, fits = network(lambda: getattr(user_modules, name)(4)), replicas([21, 21])
+    choice, runs = fit(net, "auto", fits)
+    assert choice.engine == "loop"
+    assert reason in choice.reason
+    assert_plain(net, fits, runs)
+    with pytest.raises(InputError, match="cannot use --engine stacked"):
+        fit(net, "stacked", fits)
+
+
+def test_a_fit_is_the_same_to_the_bit_whatever_shares_its_stack():
+    net, fits = network(lambda: user_modules.tiny(4, 1, width=37, dropout=0.2)), replicas([30, 21, 9, 30, 25, 11, 30])
+    choice, together = fit(net, "stacked", fits)
+    for places in ([1], [6, 1], [3, 2, 1]):
+        for place, run in zip(places, fit_modules(net, choice, [fits[each] for each in places], "cpu"), strict=True):
+            wanted = together[place].built.module.state_dict()
+            torch.testing.assert_close(run.built.module.state_dict(), wanted, rtol=0, atol=0)
+
+
+def test_a_fit_that_diverges_spoils_no_other_in_its_stack():
+    net, fits = network(lambda: user_modules.tiny(4, 1)), replicas([21, 21, 21])
+    fits[1] = replace(fits[1], train=replace(fits[1].train, y=fits[1].train.y * 1e30))
+    _, runs = fit(net, "stacked", fits)
+    assert isinstance(runs[1], RunError)
+    assert_plain(net, fits[::2], runs[::2])
