@@ -10,6 +10,7 @@ import pandas as pd
 ROOT = Path(__file__).parents[2]
 NETWORKS = Path(__file__).with_name("user_networks.py")
 ESTIMATORS = Path(__file__).with_name("user_estimators.py")
+MODULES = Path(__file__).with_name("user_modules.py")
 
 
 def regression_table(rows=120, seed=0, slope=3.0):

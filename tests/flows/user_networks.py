@@ -1,6 +1,7 @@
 """Networks as users write them, sound and otherwise."""
 
 import keras
+import numpy as np
 from keras import layers
 
 
@@ -16,6 +17,19 @@ def constant(n_features, value=0.25):
     model = keras.Sequential(
         [keras.Input((n_features,)), layers.Dense(1, kernel_initializer="zeros", bias_initializer=start)]
     )
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    return model
+
+
+def echo(n_features, categories):
+    """Predicts the town's code, plus 10 times the features, plus 100 times the exposure."""
+    town, features = keras.Input((1,), dtype="int32", name="town"), keras.Input((n_features,), name="features")
+    exposure, codes = keras.Input((1,), name="exposure"), categories["town"]
+    lookup, total = layers.Embedding(codes, 1), layers.Dense(1, use_bias=False)
+    output = total(layers.Concatenate()([layers.Flatten()(lookup(town)), features, exposure]))
+    lookup.set_weights([np.arange(codes)[:, None]])
+    total.set_weights([np.array([1, *[10] * n_features, 100])[:, None]])
+    model = keras.Model([town, features, exposure], output)
     model.compile(keras.optimizers.SGD(0.0), "mse")
     return model
 

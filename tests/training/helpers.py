@@ -50,7 +50,7 @@ def fit(net, engine, *replicas):
     return results
 
 
-def plain_fit(net, one, labels=lambda y: y, callbacks=(), hashed_noise=False):
+def plain_fit(net, one, labels=lambda y: y, callbacks=(), hashed_noise=False, inputs=lambda x: x):
     """The model and its history. `labels` puts the target in the form that the loss expects."""
     keras.utils.clear_session(free_memory=False)  # the names of a new process
     keras.utils.set_random_seed(one.seed)
@@ -60,7 +60,8 @@ def plain_fit(net, one, labels=lambda y: y, callbacks=(), hashed_noise=False):
 
     def take(side, chosen):
         y = side.x[chosen] if net.goal == "reconstruction" else labels(side.y[chosen])
-        return (side.x[chosen], y) if side.weights is None else (side.x[chosen], y, side.weights[chosen])
+        x = inputs(side.x[chosen])
+        return (x, y) if side.weights is None else (x, y, side.weights[chosen])
 
     def batches():
         for order in islice(row_orders(one.seed, count), net.schedule.epochs):

@@ -1,0 +1,65 @@
+"""PyTorch stages through the commands. `tests/training/test_pytorch.py` holds them to the plain loop."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pipeline
+from tests.flows.support import MODULES, classification_table, command, grouped_table, predictions_of, scores_of
+
+CV = ("cv", "table.csv", "--target", "y", "--scale-target", "--epochs", 30)
+
+
+def test_a_module_trains_as_a_stack_and_feeds_an_estimator(cli, table):
+    models = ("--model", f"alone={MODULES}:tiny", "--model", f"chain={MODULES}:tiny+ridge")
+    summary = cli(*CV, *models, "--folds", 3, "--patience", 5, "--out", "run").summary
+    for name in ("alone", "chain"):
+        assert summary["models"][name]["engine"] == "stacked"
+        assert scores_of("run", name).r2.min() > 0.9
+    assert "Loss" in Path("run/report.html").read_text(encoding="utf-8")
+
+
+def test_classes_by_group_are_stored_retrained_and_exported(cli):
+    frame = classification_table().assign(shop=["p", "q"] * 75)
+    frame.to_csv("table.csv", index=False)
+    flags = ("table.csv", "--target", "kind", "--by", "shop", "--model", f"{MODULES}:classifier", "--store", "store")
+    assert [cli("retrain", *flags, "--epochs", 20).summary["status"] for _ in "12"] == ["promoted", "unchanged"]
+    with pytest.raises(pipeline.InputError, match="trust_code"):
+        pipeline.load("store")
+    served = pipeline.load("store", trust_code=True).predict(frame)
+    assert (served.predicted == frame.kind).mean() > 0.8
+    cli("models", "export", "--store", "store", "--out", "exported", "--trust-code")
+    exported = runpy.run_path("exported/predict.py")["predict"](frame)
+    np.testing.assert_allclose(exported.filter(like="proba_"), served.filter(like="proba_"), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("reusing", "reuses a layer"),
+        ("alone", "(module, loss, optimizer)"),
+        ("wrong_optimizer", "none of the module's parameters"),
+        ("too_narrow", "take `n_features`"),
+        ("softmax_twice", "applies again"),
+    ],
+)
+def test_a_module_that_would_train_on_the_wrong_thing_is_refused(cli, table, name, words):
+    if name == "softmax_twice":
+        table.assign(y=np.resize(["ant", "bee"], len(table))).to_csv("table.csv", index=False)
+    assert words in cli(*CV[:4], "--model", f"{MODULES}:{name}", code=2).err
+
+
+@pytest.mark.slow
+def test_one_worker_and_two_agree_to_the_bit_where_keras_cannot_be_imported(tmp_path):
+    grouped_table({f"shop{number}": 20 + number for number in range(25)}).to_csv(tmp_path / "table.csv", index=False)
+    for name in ("keras", "tensorflow"):
+        Path(tmp_path, f"{name}.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')\nraise ImportError\n")
+    for workers in (1, 2):
+        flags = ("--model", f"net={MODULES}:tiny", "--by", "shop", "--folds", 3, "--cpu-workers", workers)
+        command("-m", "pipeline", *CV, *flags, "--out", f"run{workers}", cwd=tmp_path)
+    one, two = (predictions_of(tmp_path / run, "net") for run in ("run1", "run2"))
+    pd.testing.assert_frame_equal(one, two, check_exact=True)
+    assert not (tmp_path / "imported").exists()
