@@ -17,6 +17,8 @@ ON_THE_CPU = {
     "B": speed.workload_b,
     "C": speed.workload_c,
     "D": speed.workload_d,
+    "F": speed.workload_f,
+    "embeddings": speed.embeddings,
     "kinds": speed.kinds,
     "ridge": speed.ridge,
     "rows": scale.rows,

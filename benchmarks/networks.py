@@ -40,3 +40,14 @@ def convolutional(n_features):
     image = layers.Dense(16 * 16), layers.Reshape((16, 16, 1))
     convolutions = layers.Conv2D(16, 3, activation="relu"), layers.MaxPool2D(), layers.Conv2D(32, 3, activation="relu")
     return _regressor(n_features, *image, *convolutions, layers.GlobalAveragePooling2D())
+
+
+def embeddings(n_features, categories):
+    """A claim-frequency model: two embeddings, other features, and the exposure as an offset."""
+    codes = {name: keras.Input((1,), dtype="int32", name=name) for name in ("region", "vehicle")}
+    others = {"features": keras.Input((n_features,), name="features"), "exposure": keras.Input((1,), name="exposure")}
+    embedded = [layers.Flatten()(layers.Embedding(categories[name], 4)(each)) for name, each in codes.items()]
+    hidden = layers.Dense(32, "relu")(layers.Concatenate()([*embedded, others["features"]]))
+    model = keras.Model(codes | others, layers.Multiply()([layers.Dense(1, "exponential")(hidden), others["exposure"]]))
+    model.compile("adam", "poisson")
+    return model

@@ -36,6 +36,10 @@ def one_fit(x, y, seed, *, network, epochs, tuned=False, save_to=None):
             random_state=seed,
         )
         predicted = model.fit(x_train, y_train).predict(x_test)
+    elif network == "small_module":
+        from benchmarks import modules
+
+        predicted = modules.fit_and_predict(x_train, y_train, x_test, epochs, seed)
     elif network == "by_hand":
         from benchmarks import jax_loop
 
@@ -55,6 +59,34 @@ def one_fit(x, y, seed, *, network, epochs, tuned=False, save_to=None):
             return math.nan
         predicted = model.predict(x_test, verbose=0).ravel()
     return float(np.sqrt(np.mean((predicted * scale + mean - y_test) ** 2)))
+
+
+def embedding_fit(frame, seed, epochs):
+    """The same for a network with named inputs, whose codes are learned inside the split."""
+    import keras
+
+    from benchmarks.networks import embeddings
+
+    train, test = train_test_split(frame, test_size=0.2, random_state=seed)
+    codes = {name: pd.Index(train[name].unique()) for name in ("region", "vehicle")}
+    scaler = StandardScaler().fit(train.filter(like="x_"))
+
+    def inputs(rows):
+        coded = {name: known.get_indexer(rows[name]) + 1 for name, known in codes.items()}
+        return coded | {"features": scaler.transform(rows.filter(like="x_")), "exposure": rows.exposure.to_numpy()}
+
+    keras.utils.set_random_seed(seed)
+    model = embeddings(scaler.n_features_in_, {name: len(known) + 1 for name, known in codes.items()})
+    model.fit(inputs(train), train.claims.to_numpy(float), epochs=epochs, batch_size=32, verbose=0)
+    return float(np.sqrt(np.mean((model.predict(inputs(test), verbose=0).ravel() - test.claims) ** 2)))
+
+
+def fit_embeddings(data, fits, epochs, network):
+    frame = pd.read_csv(data)
+    embedding_fit(frame, 0, 1)
+    started = time.perf_counter()
+    errors = [embedding_fit(frame, seed, epochs) for seed in range(fits)]
+    return {"seconds": time.perf_counter() - started, "rmse": float(np.mean(errors))}
 
 
 def fit_many(data, target, fits, processes=1, by=None, **how):
@@ -85,4 +117,5 @@ if __name__ == "__main__":
     from benchmarks import peers  # by name, so that the pool's processes can import the loop's body
 
     request = json.loads(sys.argv[1])
-    print(json.dumps((peers.predict_many if "folder" in request else peers.fit_many)(**request)))
+    fit = peers.fit_embeddings if request.get("network") == "embeddings" else peers.fit_many
+    print(json.dumps((peers.predict_many if "folder" in request else fit)(**request)))

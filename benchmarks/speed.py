@@ -137,6 +137,33 @@ def workload_d(bench):
     bench.report("time with dropout", about, ours.seconds / without.seconds, at_most=1.3)
 
 
+def workload_f(bench):
+    """F: A with the same network as a PyTorch module"""
+    table = bench.data, "--target", bench.target
+    model = "--model", f"{NETWORKS.with_name('modules.py')}:small_module", "--scale-target"
+    ours = _ours(bench, "manyfit", lambda: bench.manyfit("cv", *table, *model, *CPU))
+    loop = bench.peer(fits=10, of=100, network="small_module", epochs=100)
+    _against(bench, "plain PyTorch loop", loop, 10, ours, at_least=8)
+
+
+def embeddings(bench):
+    """Embeddings of 20 and 200 values and a raw exposure, on 5,000 rows for 30 epochs: each fit, on one worker"""
+    random, table = np.random.default_rng(0), bench.folder / "policies.csv"
+    rows = pd.DataFrame(random.normal(size=(5000, 4))).add_prefix("x_")
+    rows = rows.assign(region=random.integers(20, size=5000), vehicle=random.integers(200, size=5000))
+    rows["exposure"] = random.uniform(0.1, 1, 5000)
+    effects = random.normal(0, 0.4, 20)[rows.region] + random.normal(0, 0.4, 200)[rows.vehicle] + 0.3 * rows.x_0
+    rows.assign(claims=random.poisson(rows.exposure * np.exp(effects))).to_csv(table, index=False)
+    flags = "--target", "claims", "--task", "regression", "--raw", "exposure", "--epochs", 30, "--splits", 20
+    ours = bench.manyfit("cv", table, *flags, "--model", f"{NETWORKS}:embeddings", "--cpu-workers", 1, *CPU)
+    loop = bench.peer(fits=2, of=20, data=str(table), network="embeddings", epochs=30)
+    mine, theirs = ours.training_seconds / 20, loop.summary["per_fit"]
+    about = f"{mine:.2f} s on {ours.model['engine']}, against {theirs:.2f} s"
+    bench.report("each fit, against model.fit", about, theirs / mine, at_least=10)
+    bench.report("manyfit's whole command, 20 splits", f"{ours.seconds:.1f} s, RMSE {ours.rmse:.2f}")
+    _against(bench, "plain loop of model.fit", loop, 2, ours)
+
+
 def kinds(bench):
     """Kinds of network: seconds for each warm fit on one worker, --engine auto against the others"""
     for network, epochs in {

@@ -5,8 +5,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
+import pipeline
 from pipeline.spec.settings import Cluster, Cv, Export, Predict, Retrain
 from tests.flows.support import ROOT, command
 
@@ -40,6 +42,32 @@ def test_the_python_examples_run(cluster, capsys):
     assert 2500 < float(capsys.readouterr().out.split()[-1]) < 3600
     exec(second, warm)
     assert capsys.readouterr().out.endswith("[0, 1, 4, 9, 16]\n")
+
+
+def test_the_search_example_runs(capsys):
+    [example] = blocks(ROOT / "docs/scikit-learn.md", "python")
+    exec(example, {})
+    assert float(capsys.readouterr().out.split()[-1]) > 0.4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "table", "column"), [("claims", "claims", "vehicle"), ("pytorch", "sales", "shop")]
+)
+def test_an_example_learns_and_predicts_an_unseen_category_in_a_new_process(cli, tmp_path, example, table, column):
+    summary = cli("cv", f"flows/{example}.toml").summary
+    assert summary["best"] == next(iter(summary["models"]))
+    assert "beats" in summary["verdict"]
+    cli("train", f"flows/{example}.toml", "--store", "store")
+    rows = pd.read_csv(f"flows/{table}.csv").head(20)
+    pd.concat([rows, rows.assign(**{column: "unheard of"})]).to_csv("new.csv", index=False)
+    command(
+        "-m", "pipeline", "predict", "new.csv", "--store", "store", "--out", "out.csv", "--trust-code", cwd=tmp_path
+    )
+    known, unseen = pd.read_csv("out.csv").predicted.to_numpy().reshape(2, -1)
+    assert known == pytest.approx(pipeline.load("store", trust_code=True).predict(rows).predicted, rel=1e-5)
+    assert (unseen > 0).all()
+    assert (unseen != known).all()
 
 
 def test_the_demonstration_compares_a_network_with_ridge(cli):

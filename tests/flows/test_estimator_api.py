@@ -100,7 +100,12 @@ def test_a_keras_model_in_a_pipeline_leaves_the_process_as_it_was_and_pickles(na
     model = make_pipeline(StandardScaler(), Regressor(f"{NETWORKS}:{name}", epochs=150, scale_target=True, **own))
 
     def state():
-        return random.getstate(), np.random.get_state()[1].tolist(), os.getenv("KERAS_BACKEND"), os.getenv("TF_XLA_FLAGS")
+        return (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            os.getenv("KERAS_BACKEND"),
+            os.getenv("TF_XLA_FLAGS"),
+        )
 
     before = state()
     assert cross_val_score(model, X, Y, cv=2).min() > 0.5

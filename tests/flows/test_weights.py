@@ -128,7 +128,9 @@ def test_xgboost_by_group_is_stored_and_exported_without_trust(cli):
     cli("train", "table.csv", "--target", "y", "--by", "shop", "--model", "xgboost", "--no-scale", "--store", "store")
     cli("predict", "table.csv", "--store", "store", "--out", "out.csv")
     cli("models", "export", "--store", "store", "--out", "exported")
-    plain = [XGBRegressor().fit(part[list("abc")], part.y).predict(part[list("abc")]) for _, part in frame.groupby("shop")]
+    plain = [
+        XGBRegressor().fit(part[list("abc")], part.y).predict(part[list("abc")]) for _, part in frame.groupby("shop")
+    ]
     for found in (pd.read_csv("out.csv"), runpy.run_path("exported/predict.py")["predict"](frame)):
         np.testing.assert_allclose(found.predicted, np.concatenate(plain), rtol=1e-6)
 

@@ -43,7 +43,9 @@ class Case:
         self.x, self.y = dataset.features.numbers.round(), dataset.y.ravel()  # rounded, for ties
         self.model = (LogisticRegression() if classes else PoissonRegressor()).fit(self.x, self.y)
         predicted = self.model.predict(self.x)
-        self.prediction = Prediction(predicted, self.model.predict_proba(self.x)) if classes else Prediction(predicted[:, None])
+        self.prediction = (
+            Prediction(predicted, self.model.predict_proba(self.x)) if classes else Prediction(predicted[:, None])
+        )
 
     def ours(self, metrics):
         return metrics.score(self.rows, self.prediction)[metrics.headline]
@@ -53,9 +55,7 @@ class Case:
 
 
 @pytest.mark.parametrize("weighted", [True, False])
-@pytest.mark.parametrize(
-    ("classes", "names"), [(0, REGRESSION), (2, [*CLASSES, *OF_TWO]), (3, [*CLASSES, *OF_THREE])]
-)
+@pytest.mark.parametrize(("classes", "names"), [(0, REGRESSION), (2, [*CLASSES, *OF_TWO]), (3, [*CLASSES, *OF_THREE])])
 def test_every_metric_equals_scikit_learns_and_its_row_losses_average_to_it(classes, names, weighted):
     case = Case(classes, weighted)
     for name in names:

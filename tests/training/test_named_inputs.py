@@ -30,7 +30,12 @@ def policies(count, seed):
 
 
 def by_name(x):
-    return {"exposure": x[:, :1], "features": x[:, 1:3], "region": x[:, 3:4].astype(int), "vehicle": x[:, 4:].astype(int)}
+    return {
+        "exposure": x[:, :1],
+        "features": x[:, 1:3],
+        "region": x[:, 3:4].astype(int),
+        "vehicle": x[:, 4:].astype(int),
+    }
 
 
 @pytest.mark.parametrize("engine", ["compiled", pytest.param("stacked", marks=pytest.mark.slow)])

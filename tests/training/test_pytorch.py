@@ -58,7 +58,9 @@ def plain_loop(net, replica):
         if net.schedule.patience:
             module.eval()
             watched = batch_loss(replica.validation, slice(None)).item()
-            best, waited = ((watched, copy.deepcopy(module.state_dict())), 0) if watched < best[0] else (best, waited + 1)
+            best, waited = (
+                ((watched, copy.deepcopy(module.state_dict())), 0) if watched < best[0] else (best, waited + 1)
+            )
             if waited == net.schedule.patience:
                 break
     return best[1] or module.state_dict(), losses

@@ -87,7 +87,9 @@ def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: Fi
         cache.record(result)
         board.add(result)
         done[result.model] += 1
-        session.observer.progress(result.model, done[result.model], total)
+
+    def show(model: str) -> None:
+        session.observer.progress(model, done[model], total)
 
     def fits(skipped: Collection[tuple[int, str | None]] = ()) -> Iterator[Fit]:
         """Split by split, so that a split's groups finish together and can be pooled."""
@@ -103,6 +105,7 @@ def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: Fi
             for result in cache.saved(plan, fits()):
                 reused.add((result.split, result.by))
                 enter(result)
+                show(result.model)
             if cache.had_fits and not reused and _was_weighed_for_a_gpu(experiment, plan):
                 name = experiment.chains[plan.chain].name
                 session.notify(
@@ -112,6 +115,7 @@ def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: Fi
         for finished in runner.as_completed():
             for result in cache.save(finished):
                 enter(result)
+            show(finished[0][1].model)
     return runner.timings()
 
 
