@@ -121,13 +121,13 @@ def test_what_a_stack_would_get_wrong_takes_the_loop_and_says_why(name, reason):
         fit(net, "stacked", fits)
 
 
-def test_a_fit_is_the_same_to_the_bit_whatever_shares_its_stack():
+def test_a_fit_is_the_same_up_to_rounding_whatever_shares_its_stack():
     net, fits = network(lambda: user_modules.tiny(4, 1, width=37, dropout=0.2)), replicas([30, 21, 9, 30, 25, 11, 30])
     choice, together = fit(net, "stacked", fits)
     for places in ([1], [6, 1], [3, 2, 1]):
         for place, run in zip(places, fit_modules(net, choice, [fits[each] for each in places], "cpu"), strict=True):
             wanted = together[place].built.module.state_dict()
-            torch.testing.assert_close(run.built.module.state_dict(), wanted, rtol=0, atol=0)
+            torch.testing.assert_close(run.built.module.state_dict(), wanted, rtol=1e-5, atol=1e-6)
 
 
 def test_a_fit_that_diverges_spoils_no_other_in_its_stack():

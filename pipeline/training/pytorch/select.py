@@ -18,7 +18,7 @@ from pipeline.training.pytorch.stack import ELEMENTWISE, train_stack
 from pipeline.training.rounding import CHECKED_EPOCHS, ends_alike, nudge
 from pipeline.training.spec import Choice, Mode, Network, Replica, divergence
 
-_WIDEST = {"cpu": 32, "cuda": 256}  # on a CPU, a wider stack gains little and leaves other workers idle
+_WIDEST = {"cpu": 50, "cuda": 256}  # on a CPU, a wider stack gains little and leaves other workers idle
 _STACK_BYTES = 1 << 29  # of rows and state, where no cap says more
 _MOST_PRODUCTS = 8_000_000  # in one batch. Beyond, a CPU's time goes into arithmetic, which a stack does not save
 

@@ -29,7 +29,7 @@ ELEMENTWISE = (
 
 def train_stack(runs: Sequence[Run], padded_rows: int | None) -> None:
     """Batches are filled up to `padded_rows` with rows of no weight. Without that, all runs must be of one size."""
-    with _one_thread(), warnings.catch_warnings():
+    with _steady_arithmetic(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over that one operation
         stack = _Stack(runs, padded_rows)
         while stack.is_training.any():
@@ -83,7 +83,7 @@ class _Stack:
             shares = self._tensor(self._shares[now][:, :rows]).to(self._runs[0].objective.output_type)
         masks = [mask.to(self._device) for mask in draw_masks(self._dropouts, self._generators, sizes.tolist(), rows)]
         losses = torch.func.vmap(self._call, in_dims=(0, 0, 0, None if shares is None else 0, 0))(
-            self._variables, self._x[batch], self._y[batch], shares, masks
+            self._variables, _gather(self._x, batch), _gather(self._y, batch), shares, masks
         )
         self._optimizer.zero_grad()
         losses.sum().backward()
@@ -147,6 +147,11 @@ class _Stack:
         return torch.from_numpy(array).to(self._device)
 
 
+def _gather(rows: Tensor, batch: Tensor) -> Tensor:
+    """`rows[batch]`, which is several times slower."""
+    return rows.index_select(0, batch.flatten()).unflatten(0, batch.shape)
+
+
 def _variables_of(module: nn.Module, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:
     parameters = module.named_parameters(remove_duplicate=remove_duplicate)
     return chain(parameters, module.named_buffers(remove_duplicate=remove_duplicate))
@@ -172,11 +177,12 @@ def _dropouts_of(run: Run) -> list[Dropout]:
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
-    """How the work is shared between threads changes the rounding, and their number follows that of the workers."""
+def _steady_arithmetic() -> Iterator[None]:
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(1)  # their number changes the rounding, and follows that of the workers
+    torch.set_flush_denormal(True)  # a dead unit's momentum decays into these, on which some processors crawl
     try:
         yield
     finally:
+        torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
