@@ -57,8 +57,9 @@ def test_the_search_example_runs(capsys):
 def test_an_example_learns_and_predicts_an_unseen_category_in_a_new_process(cli, tmp_path, example, table, column):
     summary = cli("cv", f"flows/{example}.toml").summary
     assert summary["best"] == next(iter(summary["models"]))
+    model = {"claims": "claims.py:frequency", "pytorch": "torch_models.py:regressor"}[example]
     assert "beats" in summary["verdict"]
-    cli("train", f"flows/{example}.toml", "--store", "store")
+    cli("train", f"flows/{example}.toml", "--model", f"flows/{model}", "--store", "store")
     rows = pd.read_csv(f"flows/{table}.csv").head(20)
     pd.concat([rows, rows.assign(**{column: "unheard of"})]).to_csv("new.csv", index=False)
     command(

@@ -38,7 +38,7 @@ def test_a_store_and_its_export_give_unseen_and_missing_categories_the_code_zero
     cli("train", "table.csv", *ECHO, "--store", "store")
     new = policies[:4].assign(town=[policies.town[0], "elsewhere", None, policies.town[9]]).drop(columns="y")
     new.to_csv("new.csv", index=False)
-    assert "elsewhere" in cli("predict", "new.csv", "--store", "store", "--out", "out.csv").err
+    assert "does not know" in cli("predict", "new.csv", "--store", "store", "--out", "out.csv").err
     cli("models", "export", "--store", "store", "--out", "exported")
     for found in (pd.read_csv("out.csv"), runpy.run_path("exported/predict.py")["predict"](new)):
         np.testing.assert_allclose(found.predicted, echoed(policies, new), atol=1e-3)

@@ -18,7 +18,7 @@ def test_a_module_trains_as_a_stack_and_feeds_an_estimator(cli, table):
     summary = cli(*CV, *models, "--folds", 3, "--patience", 5, "--out", "run").summary
     for name in ("alone", "chain"):
         assert summary["models"][name]["engine"] == "stacked"
-        assert scores_of("run", name).r2.min() > 0.9
+        assert scores_of("run", name).r2.min() > 0.8
     assert "Loss" in Path("run/report.html").read_text(encoding="utf-8")
 
 

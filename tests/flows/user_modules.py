@@ -34,7 +34,7 @@ def residual(n_features):
     groups = [{"params": module.head.parameters(), "lr": 0.05}, {"params": module.inner.parameters()}]
 
     def penalised(output, target):
-        return (output - target).abs().mean() + 0.1 * module.head.weight.square().sum()
+        return (output - target).abs().mean() + 0.1 * module.inner.weight.view(-1).square().sum()
 
     return module, penalised, torch.optim.AdamW(groups, lr=0.01)
 

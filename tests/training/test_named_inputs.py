@@ -40,6 +40,8 @@ def by_name(x):
 
 @pytest.mark.parametrize("engine", ["compiled", pytest.param("stacked", marks=pytest.mark.slow)])
 def test_weighted_fits_with_early_stopping_equal_model_fit(engine):
+    if engine == "stacked" and keras.backend.backend() == "tensorflow":
+        pytest.skip("only JAX stacks embeddings")
     net = network(lambda: give_inputs(model := frequency(), named_inputs(model)), shape=(5,), epochs=12, patience=2)
     one = Replica(3, policies(45, 0), policies(20, 1))
     [trained] = fit(net, engine, one)

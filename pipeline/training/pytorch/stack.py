@@ -56,7 +56,7 @@ class _Stack:
     def __init__(self, runs: Sequence[Run], padded_rows: int | None) -> None:
         self._runs, self._padded_rows, self._device = list(runs), padded_rows, runs[0].device
         self._loss = _BatchLoss(runs[0]).train()
-        self._dropouts = _dropouts_of(runs[0])
+        self._dropouts, self._transposed = _dropouts_of(runs[0]), _transposable(runs[0], self._loss)
         self._generators = [torch.Generator().set_state(run.built.random_state) for run in runs]
         self._stack_variables()
         self._x, self._y = torch.cat([run.rows.x for run in runs]), torch.cat([run.rows.y for run in runs])
@@ -83,7 +83,7 @@ class _Stack:
             shares = self._tensor(self._shares[now][:, :rows]).to(self._runs[0].objective.output_type)
         masks = [mask.to(self._device) for mask in draw_masks(self._dropouts, self._generators, sizes.tolist(), rows)]
         losses = torch.func.vmap(self._call, in_dims=(0, 0, 0, None if shares is None else 0, 0))(
-            self._variables, _gather(self._x, batch), _gather(self._y, batch), shares, masks
+            self._variables(), _gather(self._x, batch), _gather(self._y, batch), shares, masks
         )
         self._optimizer.zero_grad()
         losses.sum().backward()
@@ -108,14 +108,18 @@ class _Stack:
     def _call(self, variables: dict[str, Tensor], *batch: Any) -> Tensor:
         return torch.func.functional_call(self._loss, variables, batch, tie_weights=self._has_ties)
 
+    def _variables(self) -> dict[str, Tensor]:
+        return {f"module.{name}": each.mT if name in self._transposed else each for name, each in self._stored.items()}
+
     def _stack_variables(self) -> None:
         """Each replica's own module becomes a view of the stack, so it validates and is saved as in a plain loop."""
         parameters, buffers = torch.func.stack_module_state([run.built.module for run in self._runs])
-        stacked = parameters | buffers
+        parameters |= {name: parameters[name].detach().mT.contiguous().requires_grad_() for name in self._transposed}
+        self._stored = parameters | buffers
+        stacked = self._variables()
         for place, run in enumerate(self._runs):
             for name, own in _variables_of(run.built.module):
-                own.data = stacked[name].detach()[place]
-        self._variables = {f"module.{name}": value for name, value in stacked.items()}
+                own.data = stacked[f"module.{name}"].detach()[place]
         self._has_ties = len(list(_variables_of(self._runs[0].built.module, remove_duplicate=False))) > len(stacked)
         self._optimizer = _optimizer_for(self._runs[0].built, parameters)
 
@@ -141,7 +145,7 @@ class _Stack:
                 continue
             self.is_training[place] = False  # its slot repeats its last epoch, to no effect
             for _, own in _variables_of(run.built.module):
-                own.data = own.data.clone()
+                own.data = own.data.clone(memory_format=torch.contiguous_format)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
@@ -174,6 +178,21 @@ def _dropouts_of(run: Run) -> list[Dropout]:
     with torch.no_grad(), Masking() as masking:
         torch.func.functional_call(run.built.module, buffers, run.rows.x[[0, -1]])
     return masking.calls
+
+
+def _transposable(run: Run, loss: _BatchLoss) -> list[str]:
+    """A matrix's gradient comes out transposed. Keeping the matrix so saves a copy, unless the code takes a `view`."""
+    module = run.built.module
+    matrices = {name: each for name, each in module.named_parameters() if each.ndim == 2 and each.requires_grad}
+    trial = {name: each.clone() for name, each in module.named_buffers()}
+    trial |= {name: each.detach().mT.contiguous().mT for name, each in matrices.items()}
+    batch: Any = run.rows.x[[0, -1]], run.rows.y[[0, -1]], None, []
+    try:
+        with torch.no_grad(), Masking():
+            torch.func.functional_call(loss, {f"module.{name}": each for name, each in trial.items()}, batch)
+    except RuntimeError:
+        return []
+    return list(matrices)
 
 
 @contextmanager
