@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks import gpu, host_work, scale, soak, speed
+from benchmarks import gpu, host_work, scale, search, soak, speed
 from benchmarks.harness import ROOT, Bench, generated_table
 
 ON_THE_CPU = {
@@ -17,7 +17,10 @@ ON_THE_CPU = {
     "B": speed.workload_b,
     "C": speed.workload_c,
     "D": speed.workload_d,
+    "E": search.workload_e,
     "F": speed.workload_f,
+    "tuned": search.tuned,
+    "honesty": search.honesty,
     "embeddings": speed.embeddings,
     "kinds": speed.kinds,
     "ridge": speed.ridge,

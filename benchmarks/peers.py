@@ -102,6 +102,33 @@ def fit_many(data, target, fits, processes=1, by=None, **how):
         return {"seconds": time.perf_counter() - started, "rmse": float(np.mean(errors))}
 
 
+def search(data, target, fits, hidden, epochs):
+    """Optuna's own loop. A trial here is a single inner fit, so that few fits sample the whole space."""
+    import keras
+    import optuna
+
+    frame = pd.read_csv(data).sample(frac=0.8, random_state=0)  # an outer fold's training rows
+    x, y = frame.drop(columns=target).to_numpy(float), frame[target].to_numpy(float)
+
+    def objective(trial, epochs=epochs):
+        x_train, x_test, y_train, y_test = train_test_split(x, y, test_size=0.2, random_state=trial.number)
+        scaler, mean, scale = StandardScaler().fit(x_train), y_train.mean(), y_train.std()
+        model, dropout = keras.Sequential([keras.Input(x.shape[1:])]), trial.suggest_float("dropout", 0, 0.3)
+        for units in hidden[trial.suggest_categorical("hidden", range(len(hidden)))]:
+            model.add(keras.layers.Dense(units, activation="relu"))
+            model.add(keras.layers.Dropout(dropout))
+        model.add(keras.layers.Dense(1))
+        model.compile(keras.optimizers.Adam(trial.suggest_float("learning_rate", 3e-4, 1e-2, log=True)), "mse")
+        model.fit(scaler.transform(x_train), (y_train - mean) / scale, epochs=epochs, batch_size=32, verbose=0)
+        predicted = model.predict(scaler.transform(x_test), verbose=0).ravel() * scale + mean
+        return float(np.sqrt(np.mean((predicted - y_test) ** 2)))
+
+    optuna.create_study().optimize(lambda trial: objective(trial, 1), n_trials=1)
+    started = time.perf_counter()
+    optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0)).optimize(objective, n_trials=fits)
+    return {"seconds": time.perf_counter() - started}
+
+
 def predict_many(data, by, folder, fits):
     import keras
 
@@ -118,4 +145,5 @@ if __name__ == "__main__":
 
     request = json.loads(sys.argv[1])
     fit = peers.fit_embeddings if request.get("network") == "embeddings" else peers.fit_many
-    print(json.dumps((peers.predict_many if "folder" in request else fit)(**request)))
+    work = peers.predict_many if "folder" in request else peers.search if "hidden" in request else fit
+    print(json.dumps(work(**request)))

@@ -27,7 +27,7 @@ def counted(count: int, noun: str) -> str:
 
 
 _RANGES = dict.fromkeys(("mse", "rmse", "mae", "log_loss", "mape", "poisson_deviance", "brier"), (0.0, math.inf))
-_RANGES |= {"r2": (-math.inf, 1.0)}
+_RANGES |= {"r2": (-math.inf, 1.0), "coverage": (0.0, 1.0), "width": (0.0, math.inf)}
 _RANGES |= dict.fromkeys(
     ("accuracy", "balanced_accuracy", "roc_auc", "precision", "recall", "f1", "average_precision"), (0.0, 1.0)
 )

@@ -13,6 +13,14 @@ class Figures(TypedDict):
     high: float | None
 
 
+class Searched(TypedDict):
+    """What one search chose."""
+
+    split: int
+    score: float | None  # the best candidate's on the inner folds, which is optimistic
+    members: list[dict[str, Any]]  # their parameters, the best first. Empty if every candidate failed
+
+
 class ModelSummary(TypedDict):
     engine: str | None
     engines: NotRequired[dict[str, int]]
@@ -22,6 +30,8 @@ class ModelSummary(TypedDict):
     metrics: dict[str, Figures]
     errors: list[dict[str, Any]]  # `message` and `count`, the commonest first
     generalisation_gap: NotRequired[float]
+    searches: NotRequired[list[Searched]]
+    importance: NotRequired[dict[str, dict[str, float | None]]]  # by column: `mean`, `low` and `high`
 
 
 class Scores(TypedDict):
@@ -59,6 +69,7 @@ class CvSummary(Scores, Timings, Closing):
     format: int
     run: str | None
     data: str | None
+    interval_level: NotRequired[float]  # of the prediction intervals
     columns: dict[str, str]
     skipped_groups: dict[str, str]
 
@@ -98,6 +109,12 @@ class TrainSummary(Decision, Timings, Closing):
     failed_groups: dict[str, str]
 
 
+class StoredSearch(Searched):
+    key: str  # a digest of the space, the code and the settings
+    version: int  # that ran it
+    points: list[dict[str, Any]]  # of the members
+
+
 class Provenance(TypedDict):
     """How a version's models were made."""
 
@@ -110,6 +127,7 @@ class Provenance(TypedDict):
     metric: str
     scores: dict[str, dict[str, float | None]]
     previous: NotRequired[int | None]
+    search: NotRequired[StoredSearch]
 
 
 class Manifest(Provenance):

@@ -1,5 +1,6 @@
 """The plain records in which a finished fit travels from a worker to scores, folders and reports."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ class Prediction:
     values: np.ndarray  # regression: (rows, targets) floats; classification: (rows,) class codes
     probabilities: np.ndarray | None = None  # (rows, classes), in the order of the schema's classes
     decisions: np.ndarray | None = None  # (rows, classes): confidence on any scale, where it ranks better than those
+    bounds: np.ndarray | None = None  # (rows, 2, targets): the ends of a prediction interval, or NaN for none
 
     @property
     def confidence(self) -> np.ndarray | None:
@@ -20,8 +22,14 @@ class Prediction:
         return self.probabilities if self.decisions is None else self.decisions
 
     def take(self, rows: np.ndarray) -> "Prediction":
-        parts = (None if each is None else each[rows] for each in (self.probabilities, self.decisions))
-        return Prediction(self.values[rows], *parts)
+        return combined([self], lambda parts: parts[0][rows])
+
+
+def combined(predictions: Sequence[Prediction], combine: Callable[[list[Any]], np.ndarray]) -> Prediction:
+    """One prediction from several, array by array. It lacks what any of them lacks."""
+    arrays = zip(*(vars(each).values() for each in predictions), strict=True)
+    found: list[Any] = [None if any(part is None for part in parts) else combine(list(parts)) for parts in arrays]
+    return Prediction(*found)
 
 
 @dataclass
@@ -48,9 +56,10 @@ class SavedStage:
 class FitArtifact:
     """A fitted chain as a store keeps it. docs/formats.md describes the parts."""
 
-    stages: tuple[SavedStage, ...] = ()
+    stages: tuple[SavedStage, ...] = ()  # of an ensemble, those of each member in turn
     statistics: dict[str, np.ndarray] = field(default_factory=dict)  # of the preprocessing
     target: dict[str, np.ndarray] = field(default_factory=dict)  # its transform
+    interval: dict[str, np.ndarray] = field(default_factory=dict)  # its calibration
 
 
 @dataclass
@@ -70,3 +79,4 @@ class FitResult:
     reused: bool = False
     artifact: FitArtifact | None = None  # for a store
     gap: float | None = None  # for a chain that ends in a network: see `generalisation_gap`
+    shuffled: Prediction | None = None  # for --importance: with each column shuffled in turn

@@ -21,6 +21,7 @@ from pipeline.models.chain import configure
 from pipeline.scoring.scorers import name_in
 from pipeline.spec.settings import Cv, Splitting, Train, flag
 from pipeline.spec.sources import validate
+from pipeline.store.run_folder import IMPORTANCE, TRIALS
 from pipeline.store.run_tables import predictions_frame
 
 Metric = Callable[..., float]
@@ -30,11 +31,14 @@ class CrossValidation:
     """`summary` is what `--json` prints. `scores` and `predictions` are data frames, with a run folder's columns.
 
     They hold only the models that were asked for, so that `scores["mse"].mean()` is never diluted by the baseline.
+    `trials` and `importance` are data frames too, or None without `tune=` and `importance=True`.
     """
 
     def __init__(self, result: CvResult, models: Sequence[str]) -> None:
         self.summary: dict[str, Any] = dict(result.summary)
         self.scores = result.scores[result.scores["model"].isin(models)].reset_index(drop=True)
+        self.trials = result.tables[TRIALS].infer_objects() if TRIALS in result.tables else None
+        self.importance = result.tables.get(IMPORTANCE)
         self._results = [fit for fit in result.fits if fit.model in models]
         self._dataset, self._models = result.dataset, models
 

@@ -35,7 +35,7 @@ def with_flags(kind: type[Settings], command: Callable[[Invocation], None]) -> C
             flags[name] = values[-1] if single else values
             if single:
                 warnings += _overridden(flag(name), values)
-            elif name in ("set", "grid"):
+            elif name in ("set", "grid", "tune"):
                 warnings += _overridden_parameters(flag(name), values)
         command(Invocation(flags, bool(json), warnings))
 

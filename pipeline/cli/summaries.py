@@ -11,8 +11,10 @@ from rich.text import Text
 from pipeline.cli.progress import describe_worker
 from pipeline.messages import figure, interval
 from pipeline.records import CvSummary, TrainSummary
+from pipeline.scoring.choices import choices
 
 _ERRORS = 3
+_COLUMNS = 5  # of each model, whose importance is shown
 
 
 def _figure(value: float | None) -> str:
@@ -34,12 +36,34 @@ def _failures(out: Console, summary: CvSummary | TrainSummary) -> None:
             out.print(f"{name}: {error['count']:,} of {model['fits']:,} fits failed. {error['message']}", style="red")
 
 
+def _choices(out: Console, summary: CvSummary | TrainSummary) -> None:
+    rows = [
+        [name, parameter, " ".join(filter(None, choice))]
+        for name, model in summary["models"].items()
+        for parameter, choice in choices(model.get("searches", ())).items()
+    ]
+    if rows:
+        _table(out, ["model", "parameter", "the search chose"], rows)
+
+
+def _importance(out: Console, summary: CvSummary) -> None:
+    rows = [
+        [name, column, _figure(figures["mean"]), interval("importance", figures) or "-"]
+        for name, model in summary["models"].items()
+        for column, figures in list(model.get("importance", {}).items())[:_COLUMNS]
+    ]
+    if rows:
+        _table(out, ["model", "column shuffled", f"{summary['metric']} worse by", "95% interval"], rows)
+
+
 def show_cv(out: Console, summary: CvSummary) -> None:
     rows = []
     brief = len(summary["models"]) > 3
     for name, model in summary["models"].items():
         label = name + (f"\nengine: {model['engine']}" if model["engine"] else "")
-        metrics = {key: each for key, each in model["metrics"].items() if key == summary["metric"] or not brief}
+        metrics = {
+            key: each for key, each in model["metrics"].items() if key in (summary["metric"], "coverage") or not brief
+        }
         cells = [
             [key, _figure(each["mean"]), interval(key, each) or "-", _figure(each["std"])]
             for key, each in metrics.items()
@@ -48,6 +72,8 @@ def show_cv(out: Console, summary: CvSummary) -> None:
         columns = zip(*cells, strict=True)
         rows.append([label, *(Text("\n").join(map(Text, column, styles)) for column in columns)])
     _table(out, ["model", "metric", "mean", "95% interval", "std"], rows)
+    _choices(out, summary)
+    _importance(out, summary)
     _failures(out, summary)
     if "positive" in summary:
         out.print(f"Precision and recall are about {summary['positive']!r}; --positive chooses the class.")
@@ -60,6 +86,7 @@ def show_training(out: Console, summary: TrainSummary) -> None:
     if scored:
         rows = [[key, *(_figure(each[key]["mean"]) for each in scored.values())] for key in next(iter(scored.values()))]
         _table(out, ["on held-out rows", *scored], rows)
+    _choices(out, summary)
     _failures(out, summary)
     if summary.get("current_score") is not None:
         out.print(f"The model that was serving has {summary['metric']} {_figure(summary['current_score'])} there.")

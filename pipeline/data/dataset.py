@@ -137,6 +137,11 @@ class Schema:
         return [*numbers, *indicators, *categories]
 
     @cached_property
+    def encoded_features(self) -> list[str]:
+        """The feature behind each encoded column."""
+        return self.scalable + [column.name for column in self.categorical for _ in column.category_names]
+
+    @cached_property
     def input_order(self) -> list[int]:
         """The encoded column at each place of the row that the first stage is given."""
         names = [each.name for each in self.inputs] or [FEATURES]

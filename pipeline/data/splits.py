@@ -12,7 +12,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.errors import InputError
 from pipeline.hashing import derive_seed
 from pipeline.messages import Warn, counted, listed
-from pipeline.spec.settings import TIME_FOLDS, Cv
+from pipeline.spec.settings import Cv
 
 SplitKind = Literal["random", "kfold", "file", "grouped", "time", "custom"]
 Sides = tuple[np.ndarray, np.ndarray]
@@ -50,21 +50,18 @@ class Splits:
 
 def plan_splits(dataset: Dataset, settings: Cv, warn: Warn) -> Splits:
     """Groups that are too small are in `skipped`, for the caller to list."""
+    folds, indices = settings.fold_count, range(settings.split_count)
     if settings.splits_file:
         from pipeline.data.splits_file import read_splits_file  # it needs pandas, which workers may not
 
         splits = _listed_splits(dataset, "file", read_splits_file(settings.splits_file, warn))
     elif dataset.times is not None:
-        folds = settings.folds or TIME_FOLDS
-        splits = Splits(dataset, "time", range(folds), _Expanding(dataset.times, folds, settings.gap))
+        splits = Splits(dataset, "time", indices, _Expanding(dataset.times, len(indices), settings.gap))
     else:
-        kind: SplitKind = "grouped" if dataset.groups is not None else "kfold" if settings.folds else "random"
-        count = settings.folds * settings.repeats if settings.folds else settings.splits
-        splits = Splits(
-            dataset, kind, range(count), _Shuffled(dataset, settings.folds, settings.test_size, settings.seed)
-        )
+        kind: SplitKind = "grouped" if dataset.groups is not None else "kfold" if folds else "random"
+        splits = Splits(dataset, kind, indices, _Shuffled(dataset, folds, settings.test_size, settings.seed))
     if classes := dataset.schema.classes:
-        enough = settings.folds or 1 / settings.test_size
+        enough = folds or 1 / settings.test_size
         units = dataset.y if dataset.groups is None else np.unique([dataset.y, dataset.groups], axis=1)[0]
         counts = np.bincount(units, minlength=len(classes))
         unit = "rows" if dataset.groups is None else "groups"
@@ -100,6 +97,19 @@ def hold_out(dataset: Dataset, rows: np.ndarray, share: float, seed: int) -> Sid
     return rows[~held], rows[held]
 
 
+def inner_folds(dataset: Dataset, rows: np.ndarray, folds: int, gap: int, seed: int) -> list[Sides]:
+    """Folds of a fit's training `rows`, by the rule that keeps test rows honest. Those too small are left out.
+
+    In time order the latest come first, since they are most like the fit itself.
+    """
+    if dataset.times is not None:
+        folds = min(folds, len(np.unique(dataset.times[rows])) - 1)
+        sides = [_Expanding(dataset.times, folds, gap).cut(rows, None, fold) for fold in reversed(range(folds))]
+    else:
+        sides = [_Shuffled(dataset, folds, 0, seed).cut(rows, None, fold) for fold in range(folds)]
+    return [(train, test) for train, test in sides if len(test) and not _untrainable(dataset, train)]
+
+
 def trainable_groups(dataset: Dataset) -> tuple[list[str | None], dict[str, str]]:
     """The groups that can be fitted on all their rows, and why each other cannot. There is at least one."""
     return _usable_groups(dataset, lambda rows: None)
@@ -114,24 +124,25 @@ def skipped_groups(skipped: dict[str, str]) -> str:
 def _usable_groups(
     dataset: Dataset, obstacle: Callable[[np.ndarray], str | None]
 ) -> tuple[list[str | None], dict[str, str]]:
-    def reason(rows: np.ndarray) -> str | None:
-        if not len(rows):
-            return "no rows with a target"
-        if len(rows) < MIN_TRAINING_ROWS:
-            return f"too few rows: {len(rows)}, where training needs {MIN_TRAINING_ROWS}"
-        if dataset.schema.classes and np.ptp(dataset.y[rows]) == 0:
-            return f"only one class, {dataset.schema.classes[dataset.y[rows[0]]]!r}"
-        if dataset.weights is not None and not dataset.weights[rows].any():
-            return "no row with a weight above zero"
-        return obstacle(rows)
-
-    reasons = {by: reason(rows) for by, rows in dataset.members.items()}
+    reasons = {by: _untrainable(dataset, rows) or obstacle(rows) for by, rows in dataset.members.items()}
     if all(reasons.values()):
         by = max(reasons, key=lambda by: len(dataset.members[by]))
         if by is None:
             raise InputError(f"The table cannot be used: {reasons[by]}. Add rows, or change the splits.")
         raise InputError(f"No --by group can be used. The largest, {by!r}: {reasons[by]}. Use a coarser column.")
     return [by for by, why in reasons.items() if not why], {str(by): why for by, why in reasons.items() if why}
+
+
+def _untrainable(dataset: Dataset, rows: np.ndarray) -> str | None:
+    if not len(rows):
+        return "no rows with a target"
+    if len(rows) < MIN_TRAINING_ROWS:
+        return f"too few rows: {len(rows)}, where training needs {MIN_TRAINING_ROWS}"
+    if dataset.schema.classes and np.ptp(dataset.y[rows]) == 0:
+        return f"only one class, {dataset.schema.classes[dataset.y[rows[0]]]!r}"
+    if dataset.weights is not None and not dataset.weights[rows].any():
+        return "no row with a weight above zero"
+    return None
 
 
 def _too_few(training_rows: int) -> str | None:

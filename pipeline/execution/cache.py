@@ -41,20 +41,17 @@ class FitCache:
         self._digests: dict[str, str] = {}  # by model
         self.had_fits = bool(folder and folder.saved_keys())
 
-    def saved(self, plan: ChainPlan, fits: Iterable[Fit]) -> Iterator[FitResult]:
-        """The results of those of `fits` that need not be fitted again."""
-        chain = self._experiment.chains[plan.chain]
-        recipe = recipe_digest(chain, self._experiment.settings, network=any(each.uses_epochs for each in plan.stages))
-        builds = [(stage.build, stage.device) for stage in plan.stages]
-        # What `retrain` compares too (recipe, builds and libraries), and the data, the devices and the engine.
-        view = self._experiment.views.get(plan.chain) if self._folder else None
-        data = view.fingerprint() if view else self._data
-        self._digests[chain.name] = digest(recipe, data, builds, plan.engine, plan.libraries)
-        if self._folder and (saved := self._folder.saved_keys()):
-            keys = (self._key(chain.name, fit) for fit in fits)
-            yield from (
-                replace(result, model=chain.name) for result in self._folder.load(filter(saved.__contains__, keys))
-            )
+    def saved(self, plan: ChainPlan, fits: Iterable[Fit]) -> Iterator[tuple[Fit, FitResult]]:
+        """Those of `fits` that need not be fitted again, with their results."""
+        if not self._folder:
+            return
+        name = self._experiment.chains[plan.chain].name
+        if name not in self._digests:
+            self._digests[name] = self._digest(plan)
+        if saved := self._folder.saved_keys():
+            for fit in fits:
+                if (key := self._key(name, fit)) in saved:
+                    yield from ((fit, replace(result, model=name)) for result in self._folder.load([key]))
 
     def save(self, finished: Sequence[tuple[Fit, FitResult]]) -> list[FitResult]:
         if not self._folder:
@@ -75,6 +72,14 @@ class FitCache:
             return self._folder.recorded(model)
         return (result for result in self.results if result.model == model and result.prediction)
 
+    def _digest(self, plan: ChainPlan) -> str:
+        """What `retrain` compares too (recipe, builds and libraries), and the data, the devices and the engine."""
+        chain = self._experiment.chains[plan.chain]
+        recipe = recipe_digest(chain, self._experiment.settings, network=any(each.uses_epochs for each in plan.stages))
+        builds = [(stage.build, stage.device) for stage in plan.stages]
+        view = self._experiment.views.get(plan.chain)
+        return digest(recipe, view.fingerprint() if view else self._data, builds, plan.engine, plan.libraries)
+
     def _key(self, model: str, fit: Fit) -> str:
         parts = self._digests[model], fit.split, fit.by, fit.seed, fit.train, fit.test
-        return digest(*parts, fit.params) if fit.params else digest(*parts)
+        return digest(*parts, *filter(None, [fit.params, fit.shuffling and vars(fit.shuffling)]))

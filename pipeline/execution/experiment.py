@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.cluster.jobs import WorkerLost
 from pipeline.data.dataset import Dataset
 from pipeline.data.preprocessing import Statistics, learn_statistics
+from pipeline.data.shuffling import Shuffling, input_columns
 from pipeline.hashing import digest
 from pipeline.models.chain import Chain
 from pipeline.spec.settings import Fitting
@@ -28,6 +29,7 @@ class Fit:
     test: np.ndarray
     keep: bool = False  # send back the fitted chain, for a store
     params: Mapping[str, Any] = field(default_factory=dict)  # STAGE.PARAM, epochs or batch_size, in place of the run's
+    shuffling: Shuffling | None = None  # also predict the test rows with each column shuffled
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +42,17 @@ class ChainPlan:
     warnings: tuple[str, ...] = ()
     unscaled: tuple[int, ...] = ()  # encoded columns that the first stage preprocesses by itself
     error: str = ""
+    sources: str = ""  # a digest of the user's modules that its code has imported from other folders
+    params: Mapping[str, Any] = field(default_factory=dict)  # of a tuned chain: the candidate that was inspected
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # no other plan has it, in any run
 
     @property
     def choices(self) -> list[Choice]:
         return [stage.choice for stage in self.stages if stage.choice]
+
+    @property
+    def has_epochs(self) -> bool:
+        return any(stage.uses_epochs and stage.trains for stage in self.stages)
 
     @property
     def engine(self) -> str | None:
@@ -70,10 +78,14 @@ class Experiment:
     def dataset_of(self, chain: int) -> Dataset:
         return self.views.get(chain, self.dataset)
 
+    def columns_of(self, chain: int) -> dict[str, list[int]]:
+        """The places that each input column fills in the rows of the chain's first stage."""
+        return input_columns(self.dataset_of(chain).schema, self.raw if self.chains[chain].raw else None)
+
     def context(self, plan: ChainPlan, index: int, params: Mapping[str, Any] = {}) -> FitContext:
         """Stage `index` of a chain, with a fit's own parameters."""
-        stages = self.chains[plan.chain].stages
-        stage = replace(stages[index], params={**stages[index].params, **stages[index].own(params)})
+        stages, params = self.chains[plan.chain].stages, {**plan.params, **params}
+        stage = stages[index].with_params(params)
         overrides = {name: value for name, value in params.items() if "." not in name}
         settings = self.settings.model_copy(update=overrides) if overrides else self.settings
         planned = plan.stages[index] if index < len(plan.stages) else StagePlan("PREP", "")

@@ -8,6 +8,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from pipeline.cluster.worker_process import deadline
 from pipeline.data.dataset import FEATURES, NamedInput
 from pipeline.errors import InputError, describe, is_out_of_memory
@@ -16,6 +18,7 @@ from pipeline.hashing import digest, seeded
 from pipeline.installed import installed_version
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
+from pipeline.models.spaces import space_of
 from pipeline.runtime import Device, current_role
 from pipeline.spec.settings import Fitting
 from pipeline.stages import KINDS, kind_named
@@ -28,17 +31,30 @@ from pipeline.training.spec import Choice
 
 _SECONDS_TO_BUILD = 600.0  # without --fit-timeout: a builder that takes longer has hung
 _SECONDS_TO_COMPILE = {"CPU": 30.0, "GPU": 120.0}  # on top of --fit-timeout
+_CANDIDATES = 16
 _NOT_BY_IMPORT = {"jax", "keras", "pipeline", "sklearn", "tensorflow"}  # a stage's kind says which of these it uses
 
 
 def inspect_chain(experiment: Experiment, chain_index: int, fit: Fit) -> ChainPlan:
+    """A tuned chain is inspected as one of its candidates, and refused only if none of several works."""
+    space = space_of(experiment.chains[chain_index], experiment.settings, len(fit.train), has_epochs=True)
+    random, errors = np.random.default_rng(0), []
+    drawn = (space.draw(random) for _ in range(_CANDIDATES))
+    for point in space.points() if space.size <= _CANDIDATES else drawn:
+        try:
+            return _inspect_candidate(experiment, ChainPlan(chain_index, params=space.params(point)), fit)
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _inspect_candidate(experiment: Experiment, plan: ChainPlan, fit: Fit) -> ChainPlan:
     """Build each stage once, passing a sample of `fit`'s rows down the chain to learn the shapes."""
-    chain, settings = experiment.chains[chain_index], experiment.settings
+    chain, settings = experiment.chains[plan.chain], experiment.settings
     if any(stage.uses_keras and stage.source != "builtin" for stage in chain.stages):
         load_keras(settings.backend)
     given = experiment.raw if chain.raw else None
-    sample = Sample(experiment.dataset_of(chain_index), given, fit.train, scale=settings.scale)
-    plan = ChainPlan(chain_index)
+    sample = Sample(experiment.dataset_of(plan.chain), given, fit.train, scale=settings.scale)
     for index, stage in enumerate(chain.stages):
         if stage.source == "file":
             sample.libraries |= stage.imports - _NOT_BY_IMPORT - sys.stdlib_module_names
@@ -47,16 +63,17 @@ def inspect_chain(experiment: Experiment, chain_index: int, fit: Fit) -> ChainPl
             libraries = library_versions(sample.libraries - plan.libraries.keys())  # with the stage's own sys.path
         if stage.code and (sources := user_code.other_sources(stage.code)):
             planned = replace(planned, build=digest(planned.build, sources))
+            plan = replace(plan, sources=digest(plan.sources, sources))
         if index == 0 and sample.unscaled:
             planned = replace(planned, build=digest(planned.build, sorted(sample.unscaled)))
         warnings = dict.fromkeys(f"{stage.name} {warning}" for warning in sample.warnings)
         sample.warnings.clear()
-        plan = ChainPlan(
-            chain_index,
-            (*plan.stages, planned),
-            plan.libraries | libraries,
-            (*plan.warnings, *warnings),
-            sample.unscaled,
+        plan = replace(
+            plan,
+            stages=(*plan.stages, planned),
+            libraries=plan.libraries | libraries,
+            warnings=(*plan.warnings, *warnings),
+            unscaled=sample.unscaled,
         )
     return plan
 
@@ -162,5 +179,9 @@ def _trying(stage: Stage, settings: Fitting, device: Device = "CPU") -> Iterator
     except (Exception, SystemExit) as error:
         if (role := current_role()).gpu is not None and is_out_of_memory(error):
             raise InputError(role.out_of_memory(stage.name)) from None
-        remedy = "Check its --set values." if stage.source == "builtin" else "Correct it and run again."
+        remedy = (
+            f"Check its --set{' and --tune' * bool(settings.tune)} values."
+            if stage.source == "builtin"
+            else "Correct it and run again."
+        )
         raise InputError(f"The model {stage.name} raised {describe(error)}. {remedy}") from None

@@ -7,7 +7,7 @@ measured, and `python -m benchmarks gpu` prints them beside what it finds.
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pipeline.cluster.jobs import Devices
@@ -68,6 +68,10 @@ class Workload:
     fits: Mapping[int, int]  # how many, by their number of training rows
     settings: Fitting
     devices: Devices
+    is_search: bool = False  # candidates differ, so they share no wide stack
+
+    def repeated(self, times: int, *, is_search: bool) -> "Workload":
+        return replace(self, fits={rows: count * times for rows, count in self.fits.items()}, is_search=is_search)
 
     def repays_gpu(self, plan: StagePlan) -> bool:
         """A stage without a cost was written for the GPU."""
@@ -90,7 +94,7 @@ class Workload:
         if self.settings.engine == "keras":
             cpu_step = gpu_step = FIT_STEP_SECONDS
         cpu_step, gpu_step = network.step_seconds or (cpu_step, gpu_step)
-        stacks = network.stacks and self.settings.engine in ("auto", "stacked")
+        stacks = network.stacks and self.settings.engine in ("auto", "stacked") and not self.is_search
         alike: Counter[tuple[int, int]] = Counter()  # by steps in an epoch, and by the size of the last batch
         for rows, count in self.fits.items():
             alike[math.ceil(rows / size), 0 if network.pads else rows % size] += count

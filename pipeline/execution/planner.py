@@ -12,10 +12,13 @@ from pipeline.cluster.jobs import Shared, Step, WorkerLost
 from pipeline.errors import InputError
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.inspection import import_engines, inspect_chain, select_engine
+from pipeline.execution.method import Method
 from pipeline.execution.placement import Workload, small_work
 from pipeline.execution.session import Session
+from pipeline.messages import listing
 from pipeline.runtime import Tag
 from pipeline.spec.settings import flag
+from pipeline.spec.spaces import TRAINING_SETTINGS
 from pipeline.stages.base import StagePlan
 from pipeline.training.spec import Choice, Footprint, safest
 
@@ -32,7 +35,13 @@ class Planner:
         self._session, self._experiment, self._shared, self._sample = session, experiment, shared, sample
         plans = self._inspect()
         _mind_idle_settings(session, experiment, plans)
+        _mind_idle_searches(session, experiment, plans)
         self._plans = self._place(plans, Workload(fits, experiment.settings, session.workers.devices()))
+
+    @property
+    def inspected(self) -> Sequence[ChainPlan]:
+        """A plan for each chain, whose engines are yet to be selected."""
+        return self._plans
 
     def plans(self) -> list[ChainPlan]:
         """A plan for each chain, with its engines selected."""
@@ -95,8 +104,10 @@ class Planner:
         wanting, small = set(), []
         weighs = work.devices.gpus and self._session.placement.gpus == "auto"
         for plan in plans:
+            method = Method(self._experiment, plan)
+            own = work.repeated(method.most_fits + method.most_trial_fits, is_search=method.is_tuned)
             for stage, planned in zip(self._experiment.chains[plan.chain].stages, plan.stages, strict=False):
-                is_small = weighs and not work.repays_gpu(planned)
+                is_small = weighs and not own.repays_gpu(planned)
                 if planned.wants_gpu and is_small:
                     small.append(stage.name)
                 elif planned.wants_gpu:
@@ -179,3 +190,19 @@ def _mind_idle_settings(session: Session, experiment: Experiment, plans: Sequenc
     if not networks and not any(stage.trains for stage in stages):
         for name in filter(partial(getattr, settings), ("scale_target", "log_target", "class_weight")):
             session.warn(f"{flag(name)} is for training, and no model here trains, so it has no effect.")
+
+
+def _mind_idle_searches(session: Session, experiment: Experiment, plans: Sequence[ChainPlan]) -> None:
+    spaces = experiment.settings.tune
+    if not spaces or any(plan.error for plan in plans):
+        return
+    if (idle := TRAINING_SETTINGS.keys() & spaces.keys()) and not any(plan.has_epochs for plan in plans):
+        raise InputError(f"--tune {min(idle)} is for networks, and no model here trains one. Remove it.")
+    methods = [Method(experiment, plan) for plan in plans]
+    if not any(method.is_tuned for method in methods):
+        raise InputError(
+            "--tune auto finds nothing to search: it knows only built-ins' parameters, and leaves those that are set. "
+            "Name what to search, as in --tune STAGE.PARAM=LOW..HIGH."
+        )
+    if untuned := [method.chain.name for method in methods if method.learns and not method.is_tuned]:
+        session.notify(f"--tune has nothing to search for {listing(untuned)}.")

@@ -34,6 +34,7 @@ class FitRunner:
         self._shared = session.workers.share(experiment)
         columns = experiment.dataset.schema.width if experiment.raw is None else math.prod(experiment.raw.shape[1:])
         self._cells = max(1, (len(sample.train) + len(sample.test)) * columns)
+        self._quiet: set[Queue[Fit]] = set()
         if session.has_own_workers:
             table = sys.getsizeof(self._shared.pickled)
             # A fit's rows are encoded, and most estimators copy them. X as it is given may be sparse.
@@ -44,10 +45,12 @@ class FitRunner:
         self._plans: dict[Queue[Fit], ChainPlan] = {}
         self._observed: Counter[Observation] = Counter()
 
-    def submit(self, plan: ChainPlan, fits: Iterable[Fit], count: int) -> None:
+    def submit(self, plan: ChainPlan, fits: Iterable[Fit], count: int, *, warns: bool = True) -> None:
         """Queue `count` fits of a chain. `fits` is read as workers come free. Allowed during `as_completed` too."""
         width = max((choice.width for choice in plan.choices), default=1)
         most = width if width > 1 else min(_MOST_FITS, _MOST_CELLS // self._cells)
+        if getattr(self._experiment.settings, "importance", False) and width == 1:
+            most //= len(self._experiment.columns_of(plan.chain))
         if width > 1:
             fits = _by_size(iter(fits), _SORTED_STACKS * width)
         slowest = max(reversed(plan.stages), key=lambda stage: stage.choice.width if stage.choice else 0, default=None)
@@ -59,6 +62,8 @@ class FitRunner:
         if plan.error:
             queue.abort_reason = WorkerLost("", False, "")
         self._plans[queue] = plan
+        if not warns:
+            self._quiet.add(queue)
         self._batches.add(queue)
 
     def as_completed(self) -> Iterator[list[tuple[Fit, FitResult]]]:
@@ -66,10 +71,12 @@ class FitRunner:
         for queue, finished, batch in self._batches.run():
             if isinstance(batch, FitBatch):
                 self._observed.update(batch.observed)
-                for warning in batch.warnings:
+                for warning in () if queue in self._quiet else batch.warnings:
                     self._session.warn(warning)
             if finished:
                 yield [(fit, self._result(self._plans[queue], fit, outcome)) for fit, outcome in finished]
+        self._plans.clear()
+        self._quiet.clear()
 
     def timings(self) -> Timings:
         """The summary's account of where the time went."""
@@ -111,6 +118,7 @@ class FitRunner:
             curves=outcome.curves,
             artifact=outcome.artifact,
             gap=outcome.gap,
+            shuffled=outcome.shuffled,
         )
 
     def _explain(self, lost: WorkerLost) -> str:

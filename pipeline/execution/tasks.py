@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -16,10 +16,11 @@ from pipeline.cluster.gpu_checks import restart_if_gpu_is_broken
 from pipeline.cluster.worker_process import deadline, whereabouts
 from pipeline.data.dataset import take
 from pipeline.data.preprocessing import Statistics
+from pipeline.data.shuffling import input_columns
 from pipeline.errors import describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.hashing import seeded
-from pipeline.results import Curve, FitArtifact, Prediction
+from pipeline.results import Curve, FitArtifact, Prediction, combined
 from pipeline.runtime import Tag, current_role
 from pipeline.scoring.metrics import Tested
 from pipeline.scoring.overfitting import TRAINING_ROWS, generalisation_gap
@@ -31,7 +32,7 @@ from pipeline.stages.target_transform import TargetTransform
 from pipeline.training.keras_setup import release_programs
 from pipeline.training.spec import Choice
 
-_choices: LRUCache[str, Choice | None] = LRUCache(64)  # of stages that a fit gives parameters of its own
+_choices: LRUCache[str, Choice | None] = LRUCache(4096)  # of stages that a fit gives parameters of its own
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class FitOutcome:
     artifact: FitArtifact | None = None
     error: str = ""
     gap: float | None = None
+    shuffled: Prediction | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +67,7 @@ class FitState:
     features: tuple[Any, Any] | None = None  # training and test rows, as the previous stage left them
     out_of_gpu_memory: bool = False
     under_way: Any = None  # what its stage's kind hands from one worker to the next
+    shuffled: Sequence[Any] = ()  # like the test rows, for each shuffled column
 
     def inputs(self, context: FitContext, experiment: Experiment) -> tuple[Any, Any]:
         """The first stage's rows are made here, so that they never travel."""
@@ -72,6 +75,12 @@ class FitState:
             return self.features
         table = context.dataset, experiment.raw, self.statistics
         return first_input(*table, self.fit.train), first_input(*table, self.fit.test)
+
+    def shuffled_inputs(self, context: FitContext, x_test: Any) -> Iterable[Any]:
+        if context.index or not self.fit.shuffling:
+            return self.shuffled
+        columns = input_columns(context.schema, None if self.statistics else x_test)
+        return self.fit.shuffling.copies(x_test, list(columns.values()))
 
     def failed(self, context: FitContext, error: BaseException) -> "FitState":
         name = context.stage.name
@@ -170,7 +179,9 @@ def _fit_together(
     if states[0].fit.params and context.plan.choice:  # the run's engine was checked with other parameters
         if context.owner not in _choices:
             _choices[context.owner] = kind.select_engine(context, prepared[0][0])
-        context = replace(context, plan=replace(context.plan, choice=_choices[context.owner]))
+        if (choice := _choices[context.owner]) and choice.reason not in ("", context.plan.choice.reason):
+            warnings.warn(choice.explained("a candidate"), stacklevel=1)
+        context = replace(context, plan=replace(context.plan, choice=choice))
     fitted = kind.fit_many(context, [data for data, _ in prepared])
     states = [
         advance(context, state, stage, rows, transform)
@@ -192,7 +203,7 @@ def advance(
     if isinstance(fitted, Exception):
         return state.failed(context, fitted)
     outcome, features, is_tested = state.outcome, None, len(state.fit.test) > 0
-    x_train, x_test = inputs
+    (x_train, x_test), shuffled = inputs, []
 
     def predict(x: Any) -> Prediction:
         return transform.undo(fitted.predict(x)) if transform else fitted.predict(x)
@@ -201,10 +212,13 @@ def advance(
         if not context.last:
             encoded = fitted.transform_training_rows(x_train)
             features = encoded, fitted.transform(x_test) if is_tested else encoded[:0]
+            shuffled = list(map(fitted.transform, state.shuffled_inputs(context, x_test)))
         elif is_tested:
             prediction = predict(x_test)
             gap = _measure_overfitting(context, state.fit, predict, x_train, prediction) if fitted.curve else None
             outcome = replace(outcome, prediction=prediction, gap=gap)
+            if copies := list(map(predict, state.shuffled_inputs(context, x_test))):
+                outcome = replace(outcome, shuffled=combined(copies, np.concatenate))
         if outcome.artifact:
             saved = fitted.save()
             stages = (*outcome.artifact.stages, replace(saved, kind=saved.kind or context.plan.kind))
@@ -216,7 +230,7 @@ def advance(
         outcome = replace(outcome, curves={**outcome.curves, context.stage.name: fitted.curve})
     if fitted.engine:
         outcome = replace(outcome, engines=(*outcome.engines, fitted.engine))
-    return FitState(state.fit, state.statistics, outcome, features)
+    return FitState(state.fit, state.statistics, outcome, features, shuffled=shuffled)
 
 
 def _measure_overfitting(

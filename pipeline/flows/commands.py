@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from pipeline.cluster.jobs import Library
 from pipeline.execution.session import Observer, Session
 from pipeline.models.chain import NETWORKS, Chain
+from pipeline.models.spaces import check_spaces
 from pipeline.records import Manifest, TrainSummary
 from pipeline.runtime import importing
-from pipeline.spec.settings import TIME_FOLDS, Cv, Export, Fitting, Placement, Predict, Retrain, Train
+from pipeline.spec.settings import Cv, Export, Fitting, Placement, Predict, Retrain, Train
 from pipeline.store.model_store import Store, needs_keras
 
 if TYPE_CHECKING:
@@ -40,9 +41,10 @@ _TO_FIT = ("pipeline.execution.inspection", "pipeline.execution.stacks", "pipeli
 
 
 def cv(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> "CvResult":
-    splits = (settings.folds or 0) * settings.repeats or (TIME_FOLDS if settings.time else settings.splits)
-    is_countable = not (settings.by or settings.splits_file) and inputs.cv is None
-    session.expect(_libraries_to_fit(settings, chains), len(chains) * splits if is_countable else None).start()
+    check_spaces(chains, settings)
+    is_countable = not (settings.by or settings.splits_file or settings.method) and inputs.cv is None
+    fits = len(chains) * settings.split_count if is_countable else None
+    session.expect(_libraries_to_fit(settings, chains), fits).start()
     with importing():
         from pipeline.flows.cv import flow
 
@@ -105,8 +107,9 @@ def backend_for(manifest: Manifest) -> str:
 
 
 def _expect_training(settings: Train, chain: Chain, session: Session) -> Session:
-    """Without --by there are two fits: on held-out rows, and on all."""
-    return session.expect(_libraries_to_fit(settings, [chain]), None if settings.by else 2)
+    """A single model has two fits: without some held-out rows, and on all."""
+    check_spaces([chain], settings)
+    return session.expect(_libraries_to_fit(settings, [chain]), None if settings.by or settings.method else 2)
 
 
 def _libraries_to_fit(settings: Fitting, chains: Sequence[Chain]) -> list[Library]:

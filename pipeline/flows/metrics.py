@@ -20,7 +20,10 @@ def metrics_for(settings: Fitting, dataset: Dataset, own: Mapping[str, Any], ses
     requested = settings.metric
     if requested and names_code(requested):
         own, requested = _from_file(requested, settings, session), None
-    metrics = MetricSet(dataset, requested, own, from_file=settings.data is not None, warn=session.warn)
+    if settings.interval and dataset.schema.classes:
+        raise InputError("--interval is for regression, and this target holds classes. Use their probabilities.")
+    from_file, has_intervals = settings.data is not None, bool(settings.interval)
+    metrics = MetricSet(dataset, requested, own, from_file=from_file, has_intervals=has_intervals, warn=session.warn)
     if names_code(settings.metric) and metrics.columns:
         session.warn(
             f"{metrics.columns[0]} is a plain function, so it only adds a column, and {metrics.headline} ranks the "

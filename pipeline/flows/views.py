@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from pipeline.cluster.batches import run_each
 from pipeline.cluster.jobs import Step, WorkerLost
 from pipeline.data.dataset import Dataset, NamedInput
@@ -12,6 +14,7 @@ from pipeline.execution.inspection import find_inputs
 from pipeline.execution.session import Session
 from pipeline.messages import Warn, listed
 from pipeline.models.chain import Chain
+from pipeline.models.spaces import space_of
 from pipeline.spec.settings import Fitting
 from pipeline.stages.base import StageContext
 
@@ -61,6 +64,8 @@ def _inputs_of(
         if first.source == "column":
             found[place] = (NamedInput(first.name, (1,), PREDICTION),)
         elif first.source in ("file", "function", "saved") and not chain.raw:
+            space = space_of(chain, settings, len(dataset), has_epochs=False)
+            first = first.with_params(space.params(space.draw(np.random.default_rng(0))))  # which it may require
             asked[place] = StageContext(first, 0, len(chain.stages) == 1, dataset.schema)
     if not (session and asked):
         return found | {place: find_inputs(context, settings) for place, context in asked.items()}

@@ -45,6 +45,10 @@ class Stage:
         return bool(self.code or (self.in_process and self.payload))
 
     @property
+    def takes_params(self) -> bool:
+        return self.source not in ("saved", "column")
+
+    @property
     def uses_keras(self) -> bool:
         """A guess, good enough to start importing Keras early."""
         if self.source == "builtin":
@@ -77,6 +81,10 @@ class Stage:
         """Those of the STAGE.PARAM values that are for this stage, by PARAM."""
         prefix = f"{self.name}."
         return {key.removeprefix(prefix): value for key, value in params.items() if key.startswith(prefix)}
+
+    def with_params(self, params: Mapping[str, Any]) -> "Stage":
+        """With those of the STAGE.PARAM values that are its own, in place of any that it had."""
+        return replace(self, params={**self.params, **self.own(params)})
 
     def is_builtin(self, *names: str) -> bool:
         return self.source == "builtin" and self.name in names
@@ -147,11 +155,9 @@ def _existing(folder: Path, text: str) -> Path:
 
 def configure(chains: Sequence[Chain], overrides: Mapping[str, Any], grid: Mapping[str, Sequence[Any]]) -> list[Chain]:
     """Apply the parameters, and make each point of the grid a chain of its own."""
-    stages = {stage.name for chain in chains for stage in chain.stages if stage.source not in ("saved", "column")}
-    for key in (*overrides, *grid):
-        if (stage := key.partition(".")[0]) not in stages:
-            raise InputError(f"{key} is for the stage {stage!r}, which no model has. {nearest(stage, sorted(stages))}")
-        if key in overrides and key in grid:
+    require_stages(chains, [*overrides, *grid])
+    for key in grid:
+        if key in overrides:
             raise InputError(f"{key} is given by both --set and --grid. Remove one.")
     axes = [{key: grid[key] for key in _own(chain, grid)} for chain in chains]
     if sum(math.prod(map(len, own.values())) for own in axes) > limits.MAX_MODELS:
@@ -165,6 +171,14 @@ def configure(chains: Sequence[Chain], overrides: Mapping[str, Any], grid: Mappi
     ]
     _check(configured)
     return configured
+
+
+def require_stages(chains: Sequence[Chain], keys: Iterable[str]) -> None:
+    """Each STAGE.PARAM must be for a stage of some chain."""
+    stages = {stage.name for chain in chains for stage in chain.stages if stage.takes_params}
+    for key in keys:
+        if (stage := key.partition(".")[0]) not in stages:
+            raise InputError(f"{key} is for the stage {stage!r}, which no model has. {nearest(stage, sorted(stages))}")
 
 
 def _in_run(stage: Stage, run: str) -> Stage:

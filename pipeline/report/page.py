@@ -12,8 +12,9 @@ from jinja2 import Environment, FileSystemLoader
 from pipeline.files import atomically
 from pipeline.messages import figure, interval
 from pipeline.records import CvSummary
-from pipeline.report import diagnostics
+from pipeline.report import diagnostics, searches
 from pipeline.report.plots import HEIGHT, WIDTH, Axis
+from pipeline.scoring.choices import choices
 from pipeline.scoring.groups import leads_over_baseline
 from pipeline.scoring.metrics import BASELINE
 from pipeline.scoring.overfitting import has_overfitted
@@ -25,14 +26,18 @@ _LEADERS = 3  # models whose predictions are drawn
 _PLOTS = 6  # of each kind
 _DOTS = 100  # scores drawn for one model
 _GROUPS = 15
+_PARAMETERS = 12  # that are plotted
+_COLUMNS = 20  # whose importance is shown
 
 
-def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame) -> None:
+def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame, trials: pd.DataFrame | None = None) -> None:
     """Write report.html into a finished run's folder."""
     ranked = ranking(summary["models"], summary["metric"], summary["higher_is_better"])
     ranked += [name for name in summary["models"] if name not in ranked]
     shown = [name for place, name in enumerate(ranked) if place < _MODELS or name == BASELINE]
     networks = [name for name in ranked if summary["models"][name]["engine"]]
+    tuned = [name for name in shown if "searches" in summary["models"][name]]
+    parameters = () if trials is None else searches.score_plots(summary, trials, tuned)
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -54,6 +59,9 @@ def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame) -> None
         spread=_spread(summary, scores, shown),
         comparisons=_comparisons(summary, ranked),
         losses=list(islice(diagnostics.loss_curves(folder / CURVES, networks), _PLOTS)),
+        choices={name: choices(summary["models"][name]["searches"]) for name in tuned},
+        parameters=list(islice(parameters, _PARAMETERS)),
+        importance=_importance(summary, shown),
         worst_groups=_worst_groups(summary),
         stages=_stages(summary.get("stages", ())),
         **_predictions(folder / PREDICTIONS, summary, ranked),
@@ -98,6 +106,16 @@ def _predictions(path: Path, summary: CvSummary, ranked: Sequence[str]) -> dict[
     models = leaders + [name for name in fitted if name == BASELINE and name not in leaders]
     curve = diagnostics.precision_recall_plot(path, models, matrix["labels"] if positive is None else [positive])
     return {"confusion": matrix, "plots": [curve] if curve else []}
+
+
+def _importance(summary: CvSummary, shown: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """For the leading models: their most important columns, and an axis for those."""
+    found = {}
+    for name in [name for name in shown if "importance" in summary["models"][name]][:_LEADERS]:
+        columns = dict(islice(summary["models"][name]["importance"].items(), _COLUMNS))
+        ends = np.array([0, *(value for figures in columns.values() for value in figures.values())], float)
+        found[name] = {"columns": columns, "axis": Axis.around(summary["metric"], ends)}
+    return found
 
 
 def _worst_groups(summary: CvSummary) -> dict[str, Any]:

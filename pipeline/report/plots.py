@@ -15,6 +15,7 @@ class Axis:
     low: float
     high: float
     logarithmic: bool = False  # then `low` and `high` are logarithms
+    labels: tuple[str, ...] = ()  # that 0, 1, 2, ... stand for
 
     @classmethod
     def around(cls, title: str, values: np.ndarray, *, allow_logarithmic: bool = False) -> Self:
@@ -34,6 +35,9 @@ class Axis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         """The places and labels of a few round values."""
+        if self.labels:
+            room = 60 // len(self.labels)
+            return [(float(self.place(place)), label[:room]) for place, label in enumerate(self.labels)]
         rough = (self.high - self.low) / 6
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)

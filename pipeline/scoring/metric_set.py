@@ -11,7 +11,7 @@ from pipeline.data.parse.labels import typed_labels
 from pipeline.errors import InputError, describe
 from pipeline.messages import Warn, counted, ignore, nearest
 from pipeline.results import Prediction
-from pipeline.scoring import metrics
+from pipeline.scoring import intervals, metrics
 from pipeline.scoring.metrics import ON_REQUEST, Tested
 from pipeline.scoring.scorers import NoAnswer, OwnMetric
 
@@ -33,15 +33,16 @@ class MetricSet:
         own: Mapping[str, Any] = {},
         *,
         from_file: bool = False,
+        has_intervals: bool = False,
         warn: Warn = ignore,
     ) -> None:
-        self._dataset, self._warn = dataset, warn
+        self._dataset, self._warn, self._of_intervals = dataset, warn, intervals.METRICS * has_intervals
         self._ours = metrics.metric_names(dataset.schema)
-        if taken := [name for name in own if name in (*self._ours, *KEY_COLUMNS)]:
+        if taken := [name for name in own if name in (*self._ours, *self._of_intervals, *KEY_COLUMNS)]:
             raise InputError(f"The scores already have a column {taken[0]!r}. Give your metric another name.")
         self._own = {name: OwnMetric(name, each, _labels(dataset, from_file)) for name, each in own.items()}
         self.headline = next((name for name, each in self._own.items() if each.ranks), None) or self._find(requested)
-        self.names = list(dict.fromkeys([*self._ours, *self._own, self.headline]))
+        self.names = list(dict.fromkeys([*self._ours, *self._of_intervals, *self._own, self.headline]))
         self.columns = [name for name, each in self._own.items() if not each.ranks]  # which rank nothing
         self._check()
 
@@ -56,7 +57,17 @@ class MetricSet:
         if not len(tested.actual):
             return dict.fromkeys(self.names, math.nan)
         scores = metrics.score(self._dataset.schema, *tested)
+        scores |= intervals.scores(tested) if self._of_intervals else {}
         return scores | {name: self._added(name, tested) for name in self.names[len(scores) :]}
+
+    def headline_score(self, rows: np.ndarray, prediction: Prediction) -> float:
+        """What `score` has for the headline, without the cost of the user's other metrics."""
+        tested = Tested.of(self._dataset, rows, prediction)
+        if not len(tested.actual):
+            return math.nan
+        if self.headline in self._ours:
+            return metrics.score(self._dataset.schema, *tested)[self.headline]
+        return self._added(self.headline, tested)
 
     def losses(self, rows: np.ndarray, prediction: Prediction, metric: str | None = None) -> np.ndarray:
         """Terms for a paired test, whose mean is the shortfall from a perfect score. NaN if there is no such metric.

@@ -9,12 +9,13 @@ import numpy as np
 
 from pipeline.data.dataset import Dataset, Schema
 from pipeline.messages import listing
-from pipeline.results import FitResult, Prediction
+from pipeline.results import FitResult, Prediction, combined
+from pipeline.scoring import intervals
 from pipeline.scoring.metric_set import MetricSet
 from pipeline.scoring.metrics import ON_REQUEST, RANKS
 
 # Without weights, a mean over splits of these is right, however small the splits.
-_ROW_MEANS = ("mse", "mae", "accuracy", "log_loss", *ON_REQUEST)
+_ROW_MEANS = ("mse", "mae", "accuracy", "log_loss", *ON_REQUEST, *intervals.METRICS)
 _MOST_LEFT_OUT = 0.1  # the share of splits that may simply be left out, which keeps the intervals
 
 
@@ -45,16 +46,7 @@ def together(results: Sequence[FitResult]) -> tuple[np.ndarray, Prediction]:
     """The test rows and the predictions of successful fits as one, whatever the order in which they came."""
     results = sorted(results, key=lambda result: (result.split, result.by or ""))
     predictions = [result.prediction for result in results if result.prediction is not None]
-
-    def joined(parts: list[np.ndarray | None]) -> np.ndarray | None:
-        given = [part for part in parts if part is not None]
-        return np.concatenate(given) if len(given) == len(parts) else None
-
-    return np.concatenate([result.test for result in results]), Prediction(
-        np.concatenate([each.values for each in predictions]),
-        joined([each.probabilities for each in predictions]),
-        joined([each.decisions for each in predictions]),
-    )
+    return np.concatenate([result.test for result in results]), combined(predictions, np.concatenate)
 
 
 def chance(dataset: Dataset, metrics: MetricSet, test: np.ndarray) -> dict[str, float]:

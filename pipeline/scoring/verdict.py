@@ -126,7 +126,7 @@ def _caveats(summary: Scores, best: str, grids: Mapping[str, Sequence[str]]) -> 
         if len(points) > 1 and best in points:
             yield (
                 f"{best} is the best of {len(points):,} grid points, picked on these same splits, "
-                "so its score is optimistic: confirm it on new rows."
+                "so its score is optimistic. --tune gives an honest one."
             )
     if best not in {point for points in grids.values() for point in points} and any(len(p) > 1 for p in grids.values()):
         yield "The best score within a grid is optimistic, because it was picked on these same splits."

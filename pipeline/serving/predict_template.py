@@ -291,32 +291,57 @@ def network_output(network: Any, x: Any, inputs: Sequence[Any]) -> np.ndarray:
     return np.hstack([head.reshape(len(x), -1) for head in (heads if isinstance(heads, list | tuple) else [heads])])
 
 
-def predict_group(folder: Path, frame: pd.DataFrame) -> pd.DataFrame:
-    model = json.loads((folder / "model.json").read_text())
-    x, classes, last = preprocess(frame, model), np.array(model["classes"]), model["stages"][-1]
-    inputs = model["inputs"]  # of the first stage only
-    for stage in model["stages"][:-1]:
+def member_output(folder: Path, model: Spec, stages: Sequence[Spec], x: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """Values in the target's own units or, for classes, their places and any probabilities."""
+    inputs, last, rows = model["inputs"], stages[-1], len(x)  # only the first stage takes inputs by name
+    for stage in stages[:-1]:
         loaded, inputs = load(folder, stage, inputs), ()
         x = loaded(x).astype(float) if "output" in stage else call(loaded, "transform", x, stage)
     final = load(folder, last, inputs)
     output = final(x) if "output" in last else call(final, "predict", x, last)
     if target := model["target"]:
-        values = output.reshape(len(frame), -1).astype(float) * target["scale"] + target["mean"]
-        names = [f"predicted_{name}" for name in model["targets"]] if values.shape[1] > 1 else ["predicted"]
-        return pd.DataFrame(np.expm1(values) if target["log"] else values, frame.index, names)
+        values = output.reshape(rows, -1).astype(float) * target["scale"] + target["mean"]
+        return np.expm1(values) if target["log"] else values, None
     if "output" not in last:
-        known = classes[last["classes"]]
-        chances = call(final, "predict_proba", x, last) if hasattr(final, "predict_proba") else None
-        predicted = known[[list(final.classes_).index(each) for each in output.ravel()]]
-    else:
-        output = output.clip(0, 1) if last["output"] == "probabilities" else output
-        if output.shape[1] == 1:
-            output = np.hstack([1 - output if last["output"] == "probabilities" else 0 * output, output])
-        weights = np.exp(output - output.max(axis=1, keepdims=True)) if last["output"] == "logits" else output
-        known, predicted = classes, classes[output.argmax(axis=1)]
-        chances = None if last["output"] == "scores" else weights / weights.sum(axis=1, keepdims=True)
-    answer = pd.DataFrame(chances, frame.index, known, float)
-    answer = answer.reindex(columns=classes, fill_value=np.nan if chances is None else 0.0).add_prefix("proba_")
+        places = np.array(last["classes"])[[list(final.classes_).index(each) for each in output.ravel()]]
+        if not hasattr(final, "predict_proba"):
+            return places, None
+        chances = np.zeros((rows, len(model["classes"])))
+        chances[:, last["classes"]] = call(final, "predict_proba", x, last)
+        return places, chances
+    output = output.clip(0, 1) if last["output"] == "probabilities" else output
+    if output.shape[1] == 1:
+        output = np.hstack([1 - output if last["output"] == "probabilities" else 0 * output, output])
+    weights = np.exp(output - output.max(axis=1, keepdims=True)) if last["output"] == "logits" else output
+    return output.argmax(axis=1), None if last["output"] == "scores" else weights / weights.sum(axis=1, keepdims=True)
+
+
+def value_columns(model: Spec, values: np.ndarray) -> dict[str, np.ndarray]:
+    """An interval is symmetric on the scale that the model trained on."""
+    columns, log = {}, model["target"]["log"]
+    for place, target in enumerate(model["targets"]):
+        name = f"predicted_{target}" if len(model["targets"]) > 1 else "predicted"
+        columns[name] = values[:, place]
+        if "interval" in model:
+            centre = np.log1p(columns[name]) if log else columns[name]
+            radius = np.array(model["interval"]["radius"], float)[place]
+            for end, bound in {"low": centre - radius, "high": centre + radius}.items():
+                columns[f"{name}_{end}"] = np.expm1(bound) if log else bound
+    return columns
+
+
+def predict_group(folder: Path, frame: pd.DataFrame) -> pd.DataFrame:
+    """The mean of the model's members. Those without probabilities vote."""
+    model = json.loads((folder / "model.json").read_text())
+    x, classes, length = preprocess(frame, model), np.array(model["classes"]), len(model["stages"]) // model["members"]
+    members = [model["stages"][start : start + length] for start in range(0, len(model["stages"]), length)]
+    values, chances = zip(*(member_output(folder, model, stages, x.copy()) for stages in members), strict=True)
+    if model["target"]:
+        return pd.DataFrame(value_columns(model, np.mean(values, axis=0)), frame.index)
+    mean = None if any(each is None for each in chances) else np.mean(chances, axis=0)
+    votes = np.sum([places[:, None] == np.arange(len(classes)) for places in values], axis=0)
+    predicted = classes[(votes if mean is None or len(members) == 1 else mean).argmax(axis=1)]
+    answer = pd.DataFrame(mean, frame.index, classes, float).add_prefix("proba_")
     return pd.concat([pd.Series(predicted, frame.index, name="predicted"), answer], axis=1)
 
 
@@ -329,7 +354,7 @@ def group_names(frame: pd.DataFrame) -> list[str]:
 
 
 def predict(frame: pd.DataFrame | Mapping[str, Any]) -> pd.DataFrame:
-    """`predicted` and `proba_<class>` for each row, in order."""
+    """`predicted` for each row, in order, with `proba_<class>` or any `predicted_low` and `predicted_high`."""
     if isinstance(frame, Mapping):  # an array for each Input
         arrays = {name: np.reshape(each, (len(each), -1)) for name, each in frame.items()}
         frame = pd.DataFrame({name: list(each) if each.shape[1] > 1 else each[:, 0] for name, each in arrays.items()})

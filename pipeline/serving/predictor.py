@@ -34,6 +34,7 @@ class Predictions:
     probabilities: np.ndarray  # (rows, classes); NaN where a model gives none
     confidence: np.ndarray  # (rows, classes): what ranks the rows; NaN where a model gives nothing
     known: np.ndarray  # (rows,) whether the row's group has a model
+    bounds: np.ndarray | None = None  # (rows, 2, targets), if any model has intervals; NaN where one has none
     warnings: list[str] = field(default_factory=list)
 
 
@@ -61,6 +62,8 @@ class Predictor:
         values = np.zeros(count, int) if classes else np.full((count, len(self.schema.targets)), np.nan)
         probabilities, confidence = np.full((2, count, len(classes)), np.nan)
         predictions = Predictions(values, probabilities, confidence, np.zeros(count, bool))
+        if any(recipe.interval for recipe in self.version.recipes.values()):
+            predictions.bounds = np.full((count, 2, len(self.schema.targets)), np.nan)
         inputs: dict[str, Any] = {}
         for by, members in self._groups(rows, first_row, blank_unknown).items():
             key = self.version.groups[by].recipe
@@ -77,6 +80,8 @@ class Predictor:
             own = np.array([classes.index(name) for name in recipe.schema.classes], int)
             predictions.known[members] = True
             predictions.values[members] = own[prediction.values] if classes else prediction.values
+            if prediction.bounds is not None and predictions.bounds is not None:
+                predictions.bounds[members] = prediction.bounds
             if prediction.probabilities is not None:
                 predictions.probabilities[members] = 0
                 predictions.probabilities[np.ix_(members, own)] = prediction.probabilities
@@ -107,7 +112,12 @@ class Predictor:
                 added[f"proba_{name}"] = pa.array(each, from_pandas=True)
         else:
             names = [f"predicted_{target}" for target in targets] if len(targets) > 1 else ["predicted"]
-            added = {name: pa.array(each, mask=blank) for name, each in zip(names, predictions.values.T, strict=True)}
+            added = {}
+            for place, name in enumerate(names):
+                added[name] = pa.array(predictions.values[:, place], mask=blank)
+                if predictions.bounds is not None:
+                    for end, values in zip(("low", "high"), predictions.bounds[:, :, place].T, strict=True):
+                        added[f"{name}_{end}"] = pa.array(values, from_pandas=True)
         return added | {"version": pa.array(np.full(len(blank), self.version.number))}
 
     def export(self, by: str | None) -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """One stored fit, loaded: to predict with, or to write as the files of an export."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ from typing import Any
 from pipeline.data.preprocessing import Statistics
 from pipeline.errors import InputError, describe
 from pipeline.results import Prediction, SavedStage
+from pipeline.scoring.ensembles import mean_prediction
+from pipeline.scoring.intervals import Calibration
+from pipeline.scoring.statistics import number
 from pipeline.stages import kind_named
 from pipeline.stages.base import FittedStage, LoadContext, StageKind
 from pipeline.stages.isolation import isolated
@@ -34,27 +38,43 @@ class StoredChain:
         self._artifact, self._backend = version.artifact(by), backend
         self._remedy = _SIMPLIFY if version.is_draft else _REINSTALL
         self.statistics = Statistics(**self._artifact.statistics) if self._artifact.statistics else None
-        self._contexts = []
-        for index, (stage, saved) in enumerate(zip(self.recipe.stages, self._artifact.stages, strict=True)):
+        self._contexts = []  # of each member's stages in turn
+        links = itertools.product(self.recipe.members, enumerate(self.recipe.stages))
+        for (params, (index, stage)), saved in zip(links, self._artifact.stages, strict=True):
             # `isolated` imports a stage's code, so the stage keeps only code that it needs and that is trusted.
             code = stage.code if saved.needs_code and trusted else None
-            stage = replace(stage, code=code, sklearn=saved.about.get("sklearn", {}))
+            stage = replace(stage.with_params(params), code=code, sklearn=saved.about.get("sklearn", {}))
             last = index == len(self.recipe.stages) - 1
             self._contexts.append(LoadContext(stage, index, last, self.recipe.schema, trusted, cache, backend))
 
     def predict(self, x: Any) -> Prediction:
         """`x` is already preprocessed with `statistics`."""
+        prediction = mean_prediction(list(self._members_predictions(x)), len(self.recipe.schema.classes))
+        if not (interval := self._artifact.interval):
+            return prediction
+        return Calibration(interval["radius"], bool(interval["log"])).around(prediction)
+
+    def _members_predictions(self, x: Any) -> Iterator[Prediction]:
+        target = self._artifact.target
+        rows: Any = x
         for context, fitted in zip(self._contexts, self._fitted, strict=True):
+            if not context.index:  # an estimator may change its input
+                rows = x.copy() if len(self.recipe.members) > 1 else x
             with isolated(context.stage):
-                x = fitted.predict(x) if context.last else fitted.transform(x)
-        return TargetTransform(**self._artifact.target).undo(x) if self._artifact.target else x
+                rows = fitted.predict(rows) if context.last else fitted.transform(rows)
+            if context.last:
+                yield TargetTransform(**target).undo(rows) if target else rows
 
     def export(self) -> dict[str, bytes]:
         """The files of this model's folder, by path."""
         files, stages = {}, []
-        for context, saved, stage in zip(self._contexts, self._artifact.stages, self.recipe.stages, strict=True):
+        for place, (context, saved) in enumerate(zip(self._contexts, self._artifact.stages, strict=True)):
+            stage = self.recipe.stages[context.index]
             with self._loading(context, saved) as kind:
-                entry, files[entry["file"]] = kind.export(context, saved)
+                entry, content = kind.export(context, saved)
+            if len(self.recipe.members) > 1:
+                entry["file"] = f"member{place // len(self.recipe.stages)}/{entry['file']}"
+            files[entry["file"]] = content
             if "loader" in entry:
                 files[f"load{context.index}.py"], entry["loader"] = entry["loader"].encode(), f"load{context.index}.py"
             if saved.needs_code and stage.code:
@@ -63,7 +83,10 @@ class StoredChain:
                 entry["code"] = {"file": f"{folder}/{stage.code.entry}", "module": stage.code.module}
             stages.append({"name": stage.name, "sklearn": context.stage.sklearn, **entry})
         described = {"format": FORMAT, **self.recipe.schema.to_json(), "raw": self.recipe.raw, "stages": stages}
-        described["input_order"] = self.recipe.schema.input_order
+        described |= {"input_order": self.recipe.schema.input_order, "members": len(self.recipe.members)}
+        if self.recipe.interval:
+            radius = self._artifact.interval["radius"].tolist()
+            described["interval"] = {"level": self.recipe.interval, "radius": list(map(number, radius))}
         statistics = vars(self.statistics) if self.statistics else {}
         for part, arrays in (("statistics", statistics), ("target", self._artifact.target)):
             described[part] = {name: each.tolist() for name, each in arrays.items()}

@@ -8,11 +8,12 @@ from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from pipeline import limits
+from pipeline.spec.spaces import TRAINING_SETTINGS, Spaces
 from pipeline.spec.values import Grid, Listed, Location, Overrides, as_text, byte_size, lowercase, metric_name
 
 Task = Literal["regression", "classification"]
 Engine = Literal["keras", "compiled", "stacked", "native"]  # from the safest to the boldest
-TIME_FOLDS = 5
+_FOLDS = 5
 Backend = Literal["tensorflow", "jax"]
 Names = Annotated[tuple[str, ...], Listed]
 AnyCase = BeforeValidator(lowercase)
@@ -91,7 +92,9 @@ class Splitting(Settings):
 
     splits: int = _about("The number of random splits.", 100, ge=1, le=limits.MAX_SPLITS)
     test_size: float = _about("The share of rows that a random split tests on.", 0.2, gt=0, lt=1)
-    folds: int | None = _about("Use k-fold splits instead. With --time the default is 5.", ge=2, le=limits.MAX_SPLITS)
+    folds: int | None = _about(
+        "Use k-fold splits instead. With --time or --tune the default is 5.", ge=2, le=limits.MAX_SPLITS
+    )
     repeats: int = _about("Repeat the k-fold splits with new shuffles.", 1, ge=1, le=limits.MAX_SPLITS)
     splits_file: Location | None = _about("A CSV 'split,row' of test rows; with a 'role' column, of both sides.")
     gap: int = _count("With --time: distinct times to leave out between training and test rows.", 0, least=0)
@@ -133,6 +136,33 @@ class Modelling(Settings):
         "How networks train. A named one is never swapped.", "auto"
     )
     fit_timeout: float | None = _about("Fail any fit that takes longer than this many seconds.", gt=0)
+
+
+class Searching(Settings):
+    """Search and uncertainty"""
+
+    tune: Spaces = _about(
+        "Search inside the training rows: auto, or NAME=SPACE. NAME is STAGE.PARAM, epochs or batch_size. "
+        "SPACE is [V1,V2], LOW..HIGH or LOW..HIGH:log. Repeat for several.",
+        {},
+    )
+    trials: int = _about("Candidates in each search.", 40, ge=1, le=limits.MAX_TRIALS)
+    inner_folds: int = _about(
+        "Folds of the training rows, for --tune and --interval.", _FOLDS, ge=2, le=limits.MAX_INNER_FOLDS
+    )
+    ensemble: int = _about(
+        "Average this many fits: of as many seeds or, with --tune, of chosen candidates.",
+        1,
+        ge=1,
+        le=limits.MAX_MEMBERS,
+    )
+    interval: float | None = _about("Give prediction intervals at this level, such as 0.9.", gt=0, lt=1)
+
+    @property
+    def method(self) -> dict[str, Any]:
+        """Those of these settings that are in use. Without any, a model is a single fit."""
+        names = ["tune", "trials", "inner_folds"] * bool(self.tune) + ["interval", "inner_folds"] * bool(self.interval)
+        return {name: getattr(self, name) for name in names + ["ensemble"] * (self.ensemble > 1)}
 
 
 class Placement(Settings):
@@ -178,7 +208,7 @@ class Placement(Settings):
         return [int(number) for number in self.gpus.split(",")] if self.gpus[0].isdecimal() else None
 
 
-class Fitting(Placement, Modelling, Columns, Reading):
+class Fitting(Placement, Searching, Modelling, Columns, Reading):
     """What every flow that fits models has in common."""
 
     @model_validator(mode="after")
@@ -189,13 +219,34 @@ class Fitting(Placement, Modelling, Columns, Reading):
             raise ValueError("--group and --by name the same column, which leaves nothing to split on. Choose one")
         return self
 
+    @model_validator(mode="after")
+    def _nothing_idle(self) -> Self:
+        if self.given("trials") and not self.tune:
+            raise ValueError("--trials needs --tune")
+        if self.given("inner_folds") and not (self.tune or self.interval):
+            raise ValueError("--inner-folds needs --tune or --interval")
+        if fixed := [name for name in self.given(*TRAINING_SETTINGS) if name in self.tune]:
+            raise ValueError(f"{flag(fixed[0])} fixes what --tune {fixed[0]} searches. Remove one")
+        return self
+
 
 class Cv(Splitting, Fitting):
     """Comparison and output"""
 
     grid: Grid = _about("Try each value as a model of its own: STAGE.PARAM=[V1,V2].", {})
+    importance: bool = _about("Measure how much the headline metric worsens when each column is shuffled.", False)
     out: Location | None = _about("The run folder. Finished fits in it are reused. Default: a new one under runs/.")
     fresh: bool = _about("Refit everything, even if the run folder has saved fits.", False)
+
+    @property
+    def fold_count(self) -> int | None:
+        """None for random splits."""
+        wants_folds = self.time or (self.tune and not self.given("splits", "test_size"))
+        return self.folds or (_FOLDS if wants_folds else None)
+
+    @property
+    def split_count(self) -> int:
+        return self.fold_count * self.repeats if self.fold_count else self.splits
 
     @model_validator(mode="after")
     def _one_way_to_split(self) -> Self:
@@ -206,11 +257,11 @@ class Cv(Splitting, Fitting):
             raise ValueError(f"--time makes expanding folds, so {flag(other[0])} would do nothing. Use --folds")
         if random and folds:
             raise ValueError(f"{flag(random[0])} asks for random splits and {flag(folds[0])} for k-fold. Choose one")
-        if self.repeats > 1 and not self.folds:
+        if self.repeats > 1 and not self.fold_count:
             raise ValueError("--repeats needs --folds")
         if self.gap and not self.time:
             raise ValueError("--gap needs --time")
-        if (self.folds or 1) * self.repeats > limits.MAX_SPLITS:
+        if self.split_count > limits.MAX_SPLITS:
             raise ValueError(f"--folds times --repeats is over the limit of {limits.MAX_SPLITS:,} splits. Lower one")
         return self
 

@@ -56,7 +56,7 @@ def from_command_line(kind: type[S], flags: Mapping[str, Any], notify: Callable[
         unused += [key for way in _WAYS_TO_SPLIT if way not in chosen for key in way]
     merged = {key: value for key, value in values.items() if key not in unused}
     for key, value in flags.items():
-        if key in ("set", "grid") and key in merged:
+        if key in ("set", "grid", "tune") and key in merged:
             merged[key] = [*_listed(merged[key]), *value]
         elif key != "data":
             merged[key] = value

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,13 +63,13 @@ def byte_size(value: Any) -> int | None:
     return size
 
 
-def _toml_value(text: str) -> Any:
+def toml_value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         # Shells eat quotes, so bare words are text, inside a list too.
         if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
-            return [_toml_value(item.strip()) for item in text[1:-1].split(",")]
+            return [toml_value(item.strip()) for item in text[1:-1].split(",")]
         if not text or text.startswith(("[", "{")):
             raise ValueError(f"has {text!r}, which is not a TOML value") from None
         if re.fullmatch(r"[+-]?(\.\d+|\d+\.)(e[+-]?\d+)?", text):  # TOML wants a digit on each side of the point
@@ -77,7 +77,7 @@ def _toml_value(text: str) -> Any:
         return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
-def _parameters(value: Any) -> dict[str, Any]:
+def assignments(value: Any, form: str, read: Callable[[str], Any] = toml_value) -> dict[str, Any]:
     """`["mlp.hidden=[8]"]`, `{"mlp.hidden": [8]}` and `{"mlp": {"hidden": [8]}}` all give the second."""
     found: dict[str, Any] = {}
     for item in value if isinstance(value, list | tuple) else [value]:
@@ -88,8 +88,13 @@ def _parameters(value: Any) -> dict[str, Any]:
         else:
             key, equals, text = str(item).partition("=")
             if not equals:
-                raise ValueError("must be STAGE.PARAM=VALUE, such as ridge.alpha=0.5")
-            found[key.strip()] = _toml_value(text.strip())
+                raise ValueError(f"must be {form}")
+            found[key.strip()] = read(text.strip())
+    return found
+
+
+def _parameters(value: Any) -> dict[str, Any]:
+    found = assignments(value, "STAGE.PARAM=VALUE, such as ridge.alpha=0.5")
     for key in found:
         if not all(key.partition(".")):
             raise ValueError(f"has {key!r}, which must be STAGE.PARAM, such as ridge.alpha")

@@ -50,6 +50,8 @@ def maker(
         from sklearn.base import clone
 
         if not hasattr(given_object(stage), "get_params"):
+            if stage.params:
+                raise InputError(f"{stage.name} has no get_params, so nothing can be set. Build it in a function.")
             return lambda: copy.deepcopy(given_object(stage))
         return lambda: clone(given_object(stage)).set_params(**stage.params)
     if stage.source == "builtin" and stage.name not in NETWORKS:

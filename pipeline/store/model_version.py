@@ -20,11 +20,12 @@ from pipeline.files import atomically, write_json
 from pipeline.hashing import digest
 from pipeline.models.chain import Stage
 from pipeline.models.user_code import Code
-from pipeline.records import HeldOut, Manifest, Provenance
+from pipeline.records import HeldOut, Manifest, Provenance, StoredSearch
 from pipeline.results import FitArtifact, SavedStage
 from pipeline.store.model_store import FORMAT, MANIFEST, Store, now
 
 _FITS, _GROUPS, _RECIPES = "fits.zip", "groups.json", "recipes.json"
+_TRIALS, _SEARCHED = "trials.csv", "searched.npy"
 _HEADER_BYTES = 10_000_000  # NumPy's default refuses the header of a network with a few hundred weight arrays
 
 
@@ -45,6 +46,8 @@ class Recipe:
     raw: dict[str, Any] | None = None  # for a chain that takes X as it is: its columns' types, or its shape
     libraries: dict[str, str] = field(default_factory=dict)  # the versions that fitted it
     builds: list[str] = field(default_factory=list)  # a digest of what each stage of the user's own was built as
+    members: list[Mapping[str, Any]] = field(default_factory=lambda: [{}])  # the parameters that a search gave each
+    interval: float | None = None  # the level of its prediction intervals
 
     def to_json(self) -> dict[str, Any]:
         stages = [
@@ -56,7 +59,7 @@ class Recipe:
             }
             for stage in self.stages
         ]
-        return {**vars(self), "schema": self.schema.to_json(), "stages": stages}
+        return {**vars(self), "schema": self.schema.to_json(), "stages": stages, "members": jsonable(self.members)}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], files: Mapping[str, bytes]) -> Self:
@@ -79,6 +82,13 @@ class GroupModel:
     needs_code: bool
     held_out: HeldOut = field(default_factory=HeldOut)  # how it did before it was refitted on all rows
     weighting: str = ""  # a digest of its rows' weights, if they had any
+
+
+@dataclass(frozen=True, eq=False)
+class KeptSearch:
+    record: StoredSearch
+    trials: bytes  # as CSV
+    rows: np.ndarray  # the digests of those that it saw, which must never judge its choice
 
 
 class Version:
@@ -120,6 +130,12 @@ class Version:
         int96_unit = "ns" if self.manifest["format"] == 1 else "us"
         return Precedent.of([recipe.schema for recipe in recipes], plain, int96_unit)
 
+    @property
+    def search(self) -> KeptSearch | None:
+        if "search" not in self.manifest:
+            return None
+        return KeptSearch(self.manifest["search"], self.files[_TRIALS], np.load(io.BytesIO(self.files[_SEARCHED])))
+
     def require_trust(self, trusted: bool) -> None:
         if self.manifest["needs_code"] and not trusted:
             raise InputError(
@@ -158,7 +174,7 @@ class Version:
             files = {suffix: self._fits.read(f"{stem}.{suffix}") for suffix in self._stage_files.get(stem, ())}
             architecture = self.files.get(f"networks/{about.get('network')}.keras", b"")
             stages.append(SavedStage(about, arrays_under(f"{index}/"), files, needs_code, architecture, kind))
-        return FitArtifact(tuple(stages), arrays_under("statistics/"), arrays_under("target/"))
+        return FitArtifact(tuple(stages), *map(arrays_under, ("statistics/", "target/", "interval/")))
 
     def seen(self, by: str | None) -> np.ndarray:
         """A digest of each row that the group's model was trained on, sorted."""
@@ -232,6 +248,10 @@ class Draft:
             by, version.recipes[group.recipe], version.artifact(by), version.seen(by), group.weighting, group.trained
         )
 
+    def keep(self, search: KeptSearch) -> None:
+        self._put(_TRIALS, search.trials)
+        self._put(_SEARCHED, _npy(search.rows))
+
     def finish(self, held_out: Mapping[str | None, HeldOut], provenance: Provenance) -> Version:
         """Write the manifest, and read it all back."""
         self.close()
@@ -277,7 +297,7 @@ class Draft:
 
 def _entries(artifact: FitArtifact) -> dict[str, bytes]:
     """A fit's entries in fits.zip, by name."""
-    parts = {"statistics": artifact.statistics, "target": artifact.target}
+    parts = {"statistics": artifact.statistics, "target": artifact.target, "interval": artifact.interval}
     parts |= {str(index): stage.arrays for index, stage in enumerate(artifact.stages)}
     arrays = {f"{part}/{name}": np.asarray(array) for part, own in parts.items() for name, array in own.items()}
     # One record, not one file for each array: that is ten times quicker over thousands of groups.

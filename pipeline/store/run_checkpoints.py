@@ -12,6 +12,9 @@ import numpy as np
 
 from pipeline.results import Curve, FitResult, Prediction
 
+_SHUFFLED = ("shuffled values", "shuffled probabilities", "shuffled decisions")
+_LATER = ("decisions", "bounds", *_SHUFFLED)  # come last and under keys of their own, so the format is as it was
+
 
 class Checkpoints:
     """Every key in `keys` was intact when the file was opened, or has been saved since."""
@@ -94,7 +97,8 @@ def _encode(result: FitResult) -> bytes:
     assert result.prediction is not None
     arrays = [result.test, result.prediction.values, result.prediction.probabilities]
     arrays += [losses for curve in result.curves.values() for losses in (curve.loss, curve.validation_loss)]
-    decisions = result.prediction.decisions
+    later = {"decisions": result.prediction.decisions, "bounds": result.prediction.bounds}
+    later |= dict(zip(_SHUFFLED, vars(result.shuffled).values(), strict=False)) if result.shuffled else {}
     header: dict[str, Any] = {
         "fit": [result.model, int(result.split), result.by, int(result.n_train), result.engine],
         "stages": list(result.curves),
@@ -102,9 +106,10 @@ def _encode(result: FitResult) -> bytes:
     }
     if result.gap is not None:
         header["gap"] = result.gap
-    if decisions is not None:  # last, and under a key of its own, so that the format stays as it was
-        header["decisions"] = [decisions.dtype.str, decisions.shape]
-        arrays.append(decisions)
+    for name, array in later.items():
+        if array is not None:
+            header[name] = [array.dtype.str, array.shape]
+            arrays.append(array)
     return b"".join([json.dumps(header).encode(), b"\n", *(array.tobytes() for array in arrays if array is not None)])
 
 
@@ -112,17 +117,18 @@ def _decode(key: str, fit: bytes) -> FitResult:
     offset = fit.index(b"\n") + 1
     header = json.loads(fit[:offset])
     arrays: list[Any] = []
-    for layout in header["arrays"]:
+    for layout in [*header["arrays"], *map(header.get, _LATER)]:
         array = None if layout is None else _read_array(fit, offset, *layout)
         offset += 0 if array is None else array.nbytes
         arrays.append(array)
-    test, values, probabilities, *losses = arrays
+    test, values, probabilities, *losses = arrays[: -len(_LATER)]
+    decisions, bounds, *shuffled = arrays[-len(_LATER) :]
     model, split, by, n_train, engine = header["fit"]
     curves = dict(zip(header["stages"], map(Curve, losses[::2], losses[1::2]), strict=True))
-    decisions = _read_array(fit, offset, *header["decisions"]) if "decisions" in header else None
-    prediction = Prediction(values, probabilities, decisions)
-    gap = header.get("gap")
-    return FitResult(model, split, by, key, n_train, test, prediction, engine, curves=curves, reused=True, gap=gap)
+    prediction = Prediction(values, probabilities, decisions, bounds)
+    result = FitResult(model, split, by, key, n_train, test, prediction, engine, curves=curves, reused=True)
+    result.gap, result.shuffled = header.get("gap"), None if shuffled[0] is None else Prediction(*shuffled)
+    return result
 
 
 def _read_array(fit: bytes, offset: int, dtype: str, shape: list[int]) -> np.ndarray:

@@ -3,7 +3,7 @@
 import json
 import shutil
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from pipeline.messages import Warn
 from pipeline.records import CvSummary
 from pipeline.results import FitResult
 from pipeline.store.run_checkpoints import Checkpoints
-from pipeline.store.run_tables import write_fits, write_scores
+from pipeline.store.run_tables import write_csv, write_fits
 
 FORMAT = 1
 MARKER = "manyfit-run.json"
@@ -30,7 +30,10 @@ REPORT = "report.html"
 SCORES = "scores.csv"
 PREDICTIONS = "predictions.parquet"
 CURVES = "curves.parquet"
-_OUTPUTS = (SUMMARY, REPORT, SCORES, PREDICTIONS, CURVES)  # the summary, which marks a finished run, goes first
+TRIALS = "trials.csv"
+IMPORTANCE = "importance.csv"
+# The summary, which marks a finished run, goes first.
+_OUTPUTS = (SUMMARY, REPORT, SCORES, PREDICTIONS, CURVES, TRIALS, IMPORTANCE)
 
 
 class RunFolder:
@@ -64,11 +67,12 @@ class RunFolder:
         for by, split, key in sorted(self._recorded.get(model, ())):
             yield replace(self._checkpoints.load(key), model=model, by=by, split=split)
 
-    def finish(self, summary: CvSummary, scores: pd.DataFrame) -> None:
-        """Write the outputs, each whole or not at all, and the summary last."""
+    def finish(self, summary: CvSummary, scores: pd.DataFrame, others: Mapping[str, pd.DataFrame] = {}) -> None:
+        """Write the outputs, each whole or not at all, and the summary last. `others` are tables by file name."""
         fits = (fit for model in summary["models"] for fit in self.recorded(model))
         with _writing(self.path, RunError):
-            write_scores(self.path / SCORES, scores)
+            for name, table in {SCORES: scores, **others}.items():
+                write_csv(self.path / name, table)
             write_fits(self.path / PREDICTIONS, self.path / CURVES, self._dataset, fits)
             write_json(self.path / SUMMARY, summary)
 

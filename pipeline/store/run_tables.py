@@ -1,6 +1,7 @@
 """The tables that a run writes: scores, predictions and loss curves."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from pipeline.files import atomically
 from pipeline.results import FitResult
 from pipeline.spreadsheets import inert
 
+BOUNDS = ("predicted_low", "predicted_high")
 _PIECE_CELLS = 500_000  # written at a time
 _PIECE_FITS = 2_000
 _LOSSES = pa.list_(pa.float32())
@@ -28,10 +30,18 @@ _CURVES = pa.schema(
 )
 
 
-def write_scores(path: Path, scores: pd.DataFrame) -> None:
-    text = {name: scores[name].map(inert) for name in ("model", "by", "error") if name in scores}
+def write_csv(path: Path, table: pd.DataFrame) -> None:
     with atomically(path) as draft:
-        scores.assign(**text).rename(columns=inert).to_csv(draft, index=False, lineterminator="\n")
+        draft.write_bytes(as_csv(table))
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
+    """In which no text runs as a spreadsheet's formula."""
+    text = {
+        name: pd.Series([inert(cell) if isinstance(cell, str) else cell for cell in column], column.index, object)
+        for name, column in table.select_dtypes(exclude="number").items()
+    }
+    return table.assign(**text).rename(columns=inert).to_csv(index=False, lineterminator="\n").encode()
 
 
 def predictions_frame(dataset: Dataset, results: Iterable[FitResult], models: Sequence[str] = ()) -> pd.DataFrame:
@@ -41,19 +51,22 @@ def predictions_frame(dataset: Dataset, results: Iterable[FitResult], models: Se
         (result for result in results if result.prediction is not None),
         key=lambda fit: (place.get(fit.model, len(place)), fit.model, fit.by or "", fit.split),
     )
-    return _predictions(dataset, fits).to_pandas()
+    return _predictions(dataset, fits, _columns(dataset, fits[:1])).to_pandas()
 
 
 def write_fits(predictions: Path, curves: Path, dataset: Dataset, fits: Iterable[FitResult]) -> None:
     """Write the predictions and loss curves of successful `fits`, a piece at a time."""
+    fits = iter(fits)
+    first = list(islice(fits, 1))
+    columns = _columns(dataset, first)
     with (
         atomically(predictions) as predictions_draft,
         atomically(curves) as curves_draft,
-        pq.ParquetWriter(predictions_draft, _columns(dataset)) as predictions_file,
+        pq.ParquetWriter(predictions_draft, columns) as predictions_file,
         pq.ParquetWriter(curves_draft, _CURVES) as curves_file,
     ):
-        for piece in _pieces(fits, len(predictions_file.schema) * len(dataset.schema.targets)):
-            predictions_file.write_table(_predictions(dataset, piece))
+        for piece in _pieces(chain(first, fits), len(columns) * len(dataset.schema.targets)):
+            predictions_file.write_table(_predictions(dataset, piece, columns))
             if any(fit.curves for fit in piece):
                 curves_file.write_table(_curves(piece))
 
@@ -70,23 +83,26 @@ def _pieces(fits: Iterable[FitResult], cells_a_row: int) -> Iterator[list[FitRes
         yield piece
 
 
-def _columns(dataset: Dataset) -> pa.Schema:
+def _columns(dataset: Dataset, examples: Sequence[FitResult]) -> pa.Schema:
+    """A run's fits all have intervals, or none has."""
+    has_bounds = any(fit.prediction and fit.prediction.bounds is not None for fit in examples)
     schema = dataset.schema
     value = pa.float64() if schema.task == "regression" else pa.string()
     return pa.schema(
         {"model": pa.string(), "split": pa.int64()}
         | ({"by": pa.string()} if schema.by else {})
         | {"row": pa.int64(), "target": pa.string(), "actual": value, "predicted": value}
+        | dict.fromkeys(BOUNDS * has_bounds, pa.float64())
         | {f"proba_{label}": pa.float64() for label in schema.classes}
         | ({} if dataset.weights is None else {"weight": pa.float64()})
     )
 
 
-def _predictions(dataset: Dataset, fits: Sequence[FitResult]) -> pa.Table:
+def _predictions(dataset: Dataset, fits: Sequence[FitResult], layout: pa.Schema) -> pa.Table:
     """One row for each fit, test row and target."""
     schema, targets = dataset.schema, len(dataset.schema.targets)
     if not fits:
-        return _columns(dataset).empty_table()
+        return layout.empty_table()
     test = np.concatenate([fit.test for fit in fits])
     owner = np.repeat(np.arange(len(fits)), [len(fit.test) * targets for fit in fits])
     columns = {
@@ -103,9 +119,12 @@ def _predictions(dataset: Dataset, fits: Sequence[FitResult]) -> pa.Table:
         probabilities = np.concatenate([_probabilities(fit, len(schema.classes)) for fit in fits])
         for label, column in zip(schema.classes, probabilities.T, strict=True):
             columns[f"proba_{label}"] = pa.array(column, from_pandas=True)  # NaN becomes null
+    if bounds := [fit.prediction.bounds for fit in fits if fit.prediction and fit.prediction.bounds is not None]:
+        for name, ends in zip(BOUNDS, np.concatenate(bounds).swapaxes(0, 1), strict=True):
+            columns[name] = pa.array(ends.ravel(), from_pandas=True)
     if dataset.weights is not None:
         columns["weight"] = np.repeat(dataset.weights[test], targets)
-    return pa.table(columns, schema=_columns(dataset))
+    return pa.table(columns, schema=layout)
 
 
 def _probabilities(fit: FitResult, classes: int) -> np.ndarray:

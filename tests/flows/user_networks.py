@@ -61,3 +61,10 @@ def reusing(n_features):
 
 def uncompiled(n_features):
     return keras.Sequential([keras.Input((n_features,)), layers.Dense(1)])
+
+
+def tunable(n_features, n_outputs, units=4):
+    layers = [keras.layers.Dense(units, activation="tanh"), keras.layers.Dense(n_outputs, activation="softmax")]
+    model = keras.Sequential([keras.Input((n_features,)), *layers])
+    model.compile(keras.optimizers.Adam(0.03), "sparse_categorical_crossentropy")
+    return model

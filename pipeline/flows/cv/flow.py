@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 
@@ -16,6 +17,7 @@ from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.runner import FitRunner
 from pipeline.execution.session import Session
 from pipeline.flows.commands import Inputs
+from pipeline.flows.cv.methods import Methods
 from pipeline.flows.cv.splitter import callers_splits
 from pipeline.flows.inputs import load_experiment
 from pipeline.flows.metrics import metrics_for
@@ -29,13 +31,14 @@ from pipeline.results import FitResult
 from pipeline.scoring.metric_set import MetricSet
 from pipeline.scoring.scoreboard import Scoreboard
 from pipeline.spec.settings import Cv
-from pipeline.store.run_folder import FORMAT, RunFolder, open_run
+from pipeline.store.run_folder import FORMAT, TRIALS, RunFolder, open_run
 
 
 @dataclass(frozen=True, eq=False)
 class CvResult:
     summary: CvSummary
     scores: pd.DataFrame
+    tables: dict[str, pd.DataFrame]  # the others, by the names of their files
     dataset: Dataset
     fits: Sequence[FitResult]  # kept only for a caller in Python
 
@@ -56,9 +59,11 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
         cache = FitCache(experiment, folder, in_memory=inputs.x is not None or not folder)
         board = _scoreboard(experiment, splits, metrics, cache)
         session.observer.columns(len(dataset), dataset.schema.task, dataset.roles)
-        timings = _fit_all(session, experiment, splits, cache, board)
+        methods = Methods(session, experiment, splits, metrics, partial(_fits, experiment, splits))
+        timings = _fit_all(session, experiment, splits, methods, cache, board)
 
-        figures = board.summarise()
+        figures, tables = board.summarise(), methods.tables()
+        methods.describe(figures["models"], tables)
         for warning in figures["warnings"]:
             session.warn(warning)
         summary: CvSummary = {
@@ -71,14 +76,18 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
             **timings,
             **session.closing_keys(),
         }
+        if settings.interval:
+            summary["interval_level"] = settings.interval
         scores = board.scores()
         if folder:
-            folder.finish(summary, scores)
-            write_report(folder.path, summary, scores)
-    return CvResult(summary, scores, dataset, cache.results)
+            folder.finish(summary, scores, tables)
+            write_report(folder.path, summary, scores, tables.get(TRIALS))
+    return CvResult(summary, scores, tables, dataset, cache.results)
 
 
-def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: FitCache, board: Scoreboard) -> Timings:
+def _fit_all(
+    session: Session, experiment: Experiment, splits: Splits, methods: Methods, cache: FitCache, board: Scoreboard
+) -> Timings:
     """Put every fit of every chain on the board: those that are saved, and then the others as they complete."""
     total = splits.count * len(splits.groups)
     done: Counter[str] = Counter()
@@ -98,11 +107,17 @@ def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: Fi
 
     largest = max(splits.groups, key=lambda by: len(experiment.dataset.members[by]))
     runner = FitRunner(session, experiment, _fit(experiment, splits, splits.indices[0], largest), splits.count)
-    for plans in runner.planner.waves():
-        session.observer.progress(experiment.chains[plans[0].chain].name, 0, total)
+    methods.check(runner.planner.inspected)
+    for wave in runner.planner.waves():
+        for plan in filter(methods.apply_to, wave):
+            for result in methods.results(runner, plan, cache):
+                enter(result)
+        plans = list(itertools.filterfalse(methods.apply_to, wave))
+        if plans:
+            show(experiment.chains[plans[0].chain].name)
         for plan in plans:
             reused = set()
-            for result in cache.saved(plan, fits()):
+            for _, result in cache.saved(plan, fits()):
                 reused.add((result.split, result.by))
                 enter(result)
                 show(result.model)
@@ -121,6 +136,10 @@ def _fit_all(session: Session, experiment: Experiment, splits: Splits, cache: Fi
 
 def _was_weighed_for_a_gpu(experiment: Experiment, plan: ChainPlan) -> bool:
     return experiment.settings.gpus == "auto" and any(stage.device == "GPU" and stage.cost for stage in plan.stages)
+
+
+def _fits(experiment: Experiment, splits: Splits, index: int) -> list[Fit]:
+    return [_fit(experiment, splits, index, by) for by in splits.groups]
 
 
 def _fit(experiment: Experiment, splits: Splits, index: int, by: str | None) -> Fit:

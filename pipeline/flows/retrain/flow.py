@@ -29,6 +29,7 @@ def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> Trai
     _require_same_question(candidate, current)
     _warn_of_changed_units(candidate, current)
 
+    candidate.take_over(current)
     challenge = Challenge(candidate, current, trust_code=settings.trust_code)
     with drafting(store) as draft:
         if trials := challenge.trials():

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -17,11 +17,15 @@ from pipeline.data.frames import describe_frame
 from pipeline.data.row_hashes import row_digests
 from pipeline.data.splits import MIN_TRAINING_ROWS, hold_out, skipped_groups, trainable_groups
 from pipeline.errors import InputError
-from pipeline.execution.cache import build_digest, own_builds, recipe_digest
+from pipeline.execution.cache import FitCache, build_digest, own_builds, recipe_digest
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.inspection import library_versions
+from pipeline.execution.method import Method, Params
+from pipeline.execution.rounds import Rounds
 from pipeline.execution.runner import FitRunner
 from pipeline.execution.session import Session
+from pipeline.flows import searches
+from pipeline.flows.train.search import members_of, run_search
 from pipeline.hashing import derive_seed, digest
 from pipeline.memory import give_back_freed_memory
 from pipeline.models.estimators import ESTIMATORS
@@ -32,10 +36,11 @@ from pipeline.scoring.promotion import SkillScore
 from pipeline.scoring.scoreboard import Scoreboard
 from pipeline.scoring.statistics import number
 from pipeline.spec.settings import Placement
-from pipeline.store.model_version import Draft, Recipe, jsonable
+from pipeline.store.model_version import Draft, KeptSearch, Recipe, Version, jsonable
 
 HELD_SHARE = 0.2
 _NO_ROWS = np.empty(0, np.intp)
+_FITS_IN_A_ROUND = 2_000  # whose results are held at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +64,8 @@ class Candidate:
         self.recipe = recipe_of(experiment)
         self.trials: dict[str | None, HoldoutResult] = {}
         self.failures: dict[str | None, str] = {}
+        self.search: KeptSearch | None = None
+        self._searched = np.zeros(len(self.dataset), bool)  # rows that an earlier run's search saw
         self._attempted: set[str | None] = set()
         self._digests: dict[tuple[str, ...], np.ndarray] = {}
         self._leads: dict[tuple[HoldoutResult, str], SkillScore | None] = {}
@@ -92,6 +99,9 @@ class Candidate:
 
     def digests(self, by: str | None, columns: Sequence[str] = ()) -> np.ndarray:
         """A number for each of the group's rows, from its values in `columns`; by default, in the recipe's."""
+        return self._row_digests(columns)[self.dataset.members[by]]
+
+    def _row_digests(self, columns: Sequence[str] = ()) -> np.ndarray:
         key = tuple(columns or self.recipe.identifying)
         if key not in self._digests:
             table = isinstance(self.rows, pd.DataFrame)
@@ -99,7 +109,24 @@ class Candidate:
                 row_digests(self.rows, key, self.experiment.settings) if table else np.zeros(self.rows.shape[0], "u8")
             )
             self._digests[key] = found[self.dataset.rows]
-        return self._digests[key][self.dataset.members[by]]
+        return self._digests[key]
+
+    def take_over(self, current: Version) -> None:
+        """Keep its search, if that had the same space, code and settings."""
+        if not (search := current.search) or search.record["key"] != self._search_key:
+            return
+        self.search, self._searched = search, np.isin(self._row_digests(), search.rows)
+        if (units := self.dataset.groups) is not None and self.dataset.times is None:
+            self._searched = np.isin(units, units[self._searched])
+        self.session.notify(
+            f"The search of version {search.record['version']} still holds. `train` would run a new one."
+        )
+
+    @property
+    def _search_key(self) -> str:
+        """Unlike the build, it stays when a new category widens the network, or a library is upgraded."""
+        is_built_in = all(stage.source == "builtin" for stage in self.chain.stages)
+        return digest(self.recipe.digest, self.metric, "" if is_built_in else self._plans[0].sources)
 
     def weighting(self, by: str | None) -> str:
         """A digest of the weight that each row has. A row whose weight changes is still one that the model has seen."""
@@ -131,7 +158,10 @@ class Candidate:
     def hold_out(self, by: str | None, among: np.ndarray | None = None, share: float = HELD_SHARE) -> Fit | None:
         """A trial that tests on a share of the rows `among`, by default the group's. None if it has too few."""
         members, seed = self.dataset.members[by], self.experiment.settings.seed
-        held = members if among is None else among
+        among = members if among is None else among
+        if not len(held := among[~self._searched[among]]):
+            return None
+        share = min(1.0, share * (len(among) / len(held)))
         with suppress(InputError):  # rows of one time or one group stay together
             held = hold_out(self.dataset, held, share, derive_seed(seed, "held", by))[1]
         if len(members) - len(held) < MIN_TRAINING_ROWS:
@@ -150,28 +180,71 @@ class Candidate:
 
     def fit(self, trials: Sequence[Fit], finals: Sequence[str | None], draft: Draft) -> None:
         """Run the trials, and add to the draft the models of `finals`, fitted on all their rows."""
-        model, baseline = self._plans[0], self._plans[-1]
-        fits = [*map(self._final, finals), *trials]
-        self.runner.submit(model, fits, len(fits))
-        if baseline is not model:
-            self.runner.submit(baseline, trials, len(trials))
-        recipe = replace(self.recipe, libraries=model.libraries, builds=own_builds(self.chain, model))
+        model, fits = self._plans[0], [*map(self._final, finals), *trials]
+        if self.experiment.settings.method and not self._attempted:
+            self._prepare(trials, draft.number)
+        recipe = replace(
+            self.recipe, libraries=model.libraries, builds=own_builds(self.chain, model), members=self._members
+        )
         tried: dict[tuple[str, str | None], FitResult] = {}
-        done = itertools.count(1)
         what = self.chain.name if finals else f"{self.chain.name}, on trial"
-        for fit, result in itertools.chain.from_iterable(self.runner.as_completed()):
+        run = self._by_method if self.experiment.settings.method else self._singly
+        for fit, result in run(fits, trials, what):
             if not fit.keep:
                 tried[result.model, fit.by] = result
             elif result.artifact:
                 draft.add(fit.by, recipe, result.artifact, self.digests(fit.by), self.weighting(fit.by))
             else:
                 self.failures[fit.by] = result.error
-            if result.model == self.chain.name:
-                self.session.observer.progress(what, next(done), len(fits))
         self._attempted |= {fit.by for fit in fits}
         for fit in trials:
             results = tried[self.chain.name, fit.by], tried[self.experiment.chains[-1].name, fit.by]
             self.trials[fit.by] = HoldoutResult(fit, *results)
+
+    def _singly(self, fits: Sequence[Fit], trials: Sequence[Fit], what: str) -> Iterator[tuple[Fit, FitResult]]:
+        """The model's `fits`, and the baseline's `trials`."""
+        for plan, own in zip(self._plans, (fits, trials), strict=False):
+            self.runner.submit(plan, own, len(own))
+        done = itertools.count(1)
+        for fit, result in itertools.chain.from_iterable(self.runner.as_completed()):
+            yield fit, result
+            if result.model == self.chain.name:
+                self.session.observer.progress(what, next(done), len(fits))
+
+    def _by_method(self, fits: Sequence[Fit], trials: Sequence[Fit], what: str) -> Iterator[tuple[Fit, FitResult]]:
+        """The same, where each is several fits."""
+        for plan, own, members in zip(self._plans, (fits, trials), (self._members, ()), strict=False):
+            method = self._method(plan)
+            size = max(1, _FITS_IN_A_ROUND // method.most_fits)
+            procedures = (method.fit(own[start : start + size], members) for start in range(0, len(own), size))
+            rounds = self._rounds(plan, method.chain.name if plan.chain else what, len(own) * method.most_fits)
+            yield from zip(own, itertools.chain.from_iterable(rounds.run(procedures)), strict=True) if own else ()
+
+    def _prepare(self, trials: Sequence[Fit], version: int) -> None:
+        """Say what it will take, and search. The rows that the trials hold out have no say in the search."""
+        method, tried = self._method(self._plans[0]), {fit.by: fit for fit in trials}
+        is_needed = method.is_tuned and not self.search
+        fits = [tried.get(by) or self._final(by) for by in self.groups]
+        most = sum(len(fits) * (1 + (not plan.chain)) * self._method(plan).most_fits for plan in self._plans)
+        trial_fits = searches.most_fits(method, len(fits), is_needed, 0)
+        searches.announce(self.session, most + trial_fits, len(fits), searches=is_needed)
+        method.check(fits)
+        if is_needed:
+            rounds = self._rounds(method.plan, f"{self.chain.name}, searching", trial_fits)
+            self.search = run_search(method, rounds, fits, self.metrics, self._row_digests(), self._search_key, version)
+
+    @property
+    def _members(self) -> list[Params]:
+        method = self._method(self._plans[0])
+        return members_of(self.search.record, method) if self.search else [{}] * method.size
+
+    def _method(self, plan: ChainPlan) -> Method:
+        return Method(self.experiment, plan, self.session.warn)
+
+    def _rounds(self, plan: ChainPlan, what: str, total: int) -> Rounds:
+        return Rounds(
+            self.runner, plan, FitCache(self.experiment, None, in_memory=False), self.session.observer, what, total
+        )
 
     def losses(self, trial: HoldoutResult, prediction: Prediction | None, metric: str | None = None) -> np.ndarray:
         return self.metrics.losses(trial.fit.test, prediction, metric) if prediction else np.full(1, np.nan)
@@ -220,11 +293,14 @@ class Candidate:
             "errors": [{"message": text, "count": count} for text, count in Counter(failures.values()).most_common()],
             "metrics": models[self.chain.name]["metrics"] if trials else {},
         }
+        if self.search:
+            found = self.search.record
+            models[self.chain.name]["searches"] = [{"split": 0, "score": found["score"], "members": found["members"]}]
         return models
 
     def provenance(self, groups: Collection[str | None]) -> Provenance:
         settings, models = self.experiment.settings, self.models(groups)
-        return {
+        provenance: Provenance = {
             "model": self.chain.name,
             "fingerprint": None if self.failures else self.fingerprint,
             "build": self.build,
@@ -235,6 +311,9 @@ class Candidate:
             "metric": self.metric,
             "scores": {name: _means(model["metrics"]) for name, model in models.items()},
         }
+        if self.search:
+            provenance["search"] = self.search.record
+        return provenance
 
     def _final(self, by: str | None) -> Fit:
         return final_fit(self.experiment, by)
@@ -266,6 +345,6 @@ def recipe_of(experiment: Experiment) -> Recipe:
     kinds = sorted((column.name, column.kind, *filter(None, [column.input])) for column in schema.features)
     roles = schema.targets, schema.task, schema.by_setting, settings.group, settings.time, settings.positive
     layout = raw and {key: value for key, value in raw.items() if key != "values"}  # those belong to the data
-    whole = digest(recipe_digest(chain, settings), kinds, layout, roles)
+    whole = digest(recipe_digest(chain, settings), kinds, layout, roles, *filter(None, [settings.method]))
     labels = [] if dataset.labels is None else jsonable(dataset.labels.tolist())
-    return Recipe(schema, chain.stages, whole, labels, identifying, raw)
+    return Recipe(schema, chain.stages, whole, labels, identifying, raw, interval=settings.interval)

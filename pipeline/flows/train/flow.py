@@ -58,6 +58,8 @@ def drafting(store: Store) -> Iterator[Draft]:
 def publish(candidate: Candidate, store: Store, draft: Draft, held_out: Mapping[str | None, HeldOut]) -> None:
     """Make the draft current, once a worker has predicted with it from nothing but its files."""
     trained = [by for by, group in draft.groups.items() if group.trained == draft.number]
+    if candidate.search:
+        draft.keep(candidate.search)
     version = draft.finish(held_out, {**candidate.provenance(trained), "previous": store.current()})
     sample = candidate.input_rows(candidate.first_rows(trained[0]))
     predictor = Predictor(version, candidate.experiment.settings.backend, trust_code=version.manifest["needs_code"])

@@ -1,0 +1,122 @@
+"""One search: rounds of candidates, each tried on its first folds and, unless it is hopeless there, on the others."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.dataset import Dataset
+from pipeline.execution.experiment import Fit
+from pipeline.execution.rounds import Procedure, Round
+from pipeline.models.spaces import Point, Space
+from pipeline.results import FitResult, Prediction
+from pipeline.scoring.ensembles import choose_members
+from pipeline.scoring.metric_set import MetricSet
+from pipeline.scoring.metrics import Tested, requested_score
+from pipeline.scoring.small_splits import together
+
+ROUND = 8  # candidates that are proposed together, however many workers there are
+_EARLY_SHARE = 0.4  # of the folds
+_KEPT_SHARE, _FEWEST_KEPT = 1 / 3, 4  # of the candidates so far, by their early scores
+
+
+@dataclass(eq=False)
+class Trial:
+    number: int
+    point: Point
+    params: dict[str, Any]
+    state: str = "dropped"  # or "finished", or "failed"
+    early_score: float = math.nan  # on the first folds
+    score: float = math.nan  # on all
+    error: str = ""
+    results: list[FitResult] = field(default_factory=list, repr=False)  # until the members are chosen
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    trials: list[Trial]
+    members: list[Trial]  # the best comes first. Empty if every candidate failed
+    folds: Sequence[Fit]
+
+    @property
+    def rows(self) -> np.ndarray:
+        """All that the search has seen."""
+        return np.unique(np.concatenate([rows for fit in self.folds for rows in (fit.train, fit.test)]))
+
+    @property
+    def error(self) -> str:
+        return "" if self.members else f"every candidate of the search failed. {self.trials[0].error}"
+
+
+class Search:
+    """`folds` has the inner fits of each group. A score is that of their held-out predictions together."""
+
+    def __init__(self, dataset: Dataset, metrics: MetricSet, space: Space, folds: Sequence[Sequence[Fit]]) -> None:
+        self._dataset, self._metrics, self._space = dataset, metrics, space
+        cuts = [math.ceil(_EARLY_SHARE * len(own)) for own in folds]
+        self._early = [fit for own, cut in zip(folds, cuts, strict=True) for fit in own[:cut]]
+        self._late = [fit for own, cut in zip(folds, cuts, strict=True) for fit in own[cut:]]
+        self._trials: list[Trial] = []
+
+    def run(self, trials: int, members: int, seed: int) -> Procedure[Outcome]:
+        from pipeline.execution.sampler import Sampler  # Optuna takes half a second to import
+
+        sampler, count = Sampler(self._space, trials, ROUND, seed), int(min(trials, self._space.size))
+        for start in range(0, count, ROUND):
+            points = {number: sampler.ask() for number in range(start, min(start + ROUND, count))}
+            new = [Trial(number, point, self._space.params(point)) for number, point in points.items()]
+            self._trials += new
+            yield from self._round(new)
+            for trial in new:
+                sampler.tell(trial.number, self._loss(trial.early_score), self._loss(trial.score))
+        return Outcome(self._trials, self._choose(members), [*self._early, *self._late])
+
+    def _round(self, new: list[Trial]) -> Procedure[None]:
+        for trial in (yield from self._try(new, self._early)):
+            trial.early_score = self._score(trial)
+        losses = sorted(self._loss(trial.early_score) for trial in self._trials)
+        bar = losses[min(len(losses), max(_FEWEST_KEPT, math.ceil(_KEPT_SHARE * len(losses)))) - 1]
+        kept = [trial for trial in new if not trial.error and self._loss(trial.early_score) <= bar]
+        for trial in (yield from self._try(kept, self._late, spared=(len(new) - len(kept)) * len(self._late))):
+            trial.state, trial.score = "finished", self._score(trial)
+            if not math.isfinite(trial.score):
+                trial.state, trial.error = "failed", f"its {self._metrics.headline} is undefined or infinite"
+        for trial in new:
+            if trial.state != "finished":
+                trial.results = []
+
+    def _try(self, trials: list[Trial], folds: list[Fit], spared: int = 0) -> Procedure[list[Trial]]:
+        """Returns those that have not failed. All candidates get the same seeds, so that they differ by less luck."""
+        fits = [replace(fit, params=trial.params) for trial in trials for fit in folds]
+        results = iter((yield Round(fits, is_trial=True, spared=spared)))
+        for trial in trials:
+            trial.results += [replace(each, curves={}) for each in itertools.islice(results, len(folds))]
+            if errors := [each.error for each in trial.results if each.error]:
+                trial.state, trial.error = "failed", errors[0]
+        return [trial for trial in trials if not trial.error]
+
+    def _choose(self, count: int) -> list[Trial]:
+        if not (finished := [trial for trial in self._trials if trial.state == "finished"]):
+            return []
+        rows, predictions = together(finished[0].results)[0], [together(trial.results)[1] for trial in finished]
+        for trial in finished:
+            trial.results = []
+        classes = len(self._dataset.schema.classes)
+
+        def loss(prediction: Prediction) -> tuple[float, float]:
+            """Metrics of labels often tie, and then the probabilities decide."""
+            brier = requested_score("brier", Tested.of(self._dataset, rows, prediction)) if classes else 0.0
+            return self._loss(self._metrics.headline_score(rows, prediction)), float(np.nan_to_num(brier))
+
+        return [finished[place] for place in choose_members(predictions, count, classes, loss)]
+
+    def _score(self, trial: Trial) -> float:
+        return self._metrics.headline_score(*together(trial.results))
+
+    def _loss(self, score: float) -> float:
+        if not math.isfinite(score):
+            return math.inf
+        return -score if self._metrics.higher_is_better else score

@@ -1,0 +1,131 @@
+"""The candidates of one chain's search: what `--tune` names, and for `auto` each built-in's own space."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.models.chain import Chain, require_stages
+from pipeline.spec.settings import Fitting
+from pipeline.spec.spaces import AUTO, TRAINING_SETTINGS, Dimension, Range, dimension_of, size_of
+
+_FEWEST_STEPS, _MOST_STEPS = 600, 10_000  # of a built-in network's training
+Point = dict[str, Any]  # for each name, a range's value or a place in a list. Unlike the values, it is always JSON
+
+
+@dataclass(frozen=True)
+class Space:
+    dimensions: Mapping[str, Dimension]
+
+    def __bool__(self) -> bool:
+        return bool(self.dimensions)
+
+    @property
+    def size(self) -> float:
+        return math.prod(map(size_of, self.dimensions.values()))
+
+    def params(self, point: Point) -> dict[str, Any]:
+        return {name: self.value(name, point) for name in self.dimensions}
+
+    def value(self, name: str, point: Point) -> Any:
+        return each[point[name]] if isinstance(each := self.dimensions[name], list) else point[name]
+
+    def points(self) -> Iterator[Point]:
+        """All of a finite space."""
+        axes = [
+            range(len(each)) if isinstance(each, list) else range(each.low, each.high + 1)
+            for each in self.dimensions.values()
+        ]
+        return (dict(zip(self.dimensions, values, strict=True)) for values in itertools.product(*axes))
+
+    def draw(self, random: np.random.Generator) -> Point:
+        return {name: _drawn(each, random.random()) for name, each in self.dimensions.items()}
+
+
+def _drawn(dimension: Dimension, share: float) -> Any:
+    if isinstance(dimension, list):
+        return int(share * len(dimension))
+    low, high = dimension.low, dimension.high + dimension.is_whole
+    value = low ** (1 - share) * high**share if dimension.log else low + share * (high - low)
+    return min(max(math.floor(value) if dimension.is_whole else value, dimension.low), dimension.high)
+
+
+def space_of(chain: Chain, settings: Fitting, rows: int, *, has_epochs: bool) -> Space:
+    """For fits on about so many `rows`. What the user has set or searches is left out of `auto`."""
+    dimensions: dict[str, Dimension] = {}
+    for stage in chain.stages:
+        if AUTO in settings.tune and stage.source == "builtin":
+            own = _auto(stage.name, rows)
+            dimensions |= {
+                name if name in TRAINING_SETTINGS else f"{stage.name}.{name}": each
+                for name, each in own.items()
+                if name not in stage.params and not (name in TRAINING_SETTINGS and settings.given(name))
+            }
+    stages = {stage.name for stage in chain.stages if stage.takes_params}
+    for name, space in settings.tune.items():
+        if has_epochs if name in TRAINING_SETTINGS else name != AUTO and name.partition(".")[0] in stages:
+            dimensions[name] = dimension_of(space)
+    return Space(dict(sorted(dimensions.items())))
+
+
+def check_spaces(chains: Sequence[Chain], settings: Fitting) -> None:
+    """What can be refused before any model is built."""
+    require_stages(chains, [name for name in settings.tune if "." in name])
+    for option in ("set", "grid"):
+        if both := [name for name in settings.tune if name in getattr(settings, option, ())]:
+            raise InputError(f"{both[0]} is given by both --{option} and --tune. Remove one.")
+
+
+def _auto(name: str, rows: int) -> dict[str, Dimension]:
+    """Networks and neighbours depend on the rows: a network's length of training is counted in steps."""
+    batch = int(np.clip(2 ** round(math.log2(math.sqrt(rows) * 1.5)), 16, 256))
+    steps = math.ceil(rows / batch)
+    shortest = max(5, round(_FEWEST_STEPS / steps))
+    schedule: dict[str, Dimension] = {
+        "epochs": Range(shortest, int(np.clip(_MOST_STEPS // steps, 8 * shortest, 16 * shortest)), log=True),
+        "batch_size": [batch],
+        "learning_rate": Range(5e-4, 1e-2, log=True),
+        "activation": ["relu", "gelu", "tanh"],
+    }
+    spaces: dict[str, dict[str, Dimension]] = {
+        "mlp": {
+            **schedule,
+            "hidden": [[32], [128], [32, 32], [64, 64], [128, 64], [64, 64, 64]],
+            "dropout": [0.0, 0.03, 0.1, 0.3],
+        },
+        "autoencoder": {**schedule, "hidden": [[32], [64], [64, 32]], "encoding": Range(2, 32, log=True)},
+        "ridge": {"alpha": Range(1e-3, 1e4, log=True)},
+        "lasso": {"alpha": Range(1e-4, 1e2, log=True)},
+        "elasticnet": {"alpha": Range(1e-4, 1e2, log=True), "l1_ratio": Range(0.05, 1.0)},
+        "logistic": {"C": Range(1e-3, 1e3, log=True)},
+        "forest": {
+            "n_estimators": [100, 200],
+            "max_features": Range(0.15, 1.0),
+            "min_samples_leaf": Range(1, 20, log=True),
+        },
+        "boosting": {
+            "max_iter": Range(50, 800, log=True),
+            "learning_rate": Range(0.02, 0.2, log=True),
+            "max_leaf_nodes": Range(3, 64, log=True),
+            "min_samples_leaf": Range(2, 50, log=True),
+            "max_features": Range(0.3, 1.0),
+        },
+        "xgboost": {
+            "n_estimators": Range(50, 1000, log=True),
+            "learning_rate": Range(0.015, 0.2, log=True),
+            "max_depth": Range(2, 8),
+            "min_child_weight": Range(0.5, 20.0, log=True),
+            "subsample": Range(0.5, 1.0),
+            "colsample_bytree": Range(0.4, 1.0),
+        },
+        "svm": {"C": Range(0.1, 100.0, log=True), "gamma": Range(1e-3, 1.0, log=True)},
+        "knn": {
+            "n_neighbors": Range(1, int(np.clip(rows // 3, 2, 50)), log=True),
+            "weights": ["uniform", "distance"],
+        },
+    }
+    return spaces.get(name, {})

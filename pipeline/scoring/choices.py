@@ -1,0 +1,37 @@
+"""What the searches of several splits chose for each parameter, and how far they agree."""
+
+import json
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pipeline.records import Searched
+
+_MOST_LISTED = 3
+
+
+class Choice(NamedTuple):
+    typical: str  # the median of numbers, and otherwise the commonest
+    spread: str  # empty for a single search
+
+
+def choices(searches: Sequence[Searched]) -> dict[str, Choice]:
+    """By parameter, for each search's best candidate."""
+    best = [search["members"][0] for search in searches if search["members"]]
+    return {name: _choice([params[name] for params in best if name in params]) for name in (best[0] if best else ())}
+
+
+def spelled(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value.replace(", ", ",") if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _choice(values: list[Any]) -> Choice:
+    counts = Counter(map(spelled, values))
+    if len(counts) > _MOST_LISTED and all(type(each) in (int, float) for each in values):
+        return Choice(spelled(statistics.median_low(values)), f"from {spelled(min(values))} to {spelled(max(values))}")
+    (typical, count), *others = counts.most_common(_MOST_LISTED)
+    rest = "".join(f"; {text} in {times:,}" for text, times in others)
+    return Choice(typical, f"in {count:,} of {len(values):,} splits{rest}" if len(values) > 1 else "")

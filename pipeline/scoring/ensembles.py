@@ -1,0 +1,36 @@
+"""The mean of several fits' predictions, and the choice of fits to average."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.results import Prediction, combined
+
+
+def mean_prediction(members: Sequence[Prediction], classes: int) -> Prediction:
+    """For classes, the likeliest under the mean probabilities. Members without probabilities vote."""
+    if len(members) == 1:
+        return members[0]
+    mean = combined(members, lambda parts: np.mean(parts, axis=0))
+    if not classes:
+        return mean
+    if mean.probabilities is not None:
+        return Prediction(mean.probabilities.argmax(axis=1), mean.probabilities)
+    votes = np.sum([each.values[:, None] == np.arange(classes) for each in members], axis=0)
+    return replace(mean, values=votes.argmax(axis=1))
+
+
+def choose_members(
+    candidates: Sequence[Prediction], count: int, classes: int, loss: Callable[[Prediction], Any]
+) -> list[int]:
+    """Caruana's forward selection: each time, the candidate that most improves the mean. One may be chosen again."""
+    chosen: list[int] = []
+
+    def loss_with(place: int) -> Any:
+        return loss(mean_prediction([candidates[each] for each in (*chosen, place)], classes))
+
+    for _ in range(count):
+        chosen.append(min(range(len(candidates)), key=loss_with))
+    return chosen
