@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipeline.api.cluster import map, start_cluster
     from pipeline.api.estimators import Classifier, Regressor
-    from pipeline.api.fit import cross_validate, train
+    from pipeline.api.fit import cross_validate, retrain, train
     from pipeline.api.stored_model import load
     from pipeline.errors import InputError, RunError
 
@@ -21,6 +21,7 @@ __all__ = [
     "cross_validate",
     "load",
     "map",
+    "retrain",
     "start_cluster",
     "train",
 ]
@@ -32,6 +33,7 @@ _HOMES = {
     "Regressor": "api.estimators",
     "cross_validate": "api.fit",
     "train": "api.fit",
+    "retrain": "api.fit",
     "load": "api.stored_model",
     "map": "api.cluster",
     "start_cluster": "api.cluster",

@@ -27,6 +27,10 @@ class RunError(RuntimeError):
     """The input was accepted, but the work could not be finished."""
 
 
+class Refusal(RunError):
+    """Under --strict: `retrain` has refused something that a person should look at."""
+
+
 def no_such_file(path: Path) -> InputError:
     siblings = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
     close = misspelled(path.name, siblings)

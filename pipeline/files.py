@@ -2,14 +2,19 @@
 
 import json
 import os
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
 
+if sys.platform != "win32":
+    import fcntl
+
+_IN_USE = PermissionError if sys.platform == "win32" else BlockingIOError
 CACHE_VARIABLE = "MANYFIT_CACHE"
 
 
@@ -34,9 +39,41 @@ def atomically(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_bytes(path: Path, data: bytes) -> None:
     with atomically(path) as draft:
-        draft.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        draft.write_bytes(data)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+
+
+@contextmanager
+def marked_as_read(path: Path) -> Iterator[None]:
+    """Let `is_unread` see that the file is in use, where it exists and its file system has locks."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            file = held.enter_context(path.open("rb"))
+            if sys.platform != "win32":
+                fcntl.flock(file, fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
+def is_unread(path: Path) -> Iterator[bool]:
+    """While it is true, new readers wait."""
+    with ExitStack() as held:
+        try:
+            if sys.platform == "win32":
+                path.replace(path)  # which fails if the file is open
+            else:
+                fcntl.flock(held.enter_context(path.open("rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_free = True
+        except FileNotFoundError:
+            is_free = True
+        except _IN_USE:
+            is_free = False
+        yield is_free
 
 
 def sync_folder(path: Path) -> None:

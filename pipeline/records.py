@@ -3,7 +3,8 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 SUMMARY_FORMAT = 1  # of what the commands print with --json
-Status = Literal["promoted", "added", "kept", "unchanged", "rolled back"]
+Status = Literal["promoted", "added", "kept", "unchanged", "rolled back", "pruned"]
+Test = Literal["labels", "lead", "new rows", "same split", "recorded lead", "recipe", "table", "loading", "fit", "none"]
 
 
 class Figures(TypedDict):
@@ -90,6 +91,8 @@ class Decision(TypedDict):
 
     status: Status
     reason: str
+    test: NotRequired[Test]  # that decided
+    alarm: NotRequired[str | None]  # why someone should look
     held_out: NotRequired[HeldOut]
     current_score: NotRequired[float | None]
     p_worse: NotRequired[float | None]
@@ -107,6 +110,7 @@ class TrainSummary(Decision, Timings, Closing):
     columns: dict[str, str]
     skipped_groups: dict[str, str]
     failed_groups: dict[str, str]
+    dry_run: NotRequired[bool]
 
 
 class StoredSearch(Searched):
@@ -128,6 +132,13 @@ class Provenance(TypedDict):
     scores: dict[str, dict[str, float | None]]
     previous: NotRequired[int | None]
     search: NotRequired[StoredSearch]
+    trained: NotRequired[int]  # groups, by this version itself. `scores` are theirs
+    warnings: NotRequired[list[str]]  # about its table and settings
+
+
+class PackEntry(TypedDict):
+    number: int  # of the version that wrote it
+    files: dict[str, str]
 
 
 class Manifest(Provenance):
@@ -139,3 +150,4 @@ class Manifest(Provenance):
     libraries: dict[str, str]
     kinds: NotRequired[list[str]]  # of its stages; since format 2
     files: dict[str, str]  # the SHA-256 of each, by path
+    packs: NotRequired[list[PackEntry]]  # the newest first; since format 2

@@ -1,11 +1,11 @@
-"""`cross_validate` and `train`: they adapt their arguments, and call the flows that the commands call."""
+"""`cross_validate`, `train` and `retrain`: they adapt their arguments, and call the flows that the commands call."""
 
 import os
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 
@@ -17,14 +17,15 @@ from pipeline.flows import commands
 from pipeline.flows.commands import Inputs
 from pipeline.flows.cv.flow import CvResult
 from pipeline.flows.inputs import with_inputs
-from pipeline.models.chain import configure
+from pipeline.models.chain import Chain, configure
 from pipeline.scoring.scorers import name_in
-from pipeline.spec.settings import Cv, Splitting, Train, flag
+from pipeline.spec.settings import Cv, Retrain, Splitting, Train, flag
 from pipeline.spec.sources import validate
 from pipeline.store.run_folder import IMPORTANCE, TRIALS
 from pipeline.store.run_tables import predictions_frame
 
 Metric = Callable[..., float]
+T = TypeVar("T", bound=Train)
 
 
 class CrossValidation:
@@ -121,15 +122,51 @@ def train(
     The arguments are those of `cross_validate`. Returns the summary that the `train` command prints.
     """
     settings, client = with_cluster_defaults(settings, client)
-    X, y = map(as_pandas, (X, y))
+    given, chain, inputs = _for_a_store(Train, model, X, y, metric, weight, settings | {"store": store})
+    with in_callers_process(), session_for(given, client) as session:
+        return dict(commands.train(given, chain, session, inputs))
+
+
+def retrain(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    store: str | os.PathLike[str],
+    metric: str | Metric | Mapping[str, Metric] | None = None,
+    weight: Any = None,
+    client: Any = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train on today's data, and promote the result unless it is worse than the model that serves.
+
+    The arguments are those of `train`. Returns the summary that the `retrain` command prints: see its `status`,
+    `reason` and `alarm`. With `dry_run=True` nothing is written. With `strict=True`, an alarm or a fit that failed
+    raises RunError.
+    """
+    settings, client = with_cluster_defaults(settings, client)
+    given, chain, inputs = _for_a_store(Retrain, model, X, y, metric, weight, settings | {"store": store})
+    if given.cron:
+        raise InputError("cron= is for the command. Call retrain from your own scheduler.")
+    with in_callers_process(), session_for(given, client) as session:
+        summary = commands.retrain(given, chain, session, inputs)
+    if given.strict:
+        commands.raise_for_failures(summary)
+    commands.raise_for_alarm(given, summary)
+    return dict(summary)
+
+
+def _for_a_store(
+    kind: type[T], model: Any, x: Any, y: Any, metric: Any, weight: Any, settings: dict[str, Any]
+) -> tuple[T, Chain, Inputs]:
+    x, y = map(as_pandas, (x, y))
     with in_callers_process():
         named, inputs = _scoring(metric, weight)
-        given = validate(Train, {"task": task_of(model), "store": store, **named} | with_inputs(settings, X, y))
+        given = validate(kind, {"task": task_of(model), **named} | with_inputs(settings, x, y))
         chains = configure(chains_from(model, for_store=True), given.set, {})
         if len(chains) > 1:
             raise InputError("A store serves one model. Compare several with cross_validate, and train the best.")
-    with in_callers_process(), session_for(given, client) as session:
-        return dict(commands.train(given, chains[0], session, replace(inputs, x=X, y=y)))
+    return given, chains[0], replace(inputs, x=x, y=y)
 
 
 def _scoring(metric: Any, weight: Any) -> tuple[dict[str, Any], Inputs]:

@@ -12,7 +12,7 @@ from typing import Any
 from pipeline.cluster.workers import Workers
 from pipeline.errors import InputError
 from pipeline.execution.session import Observer, Session
-from pipeline.spec.settings import Cv, Placement, Predict
+from pipeline.spec.settings import Cv, Placement, Predict, Retrain
 
 log = logging.getLogger("pipeline")
 
@@ -27,7 +27,7 @@ def in_python_terms(message: str) -> str:
         name = (match[1] or "").replace("-", "_")
         if name.startswith("no_") and name.removeprefix("no_") in Cv.model_fields:
             return f"{name.removeprefix('no_')}=False"
-        if name not in Cv.model_fields and name not in Predict.model_fields:
+        if not any(name in kind.model_fields for kind in (Cv, Predict, Retrain)):
             return match[0]
         return f"{name}={match[2]!r}" if match[2] else f"{name}="
 
@@ -37,6 +37,12 @@ def in_python_terms(message: str) -> str:
 
 class Logged(Observer):
     """Sends notices to the `pipeline` logger at level INFO, and long waits at WARNING, which Python shows."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def warning(self, message: str) -> None:
+        self.warnings.append(message)
 
     def waiting(self, message: str) -> None:
         log.warning(message)
@@ -74,10 +80,11 @@ def with_cluster_defaults(settings: dict[str, Any], client: Any) -> tuple[dict[s
 @contextmanager
 def session_for(placement: Placement, client: Any) -> Iterator[Session]:
     """A session whose warnings end up as Python's, pointing at the caller's line."""
-    session = Session(placement, Logged(), client)
+    observer = Logged()
+    session = Session(placement, observer, client)
     try:
         with session:
             yield session
     finally:  # a warning often holds the cause of an error that follows
-        for message in session.warnings:
+        for message in observer.warnings:
             warnings.warn(in_python_terms(message), stacklevel=4)

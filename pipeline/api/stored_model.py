@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class StoredModel:
-    """One version of a store, held in memory. Later promotions do not change it."""
+    """One version of a store. Neither a later promotion nor its removal changes it."""
 
     def __init__(self, version: Version, trust_code: bool) -> None:
         self.version: int = version.number
@@ -47,7 +47,7 @@ class StoredModel:
         if isinstance(frame, pd.DataFrame):
             given = frame.set_axis(kept_names(list(frame), list(added), predictions.warnings.append), axis=1)
             added = pd.concat([given.reset_index(drop=True), added], axis=1).set_axis(frame.index)
-        for message in dict.fromkeys(predictions.warnings):
+        for message in dict.fromkeys([*predictions.warnings, *predictions.drift.warnings()]):
             warnings.warn(message, stacklevel=2)
         return added
 

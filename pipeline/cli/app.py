@@ -1,4 +1,4 @@
-"""The commands, and the exit codes: 0 done, 1 the run or a fit failed, 2 bad input, 130 or 143 interrupted."""
+"""The commands, and the exit codes: 0 done, 1 a failure, 2 bad input, 3 a strict refusal, 130 or 143 interrupted."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ from rich.console import Console
 from pipeline.cli import summaries
 from pipeline.cli.flags import Invocation, with_flags
 from pipeline.cli.progress import Terminal, console
-from pipeline.errors import InputError, RunError
+from pipeline.errors import InputError, Refusal, RunError
 from pipeline.execution.session import Observer, Session
 from pipeline.flows import commands, versions
 from pipeline.flows.commands import Inputs
@@ -31,28 +31,30 @@ Summary = TypeVar("Summary", bound=Mapping[str, Any])
 _QUIET: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False}
 
 
-def _present(summary: Summary, typed: Invocation, show: Callable[[Console, Summary], None]) -> None:
+def _present(
+    summary: Summary, typed: Invocation, show: Callable[[Console, Summary], None], quiet: bool = False
+) -> None:
     out = console(stderr=False)
     try:
         if typed.as_json:
             out.out(json.dumps(summary, allow_nan=False))
-        else:
+        elif not quiet:
             show(out, summary)
     except OSError as error:
         out.on_broken_pipe()
         raise RunError(f"The work is done, but standard output cannot be written ({error}).") from None
-    if failed := {name: model for name, model in summary.get("models", {}).items() if model.get("failed")}:
-        name, model = next(iter(failed.items()))
-        raise RunError(
-            f"{model['failed']:,} of {model['fits']:,} fits of {name} failed. {model['errors'][0]['message']}"
-        )
+    commands.raise_for_failures(summary)
 
 
 @contextmanager
 def _invoked(kind: type[S], typed: Invocation) -> Iterator[tuple[S, Path, Terminal]]:
     """The settings, the folder from which their files are found, and the terminal that shows the run."""
-    with Terminal(typed.warnings) as terminal:
-        yield *from_command_line(kind, typed.flags, terminal.notice), terminal
+    notices: list[str] = []
+    settings, folder = from_command_line(kind, typed.flags, notices.append)
+    with Terminal(typed.warnings, quiet=getattr(settings, "quiet", False)) as terminal:
+        for notice in notices:
+            terminal.notice(notice)
+        yield settings, folder, terminal
 
 
 def _chains(settings: spec.Fitting, folder: Path) -> list[Chain]:
@@ -82,21 +84,21 @@ def cv(typed: Invocation) -> None:
         settings = settings.model_copy(update={"out": settings.out or new_folder})
         with Session(settings, terminal) as session:
             result = commands.cv(settings, _chains(settings, folder), session, Inputs(demonstration=not settings.data))
-    _present(result.summary, typed, summaries.show_cv)
+    _present(result.summary, typed, summaries.show_cv, settings.quiet)
 
 
 def train(typed: Invocation) -> None:
     """Fit a model on all rows, or one for each --by value, into a new version of a store."""
     with _invoked(spec.Train, typed) as (settings, folder, terminal), Session(settings, terminal) as session:
         summary = commands.train(settings, _chains(settings, folder)[0], session)
-    _present(summary, typed, summaries.show_training)
+    _present(summary, typed, summaries.show_training, settings.quiet)
 
 
 def predict(typed: Invocation) -> None:
     """Add a stored model's predictions to a table of any size."""
     with _invoked(spec.Predict, typed) as (settings, _, terminal):
         summary = commands.predict(settings, terminal)
-    _present(summary, typed, summaries.show_prediction)
+    _present(summary, typed, summaries.show_prediction, settings.quiet)
 
 
 def retrain(typed: Invocation) -> None:
@@ -106,13 +108,14 @@ def retrain(typed: Invocation) -> None:
     def one_round() -> None:  # reads the flow file and the model's code afresh
         with _invoked(spec.Retrain, typed) as (settings, folder, terminal), Session(settings, terminal) as session:
             summary = commands.retrain(settings, _chains(settings, folder)[0], session)
-        _present(summary, typed, summaries.show_training)
+        _present(summary, typed, summaries.show_training, settings.quiet)
+        commands.raise_for_alarm(settings, summary)
 
     settings, folder = from_command_line(spec.Retrain, typed.flags, Observer().notice)
     if not settings.cron:
         return one_round()
     _chains(settings, folder)  # a mistyped model should stop us now, not fail every night
-    for _ in rounds(settings.cron, Terminal().notice):
+    for _ in rounds(settings.cron, Terminal(quiet=settings.quiet).notice):
         try:
             one_round()
         except (InputError, RunError) as error:
@@ -134,7 +137,8 @@ def cluster(typed: Invocation) -> None:
     from pipeline.cluster.workers import standing_cluster
     from pipeline.flows.doctor import gpu_tags
 
-    settings, terminal = validate(spec.Cluster, typed.flags), Terminal(typed.warnings)
+    settings = validate(spec.Cluster, typed.flags)
+    terminal = Terminal(typed.warnings, quiet=settings.quiet)
     with standing_cluster(settings, gpu_tags(settings.model), notify=terminal.notice, port=settings.port) as workers:
         terminal.workers(workers, {})
         about = {"format": 1, "address": workers.client.scheduler.address, "dashboard": workers.dashboard_link}
@@ -153,17 +157,29 @@ def list_models(typed: Invocation) -> None:
         _present(versions.list_versions(settings), typed, summaries.show_versions)
 
 
+def history(typed: Invocation) -> None:
+    """Show every decision about a store, with its reason."""
+    with _invoked(spec.Versions, typed) as (settings, _, _):
+        _present(versions.history(settings), typed, summaries.show_history)
+
+
+def prune(typed: Invocation) -> None:
+    """Remove a store's old versions."""
+    with _invoked(spec.Prune, typed) as (settings, _, _):
+        _present(versions.prune(settings), typed, summaries.show_pruning, settings.quiet)
+
+
 def rollback(typed: Invocation) -> None:
     """Make another version current."""
     with _invoked(spec.Rollback, typed) as (settings, _, _):
-        _present(versions.roll_back(settings), typed, summaries.show_rollback)
+        _present(versions.roll_back(settings), typed, summaries.show_rollback, settings.quiet)
 
 
 def export(typed: Invocation) -> None:
     """Write a version as ordinary Keras and scikit-learn files, for use without manyfit."""
     with _invoked(spec.Export, typed) as (settings, _, terminal):
         summary = commands.export(settings, terminal)
-    _present(summary, typed, summaries.show_export)
+    _present(summary, typed, summaries.show_export, settings.quiet)
 
 
 _VERBS: dict[str, tuple[type[spec.Settings], Callable[[Invocation], None]]] = {
@@ -181,8 +197,10 @@ def _application(only: str | None) -> typer.Typer:
     for verb in [only] if only else _VERBS:
         app.command(verb)(with_flags(*_VERBS[verb]))
     if only is None:
-        models = typer.Typer(no_args_is_help=True, help="List, roll back or export a store's versions.", **_QUIET)
+        models = typer.Typer(no_args_is_help=True, help="Look after a store's versions.", **_QUIET)
         models.command("list")(with_flags(spec.Versions, list_models))
+        models.command("history")(with_flags(spec.Versions, history))
+        models.command("prune")(with_flags(spec.Prune, prune))
         models.command("rollback")(with_flags(spec.Rollback, rollback))
         models.command("export")(with_flags(spec.Export, export))
         app.add_typer(models, name="models")
@@ -195,4 +213,4 @@ def run(verb: str | None) -> None:
         _application(verb)()
     except (InputError, RunError) as error:
         Terminal().say("Error: ", str(error), "red")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(2 if isinstance(error, InputError) else 3 if isinstance(error, Refusal) else 1)

@@ -38,8 +38,8 @@ def console(*, stderr: bool) -> Console:
 class Terminal(Observer):
     """A progress bar on a terminal, and a plain line now and then anywhere else."""
 
-    def __init__(self, warnings: Sequence[str] = ()) -> None:
-        self.console = console(stderr=True)
+    def __init__(self, warnings: Sequence[str] = (), *, quiet: bool = False) -> None:
+        self.console, self._is_quiet = console(stderr=True), quiet
         self._exit = ExitStack()
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
@@ -56,13 +56,18 @@ class Terminal(Observer):
         self._exit.close()
 
     def say(self, label: str, message: str, style: str = "bold") -> None:
+        if not self._is_quiet:
+            self.insist(label, message, style)
+
+    def insist(self, label: str, message: str, style: str) -> None:
+        """Even under --quiet."""
         self.console.print(Text.assemble((label, style), message), soft_wrap=not self.console.is_terminal)
 
     def notice(self, message: str) -> None:
         self.say("", message)
 
     def warning(self, message: str) -> None:
-        self.say("Warning: ", message, "yellow")
+        self.insist("Warning: ", message, "yellow")
 
     def columns(self, rows: int, task: str, roles: Mapping[str, str]) -> None:
         self.say("Data: ", f"{rows:,} rows, {task}")
@@ -89,7 +94,7 @@ class Terminal(Observer):
             self.say(f"  {name}: ", stages, "dim")
 
     def progress(self, what: str, done: int, total: int | None, unit: str = "fits") -> None:
-        if self.console.is_terminal:
+        if self.console.is_terminal and not self._is_quiet:
             self._draw(what, done, total)
             return
         now = time.monotonic()

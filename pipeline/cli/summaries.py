@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.cli.progress import describe_worker
-from pipeline.messages import figure, interval
+from pipeline.messages import counted, figure, interval
 from pipeline.records import CvSummary, TrainSummary
 from pipeline.scoring.choices import choices
 
@@ -85,13 +85,17 @@ def show_training(out: Console, summary: TrainSummary) -> None:
     scored = {name: model["metrics"] for name, model in summary["models"].items() if model["metrics"]}
     if scored:
         rows = [[key, *(_figure(each[key]["mean"]) for each in scored.values())] for key in next(iter(scored.values()))]
-        _table(out, ["on held-out rows", *scored], rows)
+        whose = "refused, on held-out rows" if summary["status"] == "kept" else "on held-out rows"
+        _table(out, [whose, *scored], rows)
     _choices(out, summary)
     _failures(out, summary)
     if summary.get("current_score") is not None:
         out.print(f"The model that was serving has {summary['metric']} {_figure(summary['current_score'])} there.")
-    out.print(f"{summary['status']}: {summary['reason']}.")
-    out.print(f"{summary['store']} serves version {summary['version']}. Done in {summary['seconds']:.1f} s.")
+    out.print(f"{'would be ' * summary.get('dry_run', False)}{summary['status']}: {summary['reason']}.")
+    serves = (
+        "Nothing was written." if "dry_run" in summary else f"{summary['store']} serves version {summary['version']}."
+    )
+    out.print(f"{serves} Done in {summary['seconds']:.1f} s.")
 
 
 def show_prediction(out: Console, summary: Mapping[str, Any]) -> None:
@@ -102,12 +106,30 @@ def show_versions(out: Console, summary: Mapping[str, Any]) -> None:
     def row(version: Mapping[str, Any]) -> list[Any]:
         label = f"{version['version']}{' (current)' * version['current']}"
         if "error" in version:
-            return [label, version["error"], "", "", "", ""]
+            return [label, version["error"], *[""] * 5]
         score = _figure(version["scores"][version["model"]].get(version["metric"]))
-        sizes = f"{version['data']['rows']:,}", f"{version['groups']:,}"
+        sizes = [f"{version['data']['rows']:,}", f"{version['groups']:,}"]
+        sizes.append(f"{version['trained']:,}" if "trained" in version else "-")
         return [label, version["created"], version["model"], *sizes, f"{version['metric']} {score}"]
 
-    _table(out, ["version", "created", "model", "rows", "models", "held out"], map(row, summary["versions"]))
+    header = ["version", "created", "model", "rows", "models", "new models", "new models, on held-out rows"]
+    _table(out, header, map(row, summary["versions"]))
+
+
+def show_history(out: Console, summary: Mapping[str, Any]) -> None:
+    def row(decision: Mapping[str, Any]) -> list[Any]:
+        alarm, reason = decision.get("alarm"), decision["reason"]
+        reason += f". Alarm: {alarm}" if alarm and alarm not in reason else ""
+        return [decision["time"], decision["status"] + " (alarm)" * bool(alarm), decision["version"], reason]
+
+    _table(out, ["time", "status", "serving", "reason"], map(row, summary["decisions"]))
+
+
+def show_pruning(out: Console, summary: Mapping[str, Any]) -> None:
+    removed, left = counted(len(summary["removed"]), "version"), len(summary["versions"])
+    out.print(f"Removed {removed} and {summary['freed'] / 1e6:,.1f} MB. {summary['store']} keeps {left:,}.")
+    for number in summary["in_use"]:
+        out.print(f"Version {number} stays, because it is being read.")
 
 
 def show_rollback(out: Console, summary: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,25 @@ def row_digests(frame: Frame, columns: Sequence[str], settings: Reading) -> np.n
     for each in cells:
         total += _mixed(_value_bits(each, interpreter, settings.date_format) ^ _text_bits([folded(each.name)]))
     return _mixed(total)
+
+
+def array_digests(x: Any, targets: Sequence[Any]) -> np.ndarray:
+    """The same for the rows of an array or a CSR matrix, each with its target."""
+
+    def content(place: int) -> bytes:
+        if hasattr(x, "indptr"):
+            own = slice(x.indptr[place], x.indptr[place + 1])
+            return _float_bits(np.append(x.indices[own], x.data[own]).astype(float)).tobytes()
+        row = np.ravel(x[place])
+        return _float_bits(row.astype(float)).tobytes() if row.dtype.kind in "biuf" else repr(row.tolist()).encode()
+
+    rows = (content(place) + repr(target).encode() for place, target in enumerate(targets))
+    return np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows), "<u8")
+
+
+def content_terms(digests: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Their sum, which wraps round, stands for some rows with their weights in any order."""
+    return digests if weights is None else _mixed(digests ^ _float_bits(weights))
 
 
 def _value_bits(cells: Cells, interpreter: Interpreter, date_format: str | None) -> np.ndarray:
@@ -74,11 +94,12 @@ def _mixed(bits: np.ndarray) -> np.ndarray:
     return bits ^ (bits >> np.uint64(31))
 
 
-def unseen(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """Which rows are new. Equal rows are counted: of three, where training had two, the last is new."""
+def places_among(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Where each row is in the sorted `seen`, or -1 if it is new. Of three equal rows, where there were two, one is."""
     order = np.argsort(digests, kind="stable")
     ordered = digests[order]
     occurrence = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
-    new = np.empty(len(digests), bool)
-    new[order] = occurrence >= np.searchsorted(seen, ordered, "right") - np.searchsorted(seen, ordered)
-    return new
+    found = np.searchsorted(seen, ordered) + occurrence
+    places = np.empty(len(digests), np.intp)
+    places[order] = np.where(found < np.searchsorted(seen, ordered, "right"), found, -1)
+    return places

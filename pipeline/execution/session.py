@@ -1,7 +1,8 @@
 """What every flow is given: workers, and someone to tell. Light, so that workers start before the rest is imported."""
 
+import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -42,6 +43,8 @@ class Session:
         self.placement, self.observer = placement, observer
         self.warnings = list(observer.earlier_warnings)
         self.notices: list[str] = []
+        self.routine_warnings: list[str] = []  # those that the same kind of table will give again
+        self._known: set[str] = set()
         self._client = client
         self._exit = ExitStack()
         self._started = time.perf_counter()
@@ -78,7 +81,19 @@ class Session:
         self._workers = self._exit.enter_context(opening)
         return self._workers
 
+    def keep_quiet_about(self, warnings: Iterable[str]) -> None:
+        """They are still in the summary."""
+        self._known = set(map(_without_totals, warnings))
+
     def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.routine_warnings.append(message)
+            if _without_totals(message) in self._known:
+                self.warnings.append(message)
+        self.alert(message)
+
+    def alert(self, message: str) -> None:
+        """A warning that no earlier run makes old news."""
         if message not in self.warnings:
             self.warnings.append(message)
             self.observer.warning(message)
@@ -92,3 +107,8 @@ class Session:
         """The keys that end every flow's summary."""
         seconds = round(time.perf_counter() - self._started, 3)
         return {"warnings": self.warnings, "notices": self.notices, "seconds": seconds}
+
+
+def _without_totals(message: str) -> str:
+    """3 rows of 100 and, a night later, of 101 are the same rows."""
+    return re.sub(r" of [\d,]+", "", message)

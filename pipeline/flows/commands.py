@@ -6,11 +6,13 @@ run, so it must overlap our own import of pandas.
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.jobs import Library
+from pipeline.errors import Refusal, RunError
 from pipeline.execution.session import Observer, Session
 from pipeline.models.chain import NETWORKS, Chain
 from pipeline.models.spaces import check_spaces
@@ -60,42 +62,54 @@ def train(settings: Train, chain: Chain, session: Session, inputs: Inputs = NO_I
         return flow.train(flow.read_candidate(settings, chain, session, inputs), store)
 
 
-def retrain(settings: Retrain, chain: Chain, session: Session) -> TrainSummary:
+def retrain(settings: Retrain, chain: Chain, session: Session, inputs: Inputs = NO_INPUTS) -> TrainSummary:
     """Workers start only if there turns out to be something to train."""
-    with Store.writing(settings.store) as store:
+    with nullcontext(Store.if_made(settings.store)) if settings.dry_run else Store.writing(settings.store) as store:
         _expect_training(settings, chain, session)
         with importing():
             from pipeline.flows.retrain import flow
 
-        return flow.run(settings, chain, store, session)
+        return flow.run(settings, chain, store, session, inputs)
 
 
 def predict(settings: Predict, observer: Observer) -> dict[str, Any]:
     store = Store(settings.store)
-    number = store.resolve(settings.version)  # once, so that a promotion meanwhile changes nothing
-    manifest = store.manifest(number)
-    if not settings.given("backend"):
-        settings = settings.model_copy(update={"backend": backend_for(manifest)})
-    with Session(settings, observer) as session:
-        session.expect(_libraries_to_predict(manifest)).start()
-        with importing():
-            from pipeline.flows.predict import flow
-            from pipeline.store.model_version import Version
+    with store.reading(settings.version) as number:
+        manifest = store.manifest(number)
+        if not settings.given("backend"):
+            settings = settings.model_copy(update={"backend": backend_for(manifest)})
+        with Session(settings, observer) as session:
+            session.expect(_libraries_to_predict(manifest)).start()
+            with importing():
+                from pipeline.flows.predict import flow
+                from pipeline.store.model_version import Version
 
-        return flow.run(settings, Version.read(store, number), session)
+            return flow.run(settings, Version.read(store, number), session)
 
 
 def export(settings: Export, observer: Observer) -> dict[str, Any]:
     store = Store(settings.store)
-    number = store.resolve(settings.version)
-    backend = backend_for(store.manifest(number))
-    placement = Placement.model_validate({"backend": backend, "gpus": "none", "dashboard": "none"})
-    with Session(placement, observer) as session:
-        session.expect([], 1).start()
-        from pipeline.flows import export
-        from pipeline.store.model_version import Version
+    with store.reading(settings.version) as number:
+        backend = backend_for(store.manifest(number))
+        placement = Placement.model_validate({"backend": backend, "gpus": "none", "dashboard": "none"})
+        with Session(placement, observer) as session:
+            session.expect([], 1).start()
+            from pipeline.flows import export
+            from pipeline.store.model_version import Version
 
-        return export.run(settings, Version.read(store, number), session)
+            return export.run(settings, Version.read(store, number), session)
+
+
+def raise_for_failures(summary: Mapping[str, Any]) -> None:
+    for name, model in summary.get("models", {}).items():
+        if model["failed"]:
+            cause = model["errors"][0]["message"]
+            raise RunError(f"{model['failed']:,} of {model['fits']:,} fits of {name} failed. {cause}")
+
+
+def raise_for_alarm(settings: Retrain, summary: TrainSummary) -> None:
+    if settings.strict and summary.get("alarm"):
+        raise Refusal(f"The alarm is raised: {summary['alarm']}. Version {summary['version']} serves.")
 
 
 def backend_for(manifest: Manifest) -> str:
@@ -132,6 +146,6 @@ def _libraries_to_predict(manifest: Manifest) -> list[Library]:
     libraries = ["pipeline.serving.predictor", "pipeline.stages.dense"]
     if needs_keras(manifest):
         libraries.append("keras")
-    if "scikit-learn" in manifest["libraries"] or (manifest["needs_code"] and "torch" not in manifest["libraries"]):
+    if "estimator" in manifest.get("kinds", ["estimator"] * ("scikit-learn" in manifest["libraries"])):
         libraries.append("sklearn.linear_model")
     return libraries

@@ -29,7 +29,8 @@ def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
     out, groups = settings.out, _chosen(settings, version)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Give --out a new folder.")
-    shared = session.workers.share(Predictor(version, session.placement.backend, settings.trust_code))
+    chosen = version.with_groups(version.groups.take(groups))
+    shared = session.workers.share(Predictor(chosen, session.placement.backend, settings.trust_code))
     # A --by value is text of any kind, so a folder is known by its number, with the value only as a hint.
     folders = {
         by: "." if by is None else f"{n}-{re.sub(r'[^A-Za-z0-9]+', '_', by)[:40]}" for n, by in enumerate(groups)
@@ -41,7 +42,7 @@ def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
             if isinstance(written, WorkerLost):
                 raise RunError(f"Exporting ended its worker: {written.detail}.")
             _write(draft / folders[groups[place]], written)
-            session.observer.progress("models", done, None)
+            session.observer.progress("models", done, len(groups), "exported")
         index = _index(version, folders)
         script = files("pipeline.serving").joinpath("predict_template.py").read_bytes()
         _write(draft, {"index.json": json.dumps(index, indent=1).encode(), "predict.py": script})
@@ -57,7 +58,7 @@ def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
 
 def _index(version: Version, folders: dict[str | None, str]) -> dict[str, Any]:
     """index.json: where each model is, and the rules by which the script reads cells as `predict` does."""
-    schema, settings = next(iter(version.recipes.values())).schema, version.manifest["settings"]
+    schema, settings = version.newest_recipe.schema, version.manifest["settings"]
     return {
         "format": FORMAT,
         "by": schema.by_setting,

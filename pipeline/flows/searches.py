@@ -15,7 +15,7 @@ from pipeline.limits import MAX_FITS
 from pipeline.messages import Warn, counted
 from pipeline.records import Searched
 from pipeline.scoring.statistics import number
-from pipeline.store.model_version import jsonable
+from pipeline.store.recipe import jsonable
 
 Outcomes = Mapping[str, Mapping[int, Outcome]]  # by model and split
 TRIAL_KEYS = ("model", "split", "trial", "score")

@@ -1,10 +1,13 @@
 """Estimators as skops files, which hold no pickle, and which of the types in one need the user's trust."""
 
 import io
+import json
 import re
 import sys
 import zipfile
 from typing import Any
+
+import numpy as np
 
 from pipeline.errors import InputError, gist
 
@@ -36,6 +39,39 @@ def from_skops(file: bytes) -> Any:
     import skops.io
 
     return skops.io.loads(file, trusted=types_in(file))
+
+
+class SavedObject:
+    """An object in a skops file, with the attributes that it had. Neither its class nor its library is loaded."""
+
+    def __init__(self, node: dict[str, Any], archive: zipfile.ZipFile) -> None:
+        self.class_name, self._archive = node["__class__"], archive
+        self._attributes = node.get("content", {}).get("content", {})
+
+    @classmethod
+    def of(cls, file: bytes) -> "SavedObject":
+        archive = zipfile.ZipFile(io.BytesIO(file))
+        return cls(json.loads(archive.read("schema.json")), archive)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._attributes:
+            raise AttributeError(f"the saved {self.class_name} has no {name}")
+        return self._value(self._attributes[name])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._attributes}
+
+    def _value(self, node: dict[str, Any]) -> Any:
+        match node["__loader__"]:
+            case "JsonNode":
+                return json.loads(node["content"])
+            case "NdArrayNode" if "file" in node:
+                return np.load(io.BytesIO(self._archive.read(node["file"])))[()]
+            case "NdArrayNode" | "ListNode" | "TupleNode":
+                return list(map(self._value, node["content"]))
+            case "ObjectNode" | "TreeNode":
+                return SavedObject(node, self._archive)
+        raise ValueError(f"the saved {self.class_name} holds a {node['__class__']}")
 
 
 def to_skops(estimator: Any) -> bytes:

@@ -13,7 +13,7 @@ from pipeline.models.chain import Chain, require_stages
 from pipeline.spec.settings import Fitting
 from pipeline.spec.spaces import AUTO, TRAINING_SETTINGS, Dimension, Range, dimension_of, size_of
 
-_FEWEST_STEPS, _MOST_STEPS = 600, 10_000  # of a built-in network's training
+_STEPS_FOR_A_ROW, _STEPS = 10, (1_200, 10_000)  # of a built-in network's longest training, and their bounds
 Point = dict[str, Any]  # for each name, a range's value or a place in a list. Unlike the values, it is always JSON
 
 
@@ -83,10 +83,9 @@ def check_spaces(chains: Sequence[Chain], settings: Fitting) -> None:
 def _auto(name: str, rows: int) -> dict[str, Dimension]:
     """Networks and neighbours depend on the rows: a network's length of training is counted in steps."""
     batch = int(np.clip(2 ** round(math.log2(math.sqrt(rows) * 1.5)), 16, 256))
-    steps = math.ceil(rows / batch)
-    shortest = max(5, round(_FEWEST_STEPS / steps))
+    longest = max(40, int(np.clip(_STEPS_FOR_A_ROW * rows, *_STEPS)) // math.ceil(rows / batch))
     schedule: dict[str, Dimension] = {
-        "epochs": Range(shortest, int(np.clip(_MOST_STEPS // steps, 8 * shortest, 16 * shortest)), log=True),
+        "epochs": Range(max(5, longest // 12), longest, log=True),
         "batch_size": [batch],
         "learning_rate": Range(5e-4, 1e-2, log=True),
         "activation": ["relu", "gelu", "tanh"],

@@ -1,29 +1,33 @@
 """Predicting a table with one version of a store, on a worker or in the caller's own process."""
 
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from cachetools import LRUCache
 
-from pipeline.cluster.batches import Batches, Queue
-from pipeline.cluster.jobs import Step, WorkerLost
 from pipeline.data.dataset import take
+from pipeline.data.drift import Drift
 from pipeline.data.features import by_values, encode
 from pipeline.data.frames import as_trained, untyped_categories, without_missing_codes
 from pipeline.data.named_inputs import inputs_in, side_by_side
 from pipeline.data.preprocessing import preprocess
-from pipeline.errors import InputError, RunError
-from pipeline.execution.placement import predicting, small_work
-from pipeline.execution.session import Session
-from pipeline.runtime import Device, Tag
+from pipeline.errors import InputError
+from pipeline.hashing import digest
+from pipeline.results import Prediction
 from pipeline.serving.stored_chain import StoredChain
 from pipeline.spec.settings import Reading
-from pipeline.store.model_store import needs_keras
-from pipeline.store.model_version import Recipe, Version
+from pipeline.store.group_records import Groups
+from pipeline.store.model_version import Version
+from pipeline.store.recipe import Recipe
+
+_KEPT_BYTES = 1 << 29  # of loaded models
+_BYTES_OF_OBJECTS = 10_000  # that any loaded model takes
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Predictions:
     known: np.ndarray  # (rows,) whether the row's group has a model
     bounds: np.ndarray | None = None  # (rows, 2, targets), if any model has intervals; NaN where one has none
     warnings: list[str] = field(default_factory=list)
+    drift: Drift = field(default_factory=Drift)
 
 
 class Predictor:
@@ -47,52 +52,81 @@ class Predictor:
         self._missing = reading.missing if reading else ()
         self._backend, self._trust_code = backend, trust_code
         self._shared: dict[Any, Any] = {}
-        self._chains: dict[str | None, StoredChain] = {}
+        self._chains = _chain_cache()
+        self._readings: dict[Recipe, str] = {}
         recipes = version.recipes.values()
-        self.schema = next(iter(recipes)).schema  # the targets, task and --by column are those of every recipe
+        self.schema = version.newest_recipe.schema
         self.classes = {name: label for r in recipes for name, label in zip(r.schema.classes, r.labels, strict=True)}
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the models that it has loaded, which may not pickle."""
-        return vars(self) | {"_shared": {}, "_chains": {}}
+        return vars(self) | {"_shared": {}, "_chains": _chain_cache(), "_readings": {}}
 
-    def predict(self, rows: Any, first_row: int, blank_unknown: bool) -> Predictions:
+    def without_models(self) -> "Predictor":
+        """One that is given them with each piece."""
+        light = copy.copy(self)
+        light.version = self.version.with_groups(self.version.groups.take(()))
+        return light
+
+    def predict(self, rows: Any, first_row: int, blank_unknown: bool, models: Groups | None = None) -> Predictions:
         """`rows` is a data frame, an Arrow table, or an array if training was given one."""
-        count, classes = rows.shape[0], list(self.classes)
-        values = np.zeros(count, int) if classes else np.full((count, len(self.schema.targets)), np.nan)
-        probabilities, confidence = np.full((2, count, len(classes)), np.nan)
-        predictions = Predictions(values, probabilities, confidence, np.zeros(count, bool))
-        if any(recipe.interval for recipe in self.version.recipes.values()):
-            predictions.bounds = np.full((count, 2, len(self.schema.targets)), np.nan)
+        version = self.version if models is None else self.version.with_groups(models)
+        predictions = self._blank(rows.shape[0])
+        by_recipe: dict[Recipe, dict[str | None, np.ndarray]] = defaultdict(dict)
+        for by, members in self._groups(rows, version, first_row, blank_unknown).items():
+            by_recipe[version.recipe(by)][by] = members
         inputs: dict[str, Any] = {}
-        for by, members in self._groups(rows, first_row, blank_unknown).items():
-            key = self.version.groups[by].recipe
-            recipe = self.version.recipes[key]
-            if key not in inputs:
-                inputs[key] = self._read(rows, recipe, first_row, predictions.warnings)
-            if by not in self._chains:
-                self._chains[by] = self._stored(by)
-            chain = self._chains[by]
-            if chain.statistics:
-                prediction = chain.predict(preprocess(inputs[key], recipe.schema, chain.statistics, members))
-            else:
-                prediction = chain.predict(take(inputs[key], members))
-            own = np.array([classes.index(name) for name in recipe.schema.classes], int)
-            predictions.known[members] = True
-            predictions.values[members] = own[prediction.values] if classes else prediction.values
-            if prediction.bounds is not None and predictions.bounds is not None:
-                predictions.bounds[members] = prediction.bounds
-            if prediction.probabilities is not None:
-                predictions.probabilities[members] = 0
-                predictions.probabilities[np.ix_(members, own)] = prediction.probabilities
-            if prediction.confidence is not None:
-                predictions.confidence[members] = -np.inf
-                predictions.confidence[np.ix_(members, own)] = prediction.confidence
+        for recipe, groups in by_recipe.items():
+            if (reading := self._reading(recipe)) not in inputs:
+                inputs[reading] = self._read(rows, recipe, first_row, predictions.warnings)
+            x = inputs[reading]
+            predictions.drift.look_at(x, recipe.schema, np.concatenate(list(groups.values())), recipe.profile)
+            for by, members in groups.items():
+                chain = self._chains.get(by) or self._chains.setdefault(by, self._stored(version, by))
+                own = preprocess(x, recipe.schema, chain.statistics, members) if chain.statistics else take(x, members)
+                self._enter(predictions, members, chain.predict(own), recipe.schema.classes)
         return predictions
+
+    def obstacle(self, by: str | None) -> str:
+        """Why the group's model no longer loads; empty if it does."""
+        try:
+            self._stored(self.version, by).load()
+        except InputError as error:
+            return str(error)
+        return ""
+
+    def _blank(self, count: int) -> Predictions:
+        targets = len(self.schema.targets)
+        values = np.zeros(count, int) if self.classes else np.full((count, targets), np.nan)
+        probabilities, confidence = np.full((2, count, len(self.classes)), np.nan)
+        has_intervals = any(recipe.interval for recipe in self.version.recipes.values())
+        bounds = np.full((count, 2, targets), np.nan) if has_intervals else None
+        return Predictions(values, probabilities, confidence, np.zeros(count, bool), bounds)
+
+    def _enter(self, whole: Predictions, rows: np.ndarray, prediction: Prediction, classes: Sequence[str]) -> None:
+        """One group's answer, whose model may know fewer classes than the version."""
+        own = np.array(list(map(list(self.classes).index, classes)), int)
+        whole.known[rows] = True
+        whole.values[rows] = own[prediction.values] if classes else prediction.values
+        if prediction.bounds is not None and whole.bounds is not None:
+            whole.bounds[rows] = prediction.bounds
+        if prediction.probabilities is not None:
+            whole.probabilities[rows] = 0
+            whole.probabilities[np.ix_(rows, own)] = prediction.probabilities
+        if prediction.confidence is not None:
+            whole.confidence[rows] = -np.inf
+            whole.confidence[np.ix_(rows, own)] = prediction.confidence
+
+    def _reading(self, recipe: Recipe) -> str:
+        """The same for all recipes that read a table alike. Each night's has ranges of its own."""
+        if recipe not in self._readings:
+            columns = [replace(column, low=None, high=None) for column in recipe.schema.features]
+            self._readings[recipe] = digest(columns, recipe.schema.missing, recipe.schema.inputs, recipe.raw)
+        return self._readings[recipe]
 
     def rows_from(self, arrays: Mapping[str, Any]) -> Any:
         """A caller's dict as `predict` takes it: one array if training was given a dict too, or else a table."""
-        if next(iter(self.version.recipes.values())).raw and self.schema.inputs:
+        if self.version.newest_recipe.raw and self.schema.inputs:
             return side_by_side(arrays, self.schema.inputs)
         try:
             return pd.DataFrame(
@@ -121,26 +155,26 @@ class Predictor:
         return added | {"version": pa.array(np.full(len(blank), self.version.number))}
 
     def export(self, by: str | None) -> dict[str, bytes]:
-        return self._stored(by).export()
+        return self._stored(self.version, by).export()
 
-    def _stored(self, by: str | None) -> StoredChain:
-        return StoredChain(self.version, by, self._backend, self._trust_code, self._shared)
+    def _stored(self, version: Version, by: str | None) -> StoredChain:
+        return StoredChain(version, by, self._backend, self._trust_code, self._shared)
 
-    def _groups(self, rows: Any, first_row: int, blank_unknown: bool) -> dict[str | None, np.ndarray]:
+    def _groups(self, rows: Any, version: Version, first_row: int, blank_unknown: bool) -> dict[str | None, np.ndarray]:
         if not self.schema.by:
             return {None: np.arange(rows.shape[0])} if rows.shape[0] else {}
         codes, names = pd.factorize(by_values(rows, self.schema))
         order = np.argsort(codes, kind="stable")
         parts = np.split(order, np.searchsorted(codes[order], np.arange(len(names))))
         groups = {by: members for by, members in zip([None, *names], parts, strict=True) if len(members)}
-        unknown = [by for by in groups if by not in self.version.groups]
+        unknown = [by for by in groups if by not in version.groups]
         if unknown and not blank_unknown:
             raise InputError(
                 f"Data row {first_row + groups[unknown[0]][0] + 1} has {'/'.join(self.schema.by)} = "
                 f"{unknown[0] or ''!r}, for which version {self.version.number} has no model. "
                 "Retrain, or add --unknown blank."
             )
-        return {by: members for by, members in groups.items() if by in self.version.groups}
+        return {by: members for by, members in groups.items() if by in version.groups}
 
     def _read(self, rows: Any, recipe: Recipe, first_row: int, warnings: list[str]) -> Any:
         is_table, missing = isinstance(rows, pd.DataFrame | pa.Table), [*recipe.schema.missing, *self._missing]
@@ -168,52 +202,9 @@ class Predictor:
         return as_trained(rows, recipe.raw, first_row=first_row, missing=missing, **self._spelling)
 
 
-def predict_in_order(
-    session: Session, predictor: Predictor, pieces: Iterator[Any], blank_unknown: bool = False, rows: int | None = None
-) -> Iterator[tuple[Any, Predictions]]:
-    """Each piece of a table with its predictions, from the workers. Only a few pieces are held at once.
-
-    A network may get a GPU only if the caller says about how many `rows` there are.
-    """
-    pieces = itertools.chain([next(pieces)], pieces)  # an unreadable table is reported before waiting for workers
-    workers = session.workers
-    tag: Tag = "TRAIN" if needs_keras(predictor.version.manifest) else "ESTIMATE"
-    device = _place_network(session, predictor.version, rows) if tag == "TRAIN" and rows is not None else "CPU"
-    shared, window = workers.share(predictor), 2 * workers.count(tag, device) + 1
-    held: dict[int, Any] = {}  # by first row, as is `finished`
-    finished: dict[int, Predictions] = {}
-
-    def first_rows() -> Iterator[int]:
-        first_row = 0
-        for piece in pieces:
-            held[first_row] = piece
-            yield first_row
-            first_row += piece.shape[0]
-
-    def steps(batch: list[int], after_oom: bool) -> list[Step]:
-        return [Step("predict", tag, device, Predictor.predict, (shared, held[batch[0]], batch[0], blank_unknown))]
-
-    batches: Batches[int] = Batches(workers, session.notify)
-    batches.add(Queue(first_rows(), steps, is_ready=lambda: len(held) < window))
-    for _, ended, _ in batches.run():
-        for first_row, result in ended:
-            if isinstance(result, WorkerLost):
-                raise RunError(f"Predicting the rows from {first_row + 1} on keeps ending its worker: {result.detail}.")
-            finished[first_row] = result
-        while held and (earliest := next(iter(held))) in finished:
-            yield held.pop(earliest), finished.pop(earliest)
+def _chain_cache() -> LRUCache[str | None, StoredChain]:
+    return LRUCache(_KEPT_BYTES, _size_in_cache)
 
 
-def _place_network(session: Session, version: Version, rows: int) -> Device:
-    devices = session.workers.devices()
-    if devices.gpus and session.placement.gpus == "auto":
-        stages = version.artifact(next(iter(version.groups))).stages
-        # A frozen network's weights are in its file.
-        weights = sum(
-            sum(each.size for each in stage.arrays.values()) or len(stage.architecture) // 4 for stage in stages
-        )
-        if not predicting(weights, rows, devices).favour_gpu:
-            session.notify(small_work([version.manifest["model"]]))
-            return "CPU"
-    # Only loading the network would show that it needs no cuDNN.
-    return session.workers.place(["TRAIN"], needs_cudnn=True)["TRAIN"]
+def _size_in_cache(chain: StoredChain) -> int:
+    return min(_KEPT_BYTES, chain.size + _BYTES_OF_OBJECTS)

@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline.data.preprocessing import Statistics
 from pipeline.errors import InputError, describe
+from pipeline.installed import installed_version
 from pipeline.results import Prediction, SavedStage
 from pipeline.scoring.ensembles import mean_prediction
 from pipeline.scoring.intervals import Calibration
@@ -20,8 +21,8 @@ from pipeline.stages.isolation import isolated
 from pipeline.stages.target_transform import TargetTransform
 from pipeline.store.model_store import FORMAT
 from pipeline.store.model_version import Version
+from pipeline.store.recipe import Recipe
 
-_REINSTALL = "Install the library versions that `manyfit models list --json` shows, or train it again."
 _SIMPLIFY = (
     "So the store is as it was. If it holds your own code, give the model as file.py:function; "
     "if it holds pandas objects, such as time stamps, use numbers or text in their place."
@@ -34,9 +35,8 @@ class StoredChain:
     def __init__(
         self, version: Version, by: str | None, backend: str | None, trusted: bool, cache: dict[Any, Any]
     ) -> None:
-        self.recipe = version.recipes[version.groups[by].recipe]
+        self.recipe, self._is_draft = version.recipe(by), version.is_draft
         self._artifact, self._backend = version.artifact(by), backend
-        self._remedy = _SIMPLIFY if version.is_draft else _REINSTALL
         self.statistics = Statistics(**self._artifact.statistics) if self._artifact.statistics else None
         self._contexts = []  # of each member's stages in turn
         links = itertools.product(self.recipe.members, enumerate(self.recipe.stages))
@@ -46,6 +46,18 @@ class StoredChain:
             stage = replace(stage.with_params(params), code=code, sklearn=saved.about.get("sklearn", {}))
             last = index == len(self.recipe.stages) - 1
             self._contexts.append(LoadContext(stage, index, last, self.recipe.schema, trusted, cache, backend))
+
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes."""
+        stages = self._artifact.stages
+        return sum(each.nbytes for stage in stages for each in stage.arrays.values()) + sum(
+            len(each) for stage in stages for each in stage.files.values()
+        )
+
+    def load(self) -> None:
+        """Now, and not with the first prediction."""
+        _ = self._fitted
 
     def predict(self, x: Any) -> Prediction:
         """`x` is already preprocessed with `statistics`."""
@@ -112,4 +124,11 @@ class StoredChain:
             raise
         except Exception as error:
             problem = f"The stored {context.stage.name} cannot be loaded here: {describe(error)}."
-            raise InputError(f"{problem} {self._remedy}") from None
+            raise InputError(f"{problem} {_SIMPLIFY if self._is_draft else _reinstall(self.recipe)}") from None
+
+
+def _reinstall(recipe: Recipe) -> str:
+    libraries = {name: version for name, version in recipe.libraries.items() if name != "manyfit"}
+    changed = {name: version for name, version in libraries.items() if installed_version(name) != version}
+    pins = " ".join(f"{name}=={version}" for name, version in (changed or libraries).items())
+    return f"Install what it was trained with (`pip install {pins}`), or replace it with `manyfit retrain`."

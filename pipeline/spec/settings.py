@@ -50,6 +50,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+class Output(Settings):
+    """Output"""
+
+    quiet: bool = _about("Show nothing but warnings and errors.", False)
+
+
 class Reading(Settings):
     """Reading the table"""
 
@@ -208,7 +214,7 @@ class Placement(Settings):
         return [int(number) for number in self.gpus.split(",")] if self.gpus[0].isdecimal() else None
 
 
-class Fitting(Placement, Searching, Modelling, Columns, Reading):
+class Fitting(Output, Placement, Searching, Modelling, Columns, Reading):
     """What every flow that fits models has in common."""
 
     @model_validator(mode="after")
@@ -282,6 +288,8 @@ class Retrain(Train):
     """Retraining"""
 
     cron: str | None = _about("Keep running, and retrain on this schedule, such as '0 3 * * *'.")
+    strict: bool = _about("Exit with code 3 if a refusal raises the alarm.", False)
+    dry_run: bool = _about("Decide, and write nothing.", False)
     trust_code: bool = _about("Run the code that the current version keeps, even if it is not your model's.", False)
 
     @field_validator("cron")
@@ -295,7 +303,7 @@ class Retrain(Train):
         return value
 
 
-class Predict(Placement, Reading):
+class Predict(Output, Placement, Reading):
     """Prediction"""
 
     store: Location = _about("The folder of model versions.", ...)
@@ -311,13 +319,19 @@ class Versions(Settings):
     store: Location = _about("The folder of model versions.", ...)
 
 
-class Rollback(Versions):
+class Prune(Output, Versions):
+    """Pruning"""
+
+    keep: int = _about("The number of newest versions to keep. The current one stays too.", ..., ge=1)
+
+
+class Rollback(Output, Versions):
     """Rollback"""
 
     version: int | None = _count("The version to make current. Default: the one that the current replaced.")
 
 
-class Export(Versions):
+class Export(Output, Versions):
     """Export"""
 
     out: Location = _about("A new or empty folder for the files.", ...)
@@ -332,7 +346,7 @@ class Doctor(Placement):
     model: Names = _about("Start the workers that this model would get.", ("mlp",))
 
 
-class Cluster(Doctor):
+class Cluster(Output, Doctor):
     """The cluster"""
 
     port: int = _about("The scheduler's port on loopback. Default: a free one.", 0, ge=0, le=65535)

@@ -15,6 +15,7 @@ KINDS = (
     "pytorch",
     "network",
     "estimator",
+    "portable",
 )
 
 

@@ -1,7 +1,7 @@
 """The constant baseline, which runs beside every model. In NumPy, so that no run imports scikit-learn just for it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,8 @@ class FittedBaseline(FittedStage):
         return Prediction(np.full(rows, shares.argmax()), np.tile(shares, (rows, 1)))
 
     def save(self) -> SavedStage:
-        """As scikit-learn's own dummy, which an export can use."""
-        return replace(kind_named("estimator").fit(self.context, self.data).save(), kind="estimator")
+        """Through scikit-learn's own dummy, which an export becomes again."""
+        return kind_named("estimator").fit(self.context, self.data).save()
 
 
 class BaselineKind(StageKind):

@@ -5,21 +5,25 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from pipeline.errors import InputError, is_out_of_memory
+from pipeline.data.dataset import take
+from pipeline.errors import InputError, describe, is_out_of_memory
 from pipeline.hashing import digest
 from pipeline.models import estimator_checks, rapids
 from pipeline.models.chain import Stage
 from pipeline.models.estimators import cpu_equivalent, gpu_obstacle, make_estimator, params_of
 from pipeline.models.fit_arguments import label_forms, passing_groups, row_order, weigh, with_coded_class_weight
-from pipeline.models.skops_files import foreign_types, from_skops, to_skops, types_in
+from pipeline.models.portable import Unsupported
+from pipeline.models.skops_files import SavedObject, foreign_types, from_skops, to_skops, types_in
 from pipeline.results import Prediction, SavedStage
 from pipeline.runtime import undisturbed
+from pipeline.stages import kind_named, probes
 from pipeline.stages.base import (
     EstimatorCost,
     FitContext,
@@ -33,6 +37,8 @@ from pipeline.stages.base import (
 from pipeline.stages.factory import given_object
 from pipeline.stages.isolation import sklearn_settings
 from pipeline.stages.sample import Sample
+
+_COMPARED_ROWS = 64  # on which a built-in must agree with its arrays
 
 
 class EstimatorKind(StageKind):
@@ -89,15 +95,35 @@ class EstimatorKind(StageKind):
             estimator = _new_estimator(context, data)
         return _fit(context, estimator, data, last_resort[data.y], last_resort)
 
-    def load(self, context: LoadContext, saved: SavedStage) -> "FittedEstimator":
+    def load(self, context: LoadContext, saved: SavedStage) -> FittedStage:
+        if arrays := _read_as_arrays(context, saved):
+            return kind_named(arrays.kind).load(context, arrays)
         file = saved.files["skops"]
         if foreign_types(types_in(file)):  # by the file's content, not by what the manifest says of it
             context.users_names()
-        return FittedEstimator(context, from_skops(file), saved.arrays.get("classes"))
+        fitted = FittedEstimator(context, from_skops(file), saved.arrays.get("classes"))
+        probes.check_probe(saved, fitted.answer)
+        return fitted
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
-        classes = {"classes": saved.arrays["classes"].tolist()} if "classes" in saved.arrays else {}
-        return {"file": f"{context.index}.skops", **classes}, saved.files["skops"]
+        if arrays := _read_as_arrays(context, saved):
+            return kind_named(arrays.kind).export(context, arrays)
+        return exported(context, saved, saved.files["skops"])
+
+
+def exported(context: LoadContext, saved: SavedStage, file: bytes) -> tuple[dict[str, Any], bytes]:
+    classes = {"classes": saved.arrays["classes"].tolist()} if "classes" in saved.arrays else {}
+    return {"file": f"{context.index}.skops", **classes}, file
+
+
+def _read_as_arrays(context: LoadContext, saved: SavedStage) -> SavedStage | None:
+    """Format 1 kept built-ins as skops files, which hold their arrays. A later one was found to need its file."""
+    from pipeline.stages.portable import as_arrays
+
+    if context.stage.source == "builtin" and "sklearn" not in saved.about:
+        with suppress(Unsupported):
+            return as_arrays(SavedObject.of(saved.files["skops"]), saved.arrays.get("classes"))
+    return None
 
 
 @dataclass(eq=False)
@@ -106,6 +132,7 @@ class FittedEstimator(FittedStage):
     estimator: Any
     codes: np.ndarray | None  # a classifier: our code for each of its `classes_`
     training_output: Any = None  # a transformer: what `fit_transform` gave
+    training_rows: Any = None
 
     def __post_init__(self) -> None:
         self.on_gpu = rapids.is_cuml(self.estimator)
@@ -134,15 +161,49 @@ class FittedEstimator(FittedStage):
         return Prediction(predicted, probabilities, None if ranks_well else self._decisions(x))
 
     def save(self) -> SavedStage:
-        file = to_skops(rapids.to_sklearn(self.estimator) if self.on_gpu else self.estimator)
+        if self.on_gpu:
+            return replace(self, estimator=rapids.to_sklearn(self.estimator)).save()
+        if self.context.stage.source == "builtin":
+            from pipeline.stages.portable import as_arrays
+
+            step = math.ceil(self.training_rows.shape[0] / _COMPARED_ROWS)
+            try:
+                return as_arrays(self.estimator, self.codes, _dense(take(self.training_rows, slice(0, None, step))))
+            except Unsupported as reason:
+                warnings.warn(f"it is stored for this version of scikit-learn only, because {reason}", stacklevel=1)
+        return self._as_file()
+
+    def answer(self, x: Any) -> np.ndarray:
+        """All that it says of these rows, as numbers."""
+        if not self.context.last:
+            return (
+                pd.DataFrame(self.transform(x).reshape(x.shape[0], -1))
+                .infer_objects()
+                .select_dtypes("number")
+                .to_numpy(float)
+            )
+        prediction = self.predict(x)
+        return np.asarray(prediction.values if prediction.confidence is None else prediction.confidence, float)
+
+    def _as_file(self) -> SavedStage:
+        file = to_skops(self.estimator)
         foreign = [] if self.context.stage.source == "builtin" else foreign_types(types_in(file))
         if lost := [name for name in foreign if "<" in name or name.startswith("__main__.")]:
             raise InputError(
                 f"it holds {lost[0]}, which another process could not find. Define that by name at the top level of a "
                 "file, and give the model as file.py:function."
             )
-        arrays = {} if self.codes is None else {"classes": self.codes}
-        return SavedStage({"sklearn": sklearn_settings()}, arrays, {"skops": file}, needs_code=bool(foreign))
+        try:
+            probe = probes.probed(probes.mixed_rows(self.training_rows), self.answer)
+        except Exception as error:
+            probe = SavedStage()
+            warnings.warn(
+                f"it is stored without a probe, so an upgrade could change its answers unnoticed: {describe(error)}",
+                stacklevel=1,
+            )
+        about = probe.about | {"sklearn": sklearn_settings()}
+        arrays = probe.arrays | ({} if self.codes is None else {"classes": self.codes})
+        return SavedStage(about, arrays, probe.files | {"skops": file}, needs_code=bool(foreign), kind="estimator")
 
     def _places(self, labels: np.ndarray) -> np.ndarray:
         """Where each label stands in the estimator's `classes_`."""
@@ -218,12 +279,14 @@ def _fit(
     ) as routed:
         if not context.last:
             output = _dense(estimator.fit_transform(x, y, **routed))
-            return FittedEstimator(context, estimator, None, output if order is None else output[np.argsort(order)])
+            output = output if order is None else output[np.argsort(order)]
+            return FittedEstimator(context, estimator, None, output, data.x)
         # The first stage's rows are made for this fit alone, so a built-in need not copy them.
         may_overwrite = stage.is_builtin("linear", "ridge") and context.index == 0 and context.plan.device == "CPU"
         with _overwriting(estimator) if may_overwrite else nullcontext():
             estimator.fit(x, y, **weights, **routed)
-    return FittedEstimator(context, estimator, None if labels is None else _class_codes(estimator, labels))
+    codes = None if labels is None else _class_codes(estimator, labels)
+    return FittedEstimator(context, estimator, codes, training_rows=data.x)
 
 
 def _weight_arguments(context: FitContext, estimator: Any, data: FitData) -> dict[str, np.ndarray]:

@@ -15,6 +15,7 @@ from pipeline.hashing import derive_seed
 from pipeline.models.chain import Stage
 from pipeline.results import Prediction, SavedStage
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StageKind, StagePlan
+from pipeline.stages.probes import CHANGED
 from pipeline.stages.sample import Sample
 from pipeline.stages.target_transform import require_finite
 from pipeline.training.forms import agree, probe_rows
@@ -145,7 +146,7 @@ def check_probe(network: Any, saved: SavedStage) -> None:
     if (expected := saved.arrays.get("probe")) is not None:
         probe = probe_rows(tuple(saved.about["input_shape"]), saved.about["input_type"])
         if not agree(network.apply(probe), expected):
-            raise ValueError("it does not predict what it did when it was trained")
+            raise ValueError(CHANGED)
 
 
 def network_input(x: Any) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A model store: a folder of immutable versions, an atomically switched `current`, and a log of decisions."""
+"""A model store: immutable versions and the packs that they share, an atomically switched `current`, and a log."""
 
 import json
 import shutil
@@ -12,13 +12,14 @@ from typing import Any, Self, cast
 from filelock import FileLock, Timeout
 
 from pipeline.errors import InputError, RunError
-from pipeline.files import atomically, sync_folder, write_json
+from pipeline.files import atomically, is_unread, marked_as_read, sync_folder, write_json
 from pipeline.records import Manifest
 
 FORMAT = 2
 _DECISION_FORMAT = 1
 MARKER = "manyfit-store.json"
 MANIFEST = "manifest.json"
+DRAFT_PACK = "pack"  # its folder within a draft
 _MANIFEST_KEYS = {
     **dict.fromkeys(("version", "groups"), int),
     **dict.fromkeys(("created", "model", "backend", "metric"), str),
@@ -40,7 +41,7 @@ def needs_keras(manifest: Manifest) -> bool:
 
 
 class Store:
-    """Readers take no lock: a version is complete before it has its name, and never changes afterwards."""
+    """Readers never wait for a writer: a version is complete before it has its name, and never changes afterwards."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,13 +50,21 @@ class Store:
         self._format = self._read_json(path / MARKER, f'write {{"format": {FORMAT}}} into that file')["format"]
 
     @classmethod
+    def if_made(cls, path: Path) -> Self | None:
+        """None for a new or empty folder."""
+        if (path / MARKER).exists():
+            return cls(path)
+        # A run killed while making the store leaves only its lock and a draft of the marker.
+        others = path.is_dir() and any(not entry.name.startswith(f".{MARKER}.") for entry in path.iterdir())
+        if path.is_file() or others:
+            raise InputError(f"{path} is neither empty nor a model store. Give --store a new or empty folder.")
+        return None
+
+    @classmethod
     @contextmanager
     def writing(cls, path: Path) -> Iterator[Self]:
         """Hold the store's lock, making the store if need be."""
-        # A run killed while making the store leaves only its lock and a draft of the marker.
-        others = path.is_dir() and any(not entry.name.startswith(f".{MARKER}.") for entry in path.iterdir())
-        if path.is_file() or (others and not (path / MARKER).exists()):
-            raise InputError(f"{path} is neither empty nor a model store. Give --store a new or empty folder.")
+        cls.if_made(path)
         with ExitStack() as held:
             try:
                 path.mkdir(parents=True, exist_ok=True)
@@ -77,6 +86,9 @@ class Store:
     def folder(self, version: int) -> Path:
         return self.path / "versions" / f"{version:06d}"
 
+    def pack(self, number: int) -> Path:
+        return self.path / "packs" / f"{number:06d}"
+
     def current(self) -> int | None:
         """The version that serves, if one has been promoted."""
         try:
@@ -86,12 +98,30 @@ class Store:
         except ValueError:
             raise self.damaged("its file `current` does not hold a number") from None
 
+    def serving(self) -> int | None:
+        """The same, where its loss must not pass for a new store. A killed first run leaves a version and no log."""
+        if (current := self.current()) is None and (len(self.versions()) > 1 or self._decision_numbers()):
+            raise self.damaged("its file `current` is missing", "choose a version with `manyfit models rollback`")
+        return current
+
+    @contextmanager
+    def reading(self, version: int | None) -> Iterator[int]:
+        """Resolve a version once, so that a promotion meanwhile changes nothing, and keep `prune` from it."""
+        while True:
+            number = self.resolve(version)
+            with marked_as_read(self.folder(number) / MANIFEST):
+                if self.folder(number).is_dir():
+                    yield number
+                    return
+
     def resolve(self, version: int | None) -> int:
         """`version` if the store has it, and by default the current one."""
-        chosen = version or self.current()
+        chosen = version or self.serving()
         if chosen is None:
             raise InputError(f"The store {self.path} has no current model. Make one with `manyfit train`.")
         if not self.folder(chosen).is_dir():
+            if version is None and self.current() != chosen:  # replaced and pruned just now
+                return self.resolve(None)
             if version is None:
                 raise self.damaged(f"its current version, {chosen}, is missing")
             raise InputError(f"The store {self.path} has no version {chosen}. `manyfit models list` shows them.")
@@ -108,13 +138,16 @@ class Store:
     @contextmanager
     def drafting(self) -> Iterator[Path]:
         """A folder in which to write a version. Unless it is published, it is removed."""
-        draft = self.path / "versions" / f".draft-{uuid.uuid4().hex[:8]}"
+        draft = self._new_draft()
         try:
             with self._changing():
                 draft.mkdir(parents=True)
                 yield draft
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+    def _new_draft(self) -> Path:
+        return self.path / "versions" / f".draft-{uuid.uuid4().hex[:8]}"
 
     def next_version(self) -> int:
         return max(self.versions(), default=0) + 1
@@ -124,8 +157,34 @@ class Store:
             sync_folder(folder)
         if self._format < FORMAT:  # so that an older release says to upgrade
             write_json(self.path / MARKER, {"format": FORMAT})
+        pack = self.pack(version)
+        pack.parent.mkdir(exist_ok=True)
+        shutil.rmtree(pack, ignore_errors=True)  # of a run that was killed just below
+        (draft / DRAFT_PACK).rename(pack)
+        for folder in (pack.parent, self.path):
+            sync_folder(folder)
         draft.rename(self.folder(version))
         sync_folder(draft.parent)
+
+    def remove(self, version: int) -> bool:
+        """Unless it is being read. It loses its name before any of its files."""
+        gone = self._new_draft()
+        with self._changing():
+            with is_unread(self.folder(version) / MANIFEST) as is_free:
+                if not is_free:
+                    return False
+                self.folder(version).rename(gone)
+            sync_folder(gone.parent)
+            shutil.rmtree(gone)
+        return True
+
+    def remove_unused_packs(self) -> None:
+        """A manifest that cannot be read stops it, since that may list any."""
+        used = {pack["number"] for version in self.versions() for pack in self.manifest(version).get("packs", ())}
+        with self._changing():
+            for folder in self.path.glob("packs/*"):
+                if folder.name.isdecimal() and int(folder.name) not in used:
+                    shutil.rmtree(folder)
 
     def promote(self, version: int) -> None:
         with self._changing():

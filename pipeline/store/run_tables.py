@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.data.dataset import Dataset
-from pipeline.files import atomically
+from pipeline.files import atomically, write_bytes
 from pipeline.results import FitResult
 from pipeline.spreadsheets import inert
 
@@ -31,8 +31,7 @@ _CURVES = pa.schema(
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    with atomically(path) as draft:
-        draft.write_bytes(as_csv(table))
+    write_bytes(path, as_csv(table))
 
 
 def as_csv(table: pd.DataFrame) -> bytes:

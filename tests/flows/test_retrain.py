@@ -10,9 +10,9 @@ import pytest
 from scipy import stats
 
 import pipeline
-from pipeline.data.row_hashes import unseen
+from pipeline.data.row_hashes import places_among
 from pipeline.flows.retrain import schedule
-from pipeline.scoring.promotion import SkillScore, chance_of_excess
+from pipeline.scoring.comparisons import SkillScore, chance_of_excess
 from tests.flows.support import classification_table, grouped_table, regression_table
 
 RETRAIN = ("retrain", "table.csv", "--target", "y", "--store", "store", "--model", "ridge")
@@ -74,7 +74,7 @@ def test_a_clearly_worse_model_is_kept_out_with_or_without_new_rows(retrain, new
     retrain(frame[:200])
     summary = retrain(frame[: 200 + new_rows], "--set", "ridge.alpha=150")
     assert (summary["status"], summary["version"]) == ("kept", 1)
-    assert ("neither trained on" if new_rows else "recorded lead") in summary["reason"]
+    assert "the new recipe is worse" in summary["alarm"]
 
 
 def test_what_was_rolled_back_is_not_promoted_again(cli, retrain):
@@ -174,7 +174,7 @@ def test_damage_is_reported_with_a_remedy_that_works(cli, retrain):
     assert "remove that file" in cli(*RETRAIN, code=2).err
     Path("store/decisions/000001.json").unlink()
     assert cli(*RETRAIN).summary["version"] == 2
-    Path("store/versions/000002/fits.zip").write_text("torn")
+    Path("store/packs/000002/histories.bin").write_text("torn")
     assert "damaged" in cli(*RETRAIN, code=2).err
 
 
@@ -224,13 +224,7 @@ def test_rounds_begin_at_once_and_then_keep_the_schedule():
 
 
 def test_equal_rows_are_counted():
-    assert unseen(np.array([7, 5, 7, 9, 7], "u8"), np.array([5, 7, 7], "u8")).tolist() == [
-        False,
-        False,
-        False,
-        True,
-        True,
-    ]
+    assert places_among(np.array([7, 5, 7, 9, 7], "u8"), np.array([5, 7, 7], "u8")).tolist() == [1, 0, 2, -1, -1]
 
 
 def test_the_paired_test_is_scipys():

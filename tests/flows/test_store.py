@@ -220,9 +220,10 @@ def test_a_full_disk_or_an_interruption_at_any_write_leaves_a_whole_version_serv
 @pytest.mark.parametrize(
     ("file", "content", "words"),
     [
-        ("versions/000001/fits.zip", "torn", "fits.zip has changed"),
+        ("packs/000001/models.bin", "torn", "models.bin has changed"),
+        ("packs/000001/groups.parquet", "", "groups.parquet has changed"),
         ("versions/000001/manifest.json", "{", "damaged"),
-        ("versions/000001/recipes.json", "{}", "recipes.json has changed"),
+        ("packs/000001/recipes.json", "{}", "recipes.json has changed"),
         ("current", "7", "is missing"),
         ("manyfit-store.json", '{"format": 3}', "Upgrade manyfit"),
     ],

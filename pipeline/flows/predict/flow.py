@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.drift import Drift
 from pipeline.data.io.read import read_pieces
 from pipeline.execution.session import Session
 from pipeline.flows.predict.writer import check_output, open_output
 from pipeline.records import SUMMARY_FORMAT
-from pipeline.serving.predictor import Predictor, predict_in_order
+from pipeline.serving.pieces import predict_in_order
+from pipeline.serving.predictor import Predictor
 from pipeline.spec.settings import Predict
 from pipeline.store.model_version import Version
 
@@ -24,15 +26,18 @@ def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]
     width = max(recipe.schema.width for recipe in version.recipes.values()) + len(predictor.classes)
     piece_rows = max(1, min(_PIECE_ROWS, _PIECE_CELLS // max(width, 1)))
     pieces = read_pieces(settings, session.warn, piece_rows, version.precedent)
-    rows = blank = 0
+    rows, blank, drift = 0, 0, Drift()
     with open_output(settings.out, session.warn) as write:
         about = _size_on_disk(settings.data) // (_BYTES_IN_A_CELL * max(width, 1))
         for piece, predictions in predict_in_order(session, predictor, pieces, settings.unknown == "blank", about):
             for warning in predictions.warnings:
                 session.warn(warning)
+            drift.add(predictions.drift)
             write(piece, predictor.columns(predictions))
             rows, blank = rows + len(piece), blank + int((~predictions.known).sum())
             session.observer.progress("rows", rows, None)
+    for warning in drift.warnings():
+        session.warn(warning)
     if blank:
         session.warn(f"{blank:,} of {rows:,} rows are left blank, because their group has no model.")
     done = {"format": SUMMARY_FORMAT, "out": str(settings.out), "version": version.number, "rows": rows, "blank": blank}

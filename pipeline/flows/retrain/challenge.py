@@ -1,154 +1,181 @@
-"""The candidate against the current model, group by group, on rows that neither has trained on."""
+"""The candidate against the current model: gathering the evidence for each group that has changed."""
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from pipeline.data.row_hashes import unseen
+from pipeline.data.drift import Drift
 from pipeline.errors import InputError
 from pipeline.execution.cache import build_digest
 from pipeline.execution.experiment import Fit
+from pipeline.flows.retrain import changes
+from pipeline.flows.retrain.changes import Change
+from pipeline.flows.retrain.incumbent import Incumbent
 from pipeline.flows.train.candidate import HELD_SHARE, Candidate
-from pipeline.records import Decision, HeldOut, Status
+from pipeline.records import Decision
 from pipeline.results import Prediction
-from pipeline.scoring.promotion import judge
+from pipeline.scoring.comparisons import Losses, SkillScore
+from pipeline.scoring.labels import OddLabels, odd_labels
+from pipeline.scoring.promotion import Evidence, Judgement, Ruling, judge
 from pipeline.scoring.statistics import number
-from pipeline.serving.predictor import Predictions, Predictor, predict_in_order
-from pipeline.store.model_version import Version
+from pipeline.store.group_records import History
+from pipeline.store.recipe import Recipe
 
-FEWEST_ROWS = 10  # to compare two models on
 WINNING = ("promoted", "added")
+_UNCHANGED: Decision = {"status": "unchanged", "reason": "same rows, settings and code"}
 
 
 class Challenge:
-    def __init__(self, candidate: Candidate, current: Version, *, trust_code: bool) -> None:
-        self._candidate, self._current = candidate, current
-        self._trusted = trust_code or self._is_own_code()
-        self._unchanged: set[str | None] = set()
-        self._direct: list[str | None] = []  # groups whose trial tests on rows that the current model has not seen
-        self._lost_leads = 0
+    def __init__(self, candidate: Candidate, incumbent: Incumbent) -> None:
+        self._candidate, self._incumbent, self._current = candidate, incumbent, incumbent.version
+        self.changed = self._find_changed()
+        self._changes = {by: self._change(by) for by in self.changed if by in self._current.groups}
+        self._on_new_rows: dict[str | None, Fit] = {}
 
     def trials(self) -> list[Fit]:
-        """A trial for each group that has changed and is large enough."""
-        trials = [trial for trial in map(self._trial, self._candidate.groups) if trial]
-        if not self._trusted and any(self._current.groups[by].needs_code for by in self._direct):
-            raise InputError(
-                f"Judging version {self._current.number} runs the code that it keeps, which differs from your model's. "
-                "If you trust this store, add --trust-code."
-            )
+        """For each changed group that is large enough, one or two."""
+        trials = [trial for by in self.changed for trial in self._trials(by) if trial]
+        self._incumbent.require_trust(list(self._on_new_rows))
         return trials
 
-    def decide(self) -> dict[str | None, Decision]:
-        """Each group's status and reason, with the figures behind them."""
-        incumbent = self._current_predictions()
-        decisions = {by: self._decision(by, incumbent.get(by)) for by in self._candidate.groups}
-        if self._lost_leads > len(decisions) / 2:  # the table is spoiled, and some of many groups pass by luck
-            reason = "most groups have lost their lead over the baseline, and this one's may be luck"
-            for by, decision in decisions.items():
-                lead = self._candidate.lead(by)
-                if decision["status"] in WINNING and not (lead and lead.stands_out(among=len(decisions))):
-                    decision |= {"status": "kept", "reason": reason}
-        return decisions
+    def drift(self) -> Drift:
+        """Of the rows that are new, against the latest table that was trained on."""
+        experiment, drift = self._candidate.experiment, Drift()
+        profile, dataset = self._current.newest_recipe.profile, experiment.dataset
+        unseen = [change.members if change.places is None else change.unseen for change in self._changes.values()]
+        if len(rows := np.concatenate([np.empty(0, np.intp), *unseen])):
+            drift.look_at(
+                experiment.raw if self._candidate.chain.raw else dataset.features, dataset.schema, rows, profile
+            )
+        for name in (name for name, role in dataset.roles.items() if role == "left out: empty" and name in profile):
+            drift.add_gaps(name, len(dataset), len(dataset), profile)
+        return drift
 
-    def record(self, by: str | None) -> HeldOut:
-        """A promoted group's held-out record. A lead that was once shown must be defended from then on."""
-        record, before = self._candidate.held_out(by), self._current.groups.get(by)
-        if record and before and before.held_out.get("ahead"):
-            record["ahead"] = True
-        return record
+    def decide(self) -> tuple[Ruling, dict[str | None, Decision]]:
+        """Once the trials have run. Each group's decision has the figures behind it."""
+        candidate = self._candidate
+        candidate.failures |= candidate.trial_failures
+        rivals = self._incumbent.predictions({by: fit.test for by, fit in self._on_new_rows.items()})
+        judged = [by for by in self.changed if by not in candidate.failures]
+        ruling = judge({by: self._evidence(by, rivals.get(by)) for by in judged}, len(candidate.groups))
+        decisions = dict.fromkeys(candidate.groups, _UNCHANGED)
+        decisions |= {by: self._decision(by, ruling.groups[by], rivals.get(by)) for by in judged}
+        return ruling, decisions
 
-    def _is_own_code(self) -> bool:
-        def code(stages: Any) -> set[str]:
-            return {stage.code.digest for stage in stages if stage.code}
+    def history(self, by: str | None) -> History:
+        """Of a promoted group. A lead that was once shown must be defended from then on."""
+        history, change = self._candidate.history(by), self._changes.get(by)
+        if history.held_out and change and change.history.held_out.get("ahead"):
+            history.held_out["ahead"] = True
+        return history
 
-        stored = [self._current.recipes[group.recipe] for group in self._current.groups.values() if group.needs_code]
-        return all(code(each.stages) and code(each.stages) <= code(self._candidate.chain.stages) for each in stored)
-
-    def _trial(self, by: str | None) -> Fit | None:
-        candidate, members = self._candidate, self._candidate.dataset.members[by]
-        if by not in self._current.groups:
-            return candidate.hold_out(by)
-        recipe, seen = self._current.recipes[self._current.groups[by].recipe], self._current.seen(by)
-        try:
-            digests = candidate.digests(by, recipe.identifying)
-        except InputError as error:
-            self._cannot_read(error)
-            return candidate.hold_out(by)
-        same_rows = recipe.digest == candidate.recipe.digest and np.array_equal(np.sort(digests), seen)
-        same_rows = same_rows and self._current.groups[by].weighting == candidate.weighting(by)
-        if same_rows and build_digest(recipe.builds, recipe.libraries) == candidate.build:
-            self._unchanged.add(by)
-            return None
-        is_new = unseen(digests, seen)
-        if (units := candidate.dataset.groups) is not None and candidate.dataset.times is None:
-            is_new &= ~np.isin(units[members], units[members[~is_new]])  # --group: both have seen these rows' kin
-        new = members[is_new]
-        # The candidate gets half of the new rows at least, or it could not show that it has followed a drift.
-        wanted = max(FEWEST_ROWS, min(len(new) / 2, HELD_SHARE * len(members)))
-        if len(new) > wanted and (trial := candidate.hold_out(by, new, wanted / len(new))):
-            self._direct.append(by)
-            return trial
-        return candidate.hold_out(by)
-
-    def _current_predictions(self) -> dict[str | None, Prediction]:
-        if not self._direct:
-            return {}
-        candidate, settings = self._candidate, self._candidate.experiment.settings
-        held = [candidate.trials[by].fit.test for by in self._direct]
-        predictor = Predictor(self._current, settings.backend, self._trusted, settings)
-        pieces = iter([candidate.input_rows(np.concatenate(held))])
-        try:
-            [(_, predictions)] = predict_in_order(candidate.session, predictor, pieces)
-        except InputError as error:  # a column of another type, or libraries that no longer load it
-            self._cannot_read(error)
-            return {}
-        places = np.split(np.arange(len(predictions.known)), np.cumsum([len(rows) for rows in held])[:-1])
-        return {
-            by: self._in_todays_classes(predictor, predictions, place, rows)
-            for by, place, rows in zip(self._direct, places, held, strict=True)
+    def _find_changed(self) -> list[str | None]:
+        candidate, contents = self._candidate, self._candidate.rows.contents
+        same = {
+            key
+            for key, recipe in self._current.recipes.items()
+            if recipe.digest == candidate.recipe.digest
+            and build_digest(recipe.builds, recipe.libraries) == candidate.build
+            and key not in self._incumbent.obstacles
         }
+        stored = self._current.groups.contents()
+        unchanged = {by for by, key, content in stored if key in same and contents.get(by) == content}
+        return [by for by in candidate.groups if by not in unchanged]
 
-    def _cannot_read(self, error: InputError) -> None:
-        self._candidate.session.warn(f"The current model cannot read this table, so its record stands in. {error}")
+    def _change(self, by: str | None) -> Change:
+        recipe, history = self._current.recipe(by), self._current.history(by)
+        try:
+            change = changes.change_in(self._candidate, by, recipe, history)
+        except InputError as error:
+            self._incumbent.cannot_read(error)
+            change = Change(by, self._candidate.dataset.members[by], recipe, history, None)
+        settings, stored = self._candidate.experiment.settings, self._current.manifest["settings"]
+        splits_alike = all(bool(getattr(settings, name)) == bool(stored.get(name)) for name in ("group", "time"))
+        return change if splits_alike else changes.without_its_trial(change)
 
-    def _in_todays_classes(
-        self, predictor: Predictor, predictions: Predictions, places: np.ndarray, rows: np.ndarray
-    ) -> Prediction:
-        classes, actual = self._candidate.dataset.schema.classes, self._candidate.dataset.y[rows]
-        if not classes:
-            return Prediction(predictions.values[places])
-        today = np.array([classes.index(name) if name in classes else -1 for name in predictor.classes])
-        codes = today[predictions.values[places]]
-        codes = np.where(codes < 0, (actual + 1) % len(classes), codes)  # a class that is gone is simply wrong
+    def _trials(self, by: str | None) -> list[Fit | None]:
+        candidate = self._candidate
+        if not (change := self._changes.get(by)):
+            return [candidate.hold_out(by)]
+        if self._obstacle(by) or not (on_new_rows := changes.trial_on_new_rows(candidate, change)):
+            return [changes.trial_on_same_split(candidate, change)]
+        self._on_new_rows[by] = on_new_rows
+        is_enough = len(on_new_rows.test) >= HELD_SHARE / 2 * len(change.members)  # to be the group's record
+        if is_enough and not (len(change.held[0]) and self._is_other(change.recipe)):
+            return [on_new_rows]
+        return [on_new_rows, changes.trial_on_same_split(candidate, change)]
 
-        def in_todays_order(given: np.ndarray, absent: float) -> np.ndarray | None:
-            ordered = np.full((len(rows), len(classes)), absent)
-            ordered[:, today[today >= 0]] = given[:, today >= 0]
-            return None if np.isnan(given).any() else ordered
+    def _is_other(self, recipe: Recipe) -> bool:
+        """A new category or a library's upgrade changes what is built, too. Format 1 does not say what that was."""
+        ours, (builds, libraries, sources) = self._candidate.recipe, self._candidate.fitter.identity
+        if recipe.digest != ours.digest:
+            return True
+        shapes = [
+            (each.width, each.n_outputs, [column.codes for column in each.categorical])
+            for each in (recipe.schema, ours.schema)
+        ]
+        is_comparable = shapes[0] == shapes[1] and build_digest([], recipe.libraries) == build_digest([], libraries)
+        return bool(recipe.builds) and (recipe.sources != sources or (is_comparable and recipe.builds != builds))
 
-        probabilities = in_todays_order(predictions.probabilities[places], 0.0)
-        return Prediction(codes, probabilities, in_todays_order(predictions.confidence[places], -np.inf))
+    def _obstacle(self, by: str | None) -> str:
+        return self._incumbent.obstacles.get(self._current.groups[by].recipe, "") if by in self._changes else ""
 
-    def _decision(self, by: str | None, incumbent: Prediction | None) -> Decision:
+    def _evidence(self, by: str | None, rival: Prediction | None) -> Evidence:
         candidate, trial = self._candidate, self._candidate.trials.get(by)
-        if by in self._unchanged:
-            return {"status": "unchanged", "reason": "same rows, settings and code"}
-        decision: Decision = {"status": "kept", "reason": "", "held_out": candidate.held_out(by)}
-        if trial and trial.model.error:
-            candidate.failures[by] = trial.model.error
-            return decision
-        if by not in self._current.groups:
-            return decision | {"status": "added", "reason": "a new group"}
-        excess, recorded = None, self._current.groups[by].held_out
-        if trial and incumbent:
-            excess = candidate.losses(trial, trial.model.prediction) - candidate.losses(trial, incumbent)
-            excess = excess if np.isfinite(excess).all() else None
-            decision["current_score"] = number(candidate.headline(trial, incumbent))
-        if trial and np.isinf(candidate.headline(trial, trial.model.prediction)):
-            return decision | {"reason": f"the candidate's {candidate.metric} is infinite on held-out rows"}
+        if not (change := self._changes.get(by)):
+            return Evidence(candidate.lead(trial) if trial else None, is_new=True)
+        recorded = change.history.held_out
         # Leads can be compared only in one metric, and the headline may have changed since.
-        lead = candidate.lead(by, recorded.get("metric")) or candidate.lead(by)
-        verdict = judge(lead, recorded, excess, len(trial.fit.test) if trial else 0)
-        self._lost_leads += verdict.lost_lead
-        status: Status = "promoted" if verdict.promote else "kept"
-        return decision | {"status": status, "reason": verdict.reason, "p_worse": verdict.p_worse}
+        lead = (candidate.lead(trial, recorded.get("metric")) or candidate.lead(trial)) if trial else None
+        evidence = Evidence(
+            lead,
+            has_other_recipe=self._is_other(change.recipe),
+            is_mostly_unseen=change.places is None or len(change.unseen) > len(change.members) / 2,
+            before=SkillScore(**saved) if (saved := recorded.get("lead")) else None,
+            was_ahead=recorded.get("ahead", False),
+            labels=self._odd_labels(change),
+        )
+        if not trial:
+            return evidence
+        on_new_rows = self._losses(trial.fit.test, trial.model.prediction, rival) if rival else None
+        baseline = float(candidate.losses(trial.fit.test, trial.baseline.prediction).mean())
+        return replace(evidence, on_new_rows=on_new_rows, on_same_split=self._on_same_split(change), baseline=baseline)
+
+    def _on_same_split(self, change: Change) -> Losses | None:
+        """The current model's answers are those that its own trial recorded, so neither its code nor it is needed."""
+        trial, recorded = self._candidate.records[change.by], change.history.prediction
+        if not recorded or not trial.model.prediction:
+            return None
+        rows, places = change.held
+        is_shared = (places < len(recorded.values)) & np.isin(rows, trial.fit.test)
+        rows, theirs = rows[is_shared], recorded.take(places[is_shared])
+        ours = trial.model.prediction.take(np.searchsorted(trial.fit.test, rows))
+        return self._losses(rows, ours, self._incumbent.in_todays_classes(theirs, change.recipe.schema.classes, rows))
+
+    def _losses(self, rows: np.ndarray, ours: Prediction | None, theirs: Prediction) -> Losses | None:
+        return Losses.of(self._candidate.losses(rows, ours), self._candidate.losses(rows, theirs), len(rows))
+
+    def _odd_labels(self, change: Change) -> OddLabels | None:
+        dataset = self._candidate.dataset
+        if dataset.schema.classes:
+            return None
+        new = change.members if change.places is None else change.unseen
+        new = new if dataset.times is None else new[np.argsort(dataset.times[new], kind="stable")]
+        return odd_labels(dataset.schema.targets, dataset.y[change.seen], dataset.y[new], change.history.spread)
+
+    def _decision(self, by: str | None, judgement: Judgement, rival: Prediction | None) -> Decision:
+        candidate, trial = self._candidate, self._candidate.trials.get(by)
+        if trial and np.isinf(candidate.headline(trial, trial.model.prediction)) and by in self._changes:
+            judgement = Judgement(False, "fit", f"the candidate's {candidate.metric} is infinite on held-out rows")
+        elif self._obstacle(by) and not judgement.blames_the_data:
+            judgement = Judgement(True, "loading", "the current model no longer loads")
+        decision: Decision = {
+            "status": "kept" if not judgement.promote else "promoted" if by in self._changes else "added",
+            "reason": judgement.reason,
+            "test": judgement.test,
+            "p_worse": judgement.p_worse,
+            "held_out": candidate.held_out(trial),
+        }
+        if trial and rival:
+            decision["current_score"] = number(candidate.headline(trial, rival))
+        return decision

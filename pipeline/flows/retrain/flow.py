@@ -1,74 +1,129 @@
 """Retraining: stop if nothing changed; else try the candidate against the current model, and promote what passes."""
 
-import itertools
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 from pipeline.errors import InputError
 from pipeline.execution.cache import build_digest
 from pipeline.execution.session import Session
+from pipeline.flows.commands import Inputs
 from pipeline.flows.retrain.challenge import WINNING, Challenge
+from pipeline.flows.retrain.incumbent import Incumbent
 from pipeline.flows.train.candidate import Candidate
-from pipeline.flows.train.flow import conclude, drafting, publish, read_candidate, train
-from pipeline.messages import listed
+from pipeline.flows.train.flow import Models, conclude, publish, read_candidate, train
+from pipeline.messages import listed, listing
 from pipeline.models.chain import Chain
 from pipeline.records import Decision, Status, TrainSummary
+from pipeline.scoring.promotion import Ruling
 from pipeline.spec.settings import Retrain
+from pipeline.store.draft import drafting
 from pipeline.store.model_store import Store
 from pipeline.store.model_version import Version
 
+_BY_TEST = {
+    "labels": "for their new labels",
+    "lead": "by their lead over the baseline",
+    "new rows": "against the current model on new rows",
+    "same split": "against the current model on its own held-out rows",
+    "recorded lead": "against the current model's recorded lead",
+    "recipe": "with the recipe",
+    "table": "with the table",
+    "loading": "because their models no longer load",
+    "fit": "because their fits failed",
+    "none": "without a test",
+}
 
-def run(settings: Retrain, chain: Chain, store: Store, session: Session) -> TrainSummary:
-    if store.current() is None:
-        return train(read_candidate(settings, chain, session), store, "the store had no current model")
-    current = Version.read(store)  # first, so that a damaged version is never reported as `unchanged`
-    candidate = read_candidate(
-        _with_stored_codes(settings, current, session), chain, session, precedent=current.precedent
-    )
-    if _already_decided(candidate, current, store):
-        return conclude(candidate, store, {"status": "unchanged", "reason": "same data, settings and code"})
+
+def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, inputs: Inputs) -> TrainSummary:
+    """Only a dry run may lack a `store`."""
+    if not store or store.serving() is None:
+        return _first(settings, read_candidate(settings, chain, session, inputs), store)
+    current = Version.read(store, whole=True)  # first, so that a damaged version is never reported as `unchanged`
+    if settings.quiet:
+        session.keep_quiet_about(current.manifest.get("warnings", ()))
+    settings = _with_stored_settings(settings, current, session, inputs)
+    candidate = read_candidate(settings, chain, session, inputs, current.precedent)
+    incumbent = Incumbent(candidate, current, trust_code=settings.trust_code)
+    if (earlier := _earlier_decision(candidate, current, store)) and not incumbent.obstacles:
+        decision: Decision = {"status": "unchanged", "reason": "same data, settings and code"}
+        return _conclude(candidate, store, decision | {"alarm": earlier.get("alarm")}, candidate.models(()))
     _require_same_question(candidate, current)
     _warn_of_changed_units(candidate, current)
 
-    candidate.take_over(current)
-    challenge = Challenge(candidate, current, trust_code=settings.trust_code)
-    with drafting(store) as draft:
-        if trials := challenge.trials():
-            candidate.fit(trials, [], draft)
-        decisions = challenge.decide()
-        if winners := [by for by, decision in decisions.items() if decision["status"] in WINNING]:
+    candidate.take_over(current.search)
+    challenge = Challenge(candidate, incumbent)
+    for warning in challenge.drift().warnings("new rows"):
+        session.alert(warning)
+    trials = challenge.trials()
+    candidate.prepare(challenge.changed, trials, store.next_version())
+    if trials:
+        candidate.fit(trials)
+    ruling, decisions = challenge.decide()
+    winners = [by for by, decision in decisions.items() if decision["status"] in WINNING]
+    models = None
+    if winners and not settings.dry_run:
+        with drafting(store, current) as draft:
             candidate.fit([], winners, draft)
-        for by, error in candidate.failures.items():
-            decisions[by] |= {"status": "kept", "reason": f"the candidate's fit failed: {error}"}
-        if promoted := list(draft.groups):
-            for by in [by for by in current.groups if by not in draft.groups]:
-                draft.carry_over(current, by)
-            records = {by: group.held_out for by, group in current.groups.items()}
-            publish(candidate, store, draft, records | {by: challenge.record(by) for by in promoted})
-    return conclude(candidate, store, _overall(decisions))
-
-
-def _with_stored_codes(settings: Retrain, current: Version, session: Session) -> Retrain:
-    """A store remembers --missing. Without it, -200 would be trained on as a number again."""
-    stored = tuple(current.manifest["settings"].get("missing", ()))
-    if settings.missing or not stored:
-        return settings
-    session.notify(f"As for version {current.number}, these are missing values: {listed(stored)}.")
-    return settings.model_copy(update={"missing": stored})
-
-
-def _already_decided(candidate: Candidate, current: Version, store: Store) -> bool:
-    """Also true of what was rolled back, which would otherwise be promoted again by the next run."""
-    # Format 1 did not record what was built, which is enough to know a built-in again.
-    unrecorded = build_digest([], current.manifest["libraries"])
-    later = (each for each in store.decisions() if each.get("version", 0) >= current.number)
-    return any(
-        each.get("fingerprint") == candidate.fingerprint and each.get("build", unrecorded) == candidate.build
-        for each in itertools.chain([current.manifest], later)
+            models = publish(candidate, store, draft, challenge.history) if draft.trained else None
+    for by, error in candidate.failures.items():
+        decisions[by] = {"status": "kept", "reason": f"the candidate's fit failed: {error}", "test": "fit"}
+    _warn_of_unloadable(incumbent, decisions, session)
+    return _conclude(
+        candidate, store, _overall(ruling, decisions), models or candidate.models(winners or candidate.trials)
     )
 
 
+def _first(settings: Retrain, candidate: Candidate, store: Store | None) -> TrainSummary:
+    reason = "the store had no current model"
+    if store and not settings.dry_run:
+        return train(candidate, store, reason)
+    trials = [trial for trial in map(candidate.hold_out, candidate.groups) if trial]
+    candidate.prepare(candidate.groups, trials, 1)
+    candidate.fit(trials)
+    return conclude(candidate, store, {"status": "promoted", "reason": reason}, candidate.models(candidate.trials))
+
+
+def _conclude(candidate: Candidate, store: Store, decision: Decision, models: Models) -> TrainSummary:
+    if alarm := decision.get("alarm"):
+        again = "As when this table was last tried, " if decision["status"] == "unchanged" else ""
+        sentence = again + alarm if again else alarm[0].upper() + alarm[1:]
+        candidate.session.alert(f"{sentence}. What was refused keeps its model; to accept it, use `manyfit train`.")
+    return conclude(candidate, store, decision, models)
+
+
+def _with_stored_settings(settings: Retrain, current: Version, session: Session, inputs: Inputs) -> Retrain:
+    """A store remembers --missing. Without it, -200 would be trained on as a number again."""
+    stored = current.manifest["settings"]
+    if stored.get("weight") and not settings.weight and inputs.weights is None:
+        session.alert(
+            f"Version {current.number} was trained with --weight {stored['weight']}, and this run has no weights. "
+            "Unless it is dropped, that column is now a feature."
+        )
+    if settings.missing or not (codes := tuple(stored.get("missing", ()))):
+        return settings
+    session.notify(f"As for version {current.number}, these are missing values: {listed(codes)}.")
+    return settings.model_copy(update={"missing": codes})
+
+
+def _earlier_decision(candidate: Candidate, current: Version, store: Store) -> Mapping[str, Any] | None:
+    """Also that for what was rolled back, which would otherwise be promoted again by the next run."""
+    # Format 1 did not record what was built, which is enough to know a built-in again.
+    unrecorded = build_digest([], current.manifest["libraries"])
+
+    def is_same(record: Mapping[str, Any]) -> bool:
+        return record.get("fingerprint") == candidate.fingerprint and record.get("build", unrecorded) == candidate.build
+
+    for decision in store.decisions():
+        if (decision.get("version") or 0) >= current.number and is_same(decision):
+            return decision
+        if decision["status"] == "promoted" and decision["version"] <= current.number:
+            break  # all before it are about earlier versions
+    return current.manifest if is_same(current.manifest) else None
+
+
 def _require_same_question(candidate: Candidate, current: Version) -> None:
-    new, old = candidate.dataset.schema, next(iter(current.recipes.values())).schema
+    new, old = candidate.dataset.schema, current.newest_recipe.schema
     for what, flag in (("targets", "--target"), ("task", "--task"), ("by_setting", "--by")):
         if getattr(new, what) != getattr(old, what):
             raise InputError(
@@ -78,19 +133,32 @@ def _require_same_question(candidate: Candidate, current: Version) -> None:
 
 
 def _warn_of_changed_units(candidate: Candidate, current: Version) -> None:
-    new, old = candidate.dataset.schema, next(iter(current.recipes.values())).schema
+    new, old = candidate.dataset.schema, current.newest_recipe.schema
     shared = set.intersection(*({*each.targets, *each.scalable} for each in (new, old)))
     if changed := sorted((new.percentages ^ old.percentages) & shared):
-        candidate.session.warn(
+        candidate.session.alert(
             f"Of this table and that of version {current.number}, only one writes {listed(changed)} with % signs. "
             "27% is read as 27, so if the other has 0.27, the unit changes with the model."
         )
 
 
-def _overall(decisions: dict[str | None, Decision]) -> Decision:
-    counts = Counter(decision["status"] for decision in decisions.values())
-    status: Status = "promoted" if counts["promoted"] or counts["added"] else "kept" if counts["kept"] else "unchanged"
+def _warn_of_unloadable(incumbent: Incumbent, decisions: Mapping[str | None, Decision], session: Session) -> None:
+    if not (obstacles := incumbent.obstacles):
+        return
+    broken = {by: obstacles[key] for by, key, _ in incumbent.version.groups.contents() if key in obstacles}
+    if left := [by for by in broken if by not in decisions or decisions[by]["status"] not in WINNING]:
+        which = "The current model" if left == [None] else f"The model of {listed(map(str, left), 4)}"
+        session.alert(f"{which} no longer loads, and this table has not replaced it. {broken[left[0]]}")
+
+
+def _overall(ruling: Ruling, decisions: dict[str | None, Decision]) -> Decision:
+    counts = Counter((decision["status"], decision.get("test", "")) for decision in decisions.values())
+    statuses = {status for status, _ in counts}
+    status: Status = "promoted" if statuses & set(WINNING) else "kept" if "kept" in statuses else "unchanged"
     if None in decisions:
-        return decisions[None] | {"status": status}
-    reason = "of the groups, " + ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
-    return {"status": status, "reason": reason, "groups": decisions}
+        return decisions[None] | {"status": status, "alarm": ruling.alarm}
+    parts = [f"{count:,} {name} {_BY_TEST.get(test, '')}".strip() for (name, test), count in sorted(counts.items())]
+    overall: Decision = {"status": status, "reason": f"of the groups, {listing(parts, 12)}", "alarm": ruling.alarm}
+    if whole := ruling.whole:
+        overall |= {"reason": f"{whole.reason}; {overall['reason']}", "test": whole.test, "p_worse": whole.p_worse}
+    return overall | {"groups": decisions}

@@ -7,17 +7,17 @@ from pipeline.errors import RunError
 from pipeline.execution.in_process import fit_in_process
 from pipeline.flows.commands import Inputs
 from pipeline.flows.inputs import load_experiment
-from pipeline.flows.train.candidate import final_fit, recipe_of
+from pipeline.flows.train.recipe import final_fit, recipe_of
 from pipeline.hashing import seeded
 from pipeline.messages import Warn
 from pipeline.models.chain import Chain
 from pipeline.results import Curve
 from pipeline.spec.settings import Fitting
-from pipeline.store.model_version import UnsavedVersion
+from pipeline.store.model_version import Version
 from pipeline.training.keras_setup import visiting
 
 
-def train_unsaved(settings: Fitting, chain: Chain, inputs: Inputs, warn: Warn) -> tuple[UnsavedVersion, Curve | None]:
+def train_unsaved(settings: Fitting, chain: Chain, inputs: Inputs, warn: Warn) -> tuple[Version, Curve | None]:
     """What `train` would store and, without --by, the loss curve of the chain's last network."""
     chain = replace(chain, stages=tuple(replace(stage, in_process=True) for stage in chain.stages))
     with seeded(0), visiting():  # the former puts the caller's generators back
@@ -32,4 +32,4 @@ def train_unsaved(settings: Fitting, chain: Chain, inputs: Inputs, warn: Warn) -
             raise RunError(f"The fit failed{f' for {by!r}' if by else ''}. {outcome.error.rstrip('.')}.")
         artifacts[by] = outcome.artifact
     curves = [] if settings.by else list(outcomes[0].curves.values())
-    return UnsavedVersion(recipe_of(experiment), artifacts, settings.backend), curves[-1] if curves else None
+    return Version.unsaved(recipe_of(experiment), artifacts, settings.backend), curves[-1] if curves else None

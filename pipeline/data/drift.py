@@ -1,0 +1,104 @@
+"""Columns that are far from what training saw, or newly empty. The bounds are wide, so that a season is no drift."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pipeline.data.dataset import MISSING, Features, Schema
+from pipeline.messages import counted, listed
+
+Profile = dict[str, dict[str, float]]  # by column: the share that is `empty` and, of numbers, `low` and `high`
+
+_RANGES_AWAY = 3  # from the nearer end of training's range
+_FAR_SHARE = 0.25  # of a column's values other than zero, which no change of unit moves
+_CHANCE = 1e-4  # of so many gaps in a row
+_MOST_NAMED = 3
+_MOST_COLUMNS = 10_000  # of an array
+
+
+def profile_of(x: Any, schema: Schema) -> Profile:
+    """`x` is a dataset's features, or the caller's own X."""
+    profile = {}
+    for name, values, is_number in _columns(x, schema, slice(None)):
+        filled = values[np.isfinite(values)]
+        profile[name] = {"empty": round(1 - len(filled) / len(values), 4)}
+        if is_number and len(filled):
+            profile[name] |= {"low": float(filled.min()), "high": float(filled.max())}
+    return profile
+
+
+@dataclass
+class Drift:
+    """Counts that add up over the pieces of a table."""
+
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by column and what is counted
+    profile: Profile = field(default_factory=dict)
+    examples: dict[str, float] = field(default_factory=dict)
+
+    def look_at(self, x: Any, schema: Schema, rows: np.ndarray, profile: Profile) -> None:
+        for name, values, is_number in _columns(x, schema, rows):
+            if seen := profile.get(name):
+                self.add_gaps(name, len(values), int(np.isnan(values).sum()), profile)
+                if is_number and "low" in seen:
+                    self._look_at_numbers(name, values[np.isfinite(values) & (values != 0)], seen["low"], seen["high"])
+
+    def add_gaps(self, name: str, rows: int, gaps: int, profile: Profile) -> None:
+        self.profile.setdefault(name, profile[name])
+        self.counts.update({(name, "rows"): rows, (name, "gaps"): gaps})
+
+    def add(self, other: "Drift") -> None:
+        self.counts.update(other.counts)
+        self.profile, self.examples = other.profile | self.profile, other.examples | self.examples
+
+    def warnings(self, rows: str = "rows") -> list[str]:
+        """At most two. `rows` is what to call those that were looked at."""
+        far = [name for name in self.examples if self.counts[name, "far"] > _FAR_SHARE * self.counts[name, "numbers"]]
+        found = []
+        if far:
+            more = f"; and {counted(len(far) - _MOST_NAMED, 'more column')}" * (len(far) > _MOST_NAMED)
+            described = "; ".join(map(self._describe, far[:_MOST_NAMED]))
+            found.append(f"These {rows} are far from what training saw: {described}{more}. Check the units.")
+        if empty := list(filter(self._is_newly_empty, self.profile)):
+            found.append(f"All of these {rows} are empty in {listed(empty, _MOST_NAMED)}, unlike those of training.")
+        return found
+
+    def _look_at_numbers(self, name: str, values: np.ndarray, low: float, high: float) -> None:
+        reach = _RANGES_AWAY * (high - low)
+        is_far = (values < low - reach) | (values > high + reach)
+        if low > 0:  # a smaller unit moves them less than a range
+            is_far |= (values > 0) & (values < min(low / 10, high / 50))
+        self.counts.update({(name, "numbers"): len(values), (name, "far"): int(is_far.sum())})
+        if is_far.any():
+            self.examples.setdefault(name, float(values[is_far][0]))
+
+    def _describe(self, name: str) -> str:
+        seen = self.profile[name]
+        return f"{name!r} has values such as {self.examples[name]:g}, against {seen['low']:g} to {seen['high']:g}"
+
+    def _is_newly_empty(self, name: str) -> bool:
+        rows = self.counts[name, "rows"]
+        return self.counts[name, "gaps"] == rows and max(self.profile[name]["empty"], 0.05) ** rows < _CHANCE
+
+
+def _columns(x: Any, schema: Schema, rows: np.ndarray | slice) -> Iterator[tuple[str, np.ndarray, bool]]:
+    """Each column's name, its values with NaN for a gap, and whether they are quantities. Dates always move on."""
+    if isinstance(x, Features):
+        place = 0
+        for column in (each for each in schema.features if each.kind != "category"):
+            yield column.name, x.numbers[rows, place], column.kind == "number"
+            place += len(column.number_names)
+        for place, column in enumerate(schema.categorical):
+            gap = column.categories.index(MISSING) if MISSING in column.categories else -1 if column.is_coded else -2
+            yield column.name, np.where(x.codes[rows, place] == gap, np.nan, 0.0), False
+    elif isinstance(x, pd.DataFrame):
+        for name, cells in x.iloc[rows].items():
+            is_number = cells.dtype.kind in "iuf"
+            values = cells.to_numpy(float, na_value=np.nan) if is_number else np.where(cells.isna(), np.nan, 0.0)
+            yield str(name), values, is_number
+    elif isinstance(x, np.ndarray) and x.ndim == 2 and x.dtype.kind in "iuf" and x.shape[1] <= _MOST_COLUMNS:
+        for place in range(x.shape[1]):
+            yield f"x{place}", x[rows, place].astype(float), True

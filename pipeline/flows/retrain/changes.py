@@ -1,0 +1,91 @@
+"""What has changed in a group since its model was trained, and on which rows its candidate is therefore tried."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pipeline.data.row_hashes import places_among
+from pipeline.errors import InputError
+from pipeline.execution.experiment import Fit
+from pipeline.flows.train.candidate import HELD_SHARE, Candidate
+from pipeline.scoring.labels import FEWEST_ROWS
+from pipeline.store.group_records import History
+from pipeline.store.recipe import Recipe
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """`places` has, for each of the group's rows, its place among those that the model saw, or -1."""
+
+    by: str | None
+    members: np.ndarray
+    recipe: Recipe  # of the current model
+    history: History
+    places: np.ndarray | None  # None if its rows cannot be recognised
+
+    @property
+    def unseen(self) -> np.ndarray:
+        return self.members[:0] if self.places is None else self.members[self.places < 0]
+
+    @property
+    def seen(self) -> np.ndarray:
+        return self.members[:0] if self.places is None else self.members[self.places >= 0]
+
+    @property
+    def held(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that the current model was tried on, and their places among that trial's."""
+        if self.places is None or (was_held := self.history.was_held) is None:
+            return self.members[:0], self.members[:0]
+        is_held = (self.places >= 0) & was_held[self.places]
+        return self.members[is_held], (np.cumsum(was_held) - 1)[self.places[is_held]]
+
+
+def change_in(candidate: Candidate, by: str | None, recipe: Recipe, history: History) -> Change:
+    """Raises InputError if the table lacks a column by which the model knows its rows."""
+    members = candidate.dataset.members[by]
+    if not history.seen.any():  # format 1 has zeros for the rows of an array
+        raise InputError("It was trained on an array, and has no record of the rows.")
+    return Change(
+        by, members, recipe, history, places_among(candidate.rows.digests(recipe.identifying)[members], history.seen)
+    )
+
+
+def trial_on_new_rows(candidate: Candidate, change: Change) -> Fit | None:
+    """If there are enough that the current model has not seen."""
+    new, dataset = change.unseen, candidate.dataset
+    if dataset.groups is not None:  # --group: it has seen these rows' kin
+        new = new[~np.isin(dataset.groups[new], dataset.groups[change.seen])]
+    new = new[~candidate.searched[new]]
+    # The candidate gets half of the new rows at least, or it could not show that it has followed a drift.
+    wanted = max(FEWEST_ROWS, min(len(new) / 2, HELD_SHARE * len(change.members)))
+    return candidate.hold_out(change.by, new, wanted) if len(new) > wanted else None
+
+
+def trial_on_same_split(candidate: Candidate, change: Change) -> Fit | None:
+    """It holds out what the current model's trial did, and a share of the new rows. So two trials can be paired."""
+    held, dataset = change.held[0], candidate.dataset
+    if dataset.times is not None:
+        trial = candidate.hold_out(change.by, np.union1d(held, change.unseen))
+    else:
+        trial = candidate.trial_on(change.by, _with_new_rows(candidate, change, held))
+    if len(held) and trial and HELD_SHARE / 3 < len(trial.test) / len(change.members) < 2 * HELD_SHARE:
+        return trial
+    return candidate.hold_out(change.by)
+
+
+def _with_new_rows(candidate: Candidate, change: Change, held: np.ndarray) -> np.ndarray:
+    """A new row's digest decides, so that no night's order of rows does. Kin stay together."""
+    members, new = change.members, change.unseen
+    is_drawn = candidate.rows.digests()[new] % np.uint64(round(1 / HELD_SHARE)) == 0
+    if (units := candidate.dataset.groups) is None:
+        held = np.union1d(held, new[is_drawn])
+    else:
+        own, first = np.unique(units[new], return_index=True)
+        drawn = np.setdiff1d(own[is_drawn[first]], units[change.seen])
+        held = members[np.isin(units[members], np.union1d(units[held], drawn))]
+    return held[~candidate.searched[held]]
+
+
+def without_its_trial(change: Change) -> Change:
+    """For a model that was tried under another rule of splitting, whose scores say nothing about today's."""
+    return replace(change, history=History(change.history.seen, spread=change.history.spread))

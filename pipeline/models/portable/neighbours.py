@@ -1,0 +1,44 @@
+"""Nearest neighbours. They learn nothing but their rows, so any scikit-learn can be given those again."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.models.portable.base import Portable, Unsupported
+
+_PARAMETERS = ("n_neighbors", "weights", "algorithm", "leaf_size", "p", "metric")
+
+
+class NeighboursRegressor(Portable):
+    name = "neighbours"
+
+    @classmethod
+    def parts_of(cls, estimator: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        params = {name: getattr(estimator, name) for name in _PARAMETERS}
+        params = {name: each.item() if isinstance(each, np.generic) else each for name, each in params.items()}
+        if estimator.metric_params or not all(isinstance(each, str | int | float) for each in params.values()):
+            raise Unsupported("its parameters are not all numbers and text")
+        return {"params": params}, {"x": np.asarray(estimator._fit_X), "y": np.asarray(estimator._y)}
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        return self._estimator.predict(x)
+
+    def restore(self, blank: Any) -> Any:
+        return self._estimator
+
+    @cached_property
+    def _estimator(self) -> Any:
+        from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+
+        x, y = self.arrays["x"], self.arrays["y"]
+        if len(self.classes_):
+            return KNeighborsClassifier(**self.about["params"]).fit(x, self.classes_[y])
+        return KNeighborsRegressor(**self.about["params"]).fit(x, y)
+
+
+class NeighboursClassifier(NeighboursRegressor):
+    name = "neighbours' classes"
+
+    def predict_proba(self, x: np.ndarray) -> np.ndarray:
+        return self._estimator.predict_proba(x)

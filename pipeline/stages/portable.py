@@ -1,0 +1,80 @@
+"""A built-in estimator as a store keeps it: arrays, which need no particular version of scikit-learn."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError, describe
+from pipeline.models import portable
+from pipeline.models.chain import Stage
+from pipeline.models.estimators import make_estimator
+from pipeline.models.fit_arguments import with_coded_class_weight
+from pipeline.models.skops_files import to_skops
+from pipeline.results import SavedStage
+from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageKind
+from pipeline.stages.estimator import FittedEstimator, exported
+from pipeline.stages.probes import CHANGED
+from pipeline.training.forms import agree, probe_rows
+
+_TOLERANCE = 1e-4  # a model of single precision may add in another order
+
+
+class PortableKind(StageKind):
+    def recognises(self, stage: Stage, built: Callable[[], Any]) -> bool:
+        return False  # it is fitted as an estimator
+
+    def fit(self, context: FitContext, data: FitData) -> FittedStage:
+        raise NotImplementedError
+
+    def load(self, context: LoadContext, saved: SavedStage) -> FittedEstimator:
+        model = portable.from_arrays(saved.about, saved.arrays)
+        if "probe" in saved.arrays and not agree(_answers(model, _rows(model)), saved.arrays["probe"], _TOLERANCE):
+            raise ValueError(CHANGED)
+        return FittedEstimator(context, model, saved.arrays.get("classes"))
+
+    def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
+        """As an estimator of the installed scikit-learn."""
+        model, stage, schema = self.load(context, saved).estimator, context.stage, context.schema
+        try:
+            params = with_coded_class_weight(stage, schema.classes, saved.arrays.get("classes", np.zeros(0, int)))
+            blank = make_estimator(stage.name, params, schema.task, schema.n_outputs, seed=0, gpu=False)
+            with warnings.catch_warnings(action="ignore"):
+                estimator = model.restore(blank)
+            if not _are_alike(model, estimator, np.random.default_rng(0).normal(size=(64, model.about["features"]))):
+                raise ValueError(CHANGED)
+        except Exception as error:
+            raise InputError(
+                f"The installed scikit-learn cannot hold the stored {stage.name} ({describe(error)}). Export it with "
+                "the version that `manyfit models list --json` shows. `manyfit predict` works with any."
+            ) from None
+        return exported(context, saved, to_skops(estimator))
+
+
+def as_arrays(estimator: Any, codes: np.ndarray | None, rows: np.ndarray | None = None) -> SavedStage:
+    """Raises `Unsupported`, also if the copy answers differently on `rows`. A `SavedObject` cannot be asked."""
+    model = portable.from_estimator(estimator)
+    if rows is not None and not _are_alike(model, estimator, rows):
+        raise portable.Unsupported("a copy of it predicts differently")
+    arrays = {**model.arrays, **({} if codes is None else {"classes": codes})}
+    if rows is not None:
+        arrays["probe"] = _answers(model, _rows(model))
+    return SavedStage(model.about, arrays, kind="portable")
+
+
+def _rows(model: portable.Portable) -> np.ndarray:
+    return probe_rows((model.about["features"],), "float64")
+
+
+def _are_alike(model: portable.Portable, estimator: Any, rows: np.ndarray) -> bool:
+    return agree(_answers(model, rows), _answers(estimator, rows), _TOLERANCE)
+
+
+def _answers(model: Any, rows: np.ndarray) -> np.ndarray:
+    """The finest that it gives, since rounding can turn a class that is tied with another."""
+    methods = ("predict_proba", "decision_function", "predict") if len(getattr(model, "classes_", ())) else ("predict",)
+    return np.reshape(next(getattr(model, name) for name in methods if hasattr(model, name))(rows), (len(rows), -1))
+
+
+KIND = PortableKind()

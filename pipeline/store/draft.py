@@ -1,0 +1,125 @@
+"""A version being written: a new pack, and a manifest that lists it ahead of the packs that it shares."""
+
+import io
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.files import write_bytes, write_json
+from pipeline.hashing import digest
+from pipeline.records import Manifest, PackEntry, Provenance
+from pipeline.results import FitArtifact
+from pipeline.store.checked_files import CheckedFiles, checksums_in
+from pipeline.store.group_records import PARTS, GroupModel, History, encode_history, encode_model, network_file
+from pipeline.store.model_store import DRAFT_PACK, FORMAT, MANIFEST, Store, now
+from pipeline.store.model_version import SEARCHED, TRIALS, KeptSearch, Version
+from pipeline.store.packs import Packs, PackWriter, Remainder
+from pipeline.store.recipe import Recipe
+
+_MOST_PACKS = 64  # of one version, each of which costs its readers an index and two open files
+_LEAST_USE = 0.25  # the share of a pack that must still serve, or `prune` could never free the rest
+
+
+@contextmanager
+def drafting(store: Store, base: Version | None = None) -> Iterator["Draft"]:
+    """Groups that get no new model keep that of `base`."""
+    with store.drafting() as folder, closing(PackWriter(folder / DRAFT_PACK)) as pack:
+        yield Draft(store, folder, pack, base)
+
+
+class Draft:
+    def __init__(self, store: Store, folder: Path, pack: PackWriter, base: Version | None) -> None:
+        self.folder, self.number = folder, store.next_version()
+        self.trained: list[str | None] = []
+        self._pack, self._base = pack, base
+        self._keys: dict[Recipe, str] = {}
+
+    def add(self, by: str | None, recipe: Recipe, artifact: FitArtifact, rows: int, content: int) -> None:
+        needs_code = any(stage.needs_code for stage in artifact.stages)
+        self._enter(GroupModel(by, self._key(recipe), rows, self.number, needs_code), recipe, artifact, content)
+        self._pack.write(by, "models", encode_model(artifact))
+        self.trained.append(by)
+
+    def finish(
+        self, history: Callable[[str | None], History], provenance: Provenance, search: KeptSearch | None
+    ) -> Version:
+        """Write the rest. Returns the version with one new model, as read back from its files."""
+        for by in self.trained:
+            self._pack.write(by, "histories", encode_history(history(by)))
+        shared = self._share()
+        self._pack.finish()
+        if search:
+            rows = io.BytesIO()
+            np.save(rows, search.rows)
+            write_bytes(self.folder / SEARCHED, rows.getvalue())
+            write_bytes(self.folder / TRIALS, search.trials)
+        manifest = self._manifest(provenance, shared)
+        write_json(self.folder / MANIFEST, manifest)
+        groups = Packs([CheckedFiles(self._pack.folder, manifest["packs"][0]["files"])], OSError, whole=False)
+        files = groups.shared_files()
+        recipes = {key: Recipe.from_json(saved, files) for key, saved in groups.recipes().items()}
+        return Version(manifest, recipes, files, groups.take(self.trained[:1]), is_draft=True)
+
+    def _share(self) -> list[Remainder]:
+        """The packs of the base that stay in use. What is left of the others is copied, as is all of format 1."""
+        if not (base := self._base):
+            return []
+        if not isinstance(base.groups, Packs):
+            for by, _, content in base.groups.contents():
+                if by not in self._pack.entries:
+                    self._copy(base, by, content)
+            return []
+        left = [each for each in base.groups.left_by(self._pack.entries) if each.groups]
+        worthy = sorted((each for each in left if each.share >= _LEAST_USE), key=lambda each: -each.size)
+        staying = {each.pack for each in worthy[: _MOST_PACKS - 1]}
+        for by in (by for each in left if each.pack not in staying for by in each.groups):
+            self._copy(base, by, base.groups.content(by))
+        return [each for each in left if each.pack in staying]
+
+    def _copy(self, base: Version, by: str | None, content: int) -> None:
+        recipe = base.recipe(by)
+        self._enter(base.groups[by]._replace(recipe=self._key(recipe)), recipe, base.artifact(by), content)
+        for part in PARTS:
+            self._pack.write(by, part, base.groups.record(by, part))
+
+    def _enter(self, group: GroupModel, recipe: Recipe, artifact: FitArtifact, content: int) -> None:
+        """The group's line of the index, and the files that it shares with others."""
+        self._pack.add(group, content, " ".join(sorted({stage.kind for stage in artifact.stages})))
+        for stage in artifact.stages:
+            if stage.architecture:
+                self._pack.put(network_file(stage.about), stage.architecture)
+        for code in (stage.code for stage in recipe.stages if stage.code and group.needs_code):
+            for name, source in code.files.items():
+                self._pack.put(f"code/{code.digest}/{name}", source.encode())
+
+    def _key(self, recipe: Recipe) -> str:
+        if recipe not in self._keys:
+            saved = recipe.to_json()
+            self._keys[recipe] = digest(saved)[:12]
+            self._pack.recipes[self._keys[recipe]] = saved
+        return self._keys[recipe]
+
+    def _manifest(self, provenance: Provenance, shared: Sequence[Remainder]) -> Manifest:
+        base, entries = self._base, self._pack.entries.values()
+        packs: list[PackEntry] = [{"number": self.number, "files": checksums_in(self._pack.folder)}]
+        recipes = list(self._keys)
+        if base:
+            packs += [base.manifest["packs"][each.pack] for each in shared]
+            recipes += [base.recipes[key] for each in shared for key in sorted(each.recipes)]
+        kinds = {entry["kinds"] for entry in entries}.union(*(each.kinds for each in shared))
+        return {
+            "format": FORMAT,
+            "version": self.number,
+            "created": now(),
+            **provenance,
+            "groups": len(entries) + sum(len(each.groups) for each in shared),
+            "needs_code": any(entry["needs_code"] for entry in entries) or any(each.needs_code for each in shared),
+            # Shared groups may need a library that the new ones, which come first, do not.
+            "libraries": dict(ChainMap(*(recipe.libraries for recipe in recipes))),
+            "kinds": sorted(set(" ".join(kinds).split())),
+            "files": checksums_in(self.folder, "*"),
+            "packs": packs,
+        }

@@ -1,0 +1,137 @@
+"""What a store keeps of a group, as two compressed records: its model, and the history that `retrain` judges by."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.records import HeldOut
+from pipeline.results import FitArtifact, Prediction, SavedStage
+
+Part = Literal["models", "histories"]
+PARTS: tuple[Part, ...] = ("models", "histories")
+_SIZE_BYTES = 8
+_SHARED = ("statistics", "target", "interval")  # by a model's stages
+_PREDICTED = ("values", "probabilities", "decisions")
+
+
+class GroupModel(NamedTuple):
+    """One fitted model of a version: the only one, or that of a --by value."""
+
+    by: str | None
+    recipe: str
+    rows: int
+    trained: int  # the version that fitted it; later ones may share it
+    needs_code: bool
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    seen: np.ndarray  # a digest of each row that the model was trained on, sorted
+    held_out: HeldOut = field(default_factory=HeldOut)  # how it did before it was refitted on all rows
+    was_held: np.ndarray | None = None  # which of `seen` were held out then. Format 1 has nothing from here on
+    prediction: Prediction | None = None  # for those in order, or for the first of very many
+    spread: list[float] = field(default_factory=list)  # of each target: its mean distance from its median
+
+
+class Groups(Mapping[str | None, GroupModel]):
+    """A version's groups, whose records are read one at a time."""
+
+    size = 0  # of all the models, in bytes
+
+    def record(self, by: str | None, part: Part) -> bytes:
+        raise NotImplementedError
+
+    def contents(self) -> Iterable[tuple[str | None, str, int]]:
+        """Each group's name, its recipe, and the sum of the `content_terms` of its rows."""
+        raise NotImplementedError
+
+    def take(self, names: Iterable[str | None]) -> "HeldGroups":
+        """Those that it has."""
+        return HeldGroups({by: (self[by], self.record(by, "models")) for by in names if by in self})
+
+
+class HeldGroups(Groups):
+    """Models in memory, which can travel to workers that have no store."""
+
+    def __init__(self, models: dict[str | None, tuple[GroupModel, bytes]]) -> None:
+        self._models, self.size = models, sum(len(record) for _, record in models.values())
+
+    def __getitem__(self, by: str | None) -> GroupModel:
+        return self._models[by][0]
+
+    def __iter__(self) -> Iterator[str | None]:
+        return iter(self._models)
+
+    def __len__(self) -> int:
+        return len(self._models)
+
+    def record(self, by: str | None, part: Part) -> bytes:
+        assert part == "models"
+        return self._models[by][1]
+
+
+def network_file(about: Mapping[str, Any]) -> str:
+    return f"networks/{about.get('network')}.keras"
+
+
+def encode_model(artifact: FitArtifact) -> bytes:
+    parts = {name: getattr(artifact, name) for name in _SHARED}
+    for index, stage in enumerate(artifact.stages):
+        parts[str(index)] = stage.arrays
+        parts[f"{index} files"] = {suffix: np.frombuffer(data, np.uint8) for suffix, data in stage.files.items()}
+    stages = [{"kind": stage.kind, "needs_code": stage.needs_code, **stage.about} for stage in artifact.stages]
+    return _encode({"stages": stages}, parts)
+
+
+def decode_model(record: bytes, files: Mapping[str, bytes]) -> FitArtifact:
+    """`files` has the networks' architectures."""
+    header, parts = _decode(record)
+    stages = []
+    for index, about in enumerate(header["stages"]):
+        kind, needs_code = about.pop("kind"), about.pop("needs_code")
+        own = {suffix: data.tobytes() for suffix, data in parts.get(f"{index} files", {}).items()}
+        architecture = files.get(network_file(about), b"")
+        stages.append(SavedStage(about, parts.get(str(index), {}), own, needs_code, architecture, kind))
+    return FitArtifact(tuple(stages), *(parts.get(name, {}) for name in _SHARED))
+
+
+def encode_history(history: History) -> bytes:
+    rows = {"seen": history.seen} | ({} if history.was_held is None else {"held": np.packbits(history.was_held)})
+    predicted = {name: each for name in _PREDICTED if (each := getattr(history.prediction, name, None)) is not None}
+    return _encode({"held_out": history.held_out, "spread": history.spread}, {"rows": rows, "predicted": predicted})
+
+
+def decode_history(record: bytes) -> History:
+    header, parts = _decode(record)
+    seen, held = parts["rows"]["seen"], parts["rows"].get("held")
+    was_held = None if held is None else np.unpackbits(held, count=len(seen)).astype(bool)
+    prediction = Prediction(**parts["predicted"]) if "predicted" in parts else None
+    return History(seen, header["held_out"], was_held, prediction, header["spread"])
+
+
+def _encode(header: dict[str, Any], parts: Mapping[str, Mapping[str, Any]]) -> bytes:
+    """The size; and then, compressed: a line of JSON that lists the arrays, and their bytes."""
+    arrays = [(part, name, np.asarray(each)) for part, own in parts.items() for name, each in own.items()]
+    if any(each.dtype.hasobject for _, _, each in arrays):
+        raise TypeError("a store holds no arrays of Python objects")
+    layout = [[part, name, each.dtype.str, each.shape] for part, name, each in arrays]
+    line = json.dumps(header | {"arrays": layout}, separators=(",", ":")).encode()
+    plain = b"".join([line, b"\n", *(each.tobytes() for _, _, each in arrays)])
+    return len(plain).to_bytes(_SIZE_BYTES, "little") + pa.compress(plain, "zstd", asbytes=True)
+
+
+def _decode(record: bytes) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
+    size = int.from_bytes(record[:_SIZE_BYTES], "little")
+    plain = pa.decompress(memoryview(record)[_SIZE_BYTES:], size, "zstd", asbytes=True)
+    offset = plain.index(b"\n") + 1
+    header = json.loads(plain[:offset])
+    parts: dict[str, dict[str, np.ndarray]] = {}
+    for part, name, dtype, shape in header.pop("arrays"):
+        array = np.ndarray(shape, dtype, plain, offset).copy()
+        parts.setdefault(part, {})[name] = array
+        offset += array.nbytes
+    return header, parts
