@@ -19,6 +19,7 @@ from pipeline.api.parameters import Parameters
 from pipeline.api.session import in_callers_process, in_python_terms
 from pipeline.api.stored_model import StoredModel
 from pipeline.data.frames import as_pandas
+from pipeline.data.target import class_places
 from pipeline.errors import InputError
 from pipeline.flows.commands import Inputs
 from pipeline.flows.train.unsaved import train_unsaved
@@ -87,7 +88,7 @@ class _Estimator(BaseEstimator):
             with _one_at_a_time, in_callers_process():
                 settings, chain = self._configured(is_weighted=sample_weight is not None)
                 self.__dict__.pop("_model", None)
-                rows, target = self._rows(X, reset=True), self._target(as_pandas(y))
+                rows, target = self._rows(X, reset=True), self._target(as_pandas(y), settings)
                 inputs = Inputs(rows, target, weights=as_pandas(sample_weight))
                 version, curve = train_unsaved(settings, chain, inputs, messages.append)
         finally:
@@ -111,7 +112,7 @@ class _Estimator(BaseEstimator):
         tags.input_tags.three_d_array = not is_builtin
         return tags
 
-    def _target(self, y: Any) -> Any:
+    def _target(self, y: Any, settings: Fitting) -> Any:
         raise NotImplementedError
 
     def _chain(self) -> Chain:
@@ -147,6 +148,7 @@ class _Estimator(BaseEstimator):
         if isinstance(x, Mapping) and not hasattr(x, "shape"):
             return x
         if isinstance(x, pd.DataFrame) and (reset or self._columns is not None):
+            x = x if reset else self._with_weight_column(x, self._columns)
             validate_data(self, x, reset=reset, skip_check_array=True)
             return x if reset else x.set_axis(self._columns, axis=1)
         if not reset and self._columns is not None:
@@ -154,6 +156,14 @@ class _Estimator(BaseEstimator):
             return pd.DataFrame(array, columns=self._columns).infer_objects()
         gaps = "allow-nan" if self.__sklearn_tags__().input_tags.allow_nan else True
         return validate_data(self, x, reset=reset, accept_sparse="csr", allow_nd=True, ensure_all_finite=gaps)
+
+    def _with_weight_column(self, x: pd.DataFrame, columns: Any) -> pd.DataFrame:
+        """Predicting does not read it, and scikit-learn's check of the names would miss it."""
+        if (weight := self._keywords.get("weight")) not in columns or weight in x:
+            return x
+        x = x.copy()
+        x.insert(min(columns.get_loc(weight), x.shape[1]), weight, 1.0)
+        return x
 
     def _predict(self, x: Any) -> Predictions:
         check_is_fitted(self)
@@ -183,7 +193,7 @@ class Regressor(RegressorMixin, _Estimator):
         tags.target_tags.multi_output = True
         return tags
 
-    def _target(self, y: Any) -> Any:
+    def _target(self, y: Any, settings: Fitting) -> Any:
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
         self._is_flat = values.ndim == 1
         return y if isinstance(y, pd.Series | pd.DataFrame) else values
@@ -205,13 +215,19 @@ class Classifier(ClassifierMixin, _Estimator):
             raise InputError("This model gives no probabilities. Use one that does, or score its `predict`.")
         return probabilities[:, np.argsort(self._places)]
 
-    def _target(self, y: Any) -> Any:
-        """Codes, so that no label is read as a missing value or as another's spelling."""
+    def decision_function(self, X: Any) -> np.ndarray:
+        """What ranks the rows: the model's own decision function if it has one, or else its probabilities."""
+        confidence = np.nan_to_num(self._predict(X).confidence[:, np.argsort(self._places)])
+        return (confidence[:, 1] - confidence[:, 0]) / 2 if len(self.classes_) == 2 else confidence
+
+    def _target(self, y: Any, settings: Fitting) -> Any:
+        """The labels, which a parameter may name. Codes stand in if one would be read as a gap, or as another."""
         labels = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y", estimator=self)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
-        self._places = np.arange(len(self.classes_))  # in `classes_`, of each of the model's classes
-        return pd.Series(codes, name=getattr(y, "name", None))
+        places = class_places(self.classes_, settings.missing)
+        self._places = np.arange(len(self.classes_)) if places is None else np.argsort(places)  # of the model's classes
+        return pd.Series(codes if places is None else labels, name=getattr(y, "name", None))
 
 
 def estimator_for(model: StoredModel, name: str, labels: list[Any]) -> Regressor | Classifier:

@@ -18,6 +18,7 @@ from pipeline.flows.commands import Inputs
 from pipeline.flows.cv.flow import CvResult
 from pipeline.flows.inputs import with_inputs
 from pipeline.models.chain import Chain, configure
+from pipeline.scoring.metrics import CLASSIFICATION, REGRESSION
 from pipeline.scoring.scorers import name_in
 from pipeline.spec.settings import Cv, Retrain, Splitting, Train, flag
 from pipeline.spec.sources import validate
@@ -173,7 +174,8 @@ def _scoring(metric: Any, weight: Any) -> tuple[dict[str, Any], Inputs]:
     """Those of the two that are names, as settings, and those that are objects."""
     own = dict(metric) if isinstance(metric, Mapping) else {}
     if callable(metric):
-        own = {name_in(metric) or name_of(metric): metric}
+        name = name_in(metric) or name_of(metric)
+        own = {f"{name}_scorer" if name_in(metric) in (*REGRESSION, *CLASSIFICATION) else name: metric}
     is_name = weight is None or isinstance(weight, str | int)
     named = {"metric": None if own else metric, "weight": weight if is_name else None}
     return named, Inputs(weights=None if is_name else as_pandas(weight), metrics=own)

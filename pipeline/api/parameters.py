@@ -7,14 +7,14 @@ from typing import Any
 from pipeline.errors import InputError
 from pipeline.messages import nearest
 from pipeline.models.chain import NETWORKS, Chain, Stage
-from pipeline.models.estimators import make_estimator, params_of
+from pipeline.models.estimators import ESTIMATORS, make_estimator, params_of
 from pipeline.spec.settings import Columns, Cv, Modelling, Task
 from pipeline.spec.sources import IN_OUR_WORDS
 from pipeline.stages.factory import function_of, given_object
 from pipeline.stages.isolation import isolated
 from pipeline.training.dense import builtin
 
-_NOT_FOR_ONE_FIT = {"model", "metric", "fit_timeout", "target", "task", "positive"}
+_NOT_FOR_ONE_FIT = {"model", "metric", "fit_timeout", "target", "task"}
 SETTINGS = {*Modelling.model_fields, *Columns.model_fields, "backend", "missing", "decimal", "date_format"}
 SETTINGS -= _NOT_FOR_ONE_FIT
 _SHOWN = ("epochs", "batch_size", "patience", "validation_size", "seed", "scale_target", "log_target", "engine")
@@ -79,9 +79,8 @@ def _parameters_of(stage: Stage, task: Task, backend: str) -> dict[str, Any]:
     if stage.is_builtin(*NETWORKS):
         return _keywords(getattr(builtin, stage.name), without=("task",))
     if stage.source == "builtin":
-        return dict.fromkeys(
-            params_of(make_estimator(stage.name, {}, task, 1, seed=0, gpu=False)), inspect.Parameter.empty
-        )
+        listed = params_of(make_estimator(stage.name, {}, task, 1, seed=0, gpu=False))
+        return dict.fromkeys([*listed, *ESTIMATORS[stage.name].keywords], inspect.Parameter.empty)
     with isolated(stage, backend):
         return _keywords(function_of(stage))
 

@@ -38,6 +38,8 @@ def as_pandas(x: Any) -> Any:
     if not isinstance(frame, narwhals.DataFrame | narwhals.Series):
         return x
     converted = frame.to_pandas()
+    if isinstance(converted, pd.Series) and converted.name == "":
+        converted.name = None
     for name in converted.select_dtypes(float) if isinstance(frame, narwhals.DataFrame) else ():
         if frame[name].dtype.is_integer() and np.any(converted[name].abs() > _EXACT):  # a gap has made them floats
             converted[name] = pd.array(frame[name].to_list())

@@ -1,15 +1,18 @@
 """The target: its task, its values and its classes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from pipeline import limits
 from pipeline.data.dataset import MISSING
 from pipeline.data.leakage import warn_of_missing_code
-from pipeline.data.parse.cells import Cells
+from pipeline.data.parse.cells import Cells, Table
 from pipeline.data.parse.column import Interpreter, Parsed, without_infinities
 from pipeline.data.parse.labels import Labels, in_order, lookalikes, match_labels, merge_gaps, read_labels
+from pipeline.data.parse.missing import without_codes
 from pipeline.errors import InputError
 from pipeline.messages import Warn, counted, listed, nearest
 from pipeline.spec.settings import Task
@@ -58,6 +61,14 @@ def positive_class(classes: tuple[str, ...], y: np.ndarray, typed: str | None) -
     if code < 0:
         raise InputError(f"--positive is {typed!r}, which is not one of the classes. {nearest(typed, classes)}")
     return int(code)
+
+
+def class_places(labels: np.ndarray, missing: Sequence[str]) -> np.ndarray | None:
+    """The class that each of these distinct labels becomes. None unless each has one of its own."""
+    cells = without_codes(Table(pd.DataFrame({"y": labels})).cells("y"), missing)
+    found = merge_gaps(read_labels(cells))
+    places = found.coded(in_order(name for name in found.names if name != MISSING))
+    return places if np.array_equal(np.sort(places), np.arange(len(labels))) else None
 
 
 def _is_quantity(cells: Cells, parsed: Parsed, warn: Warn) -> bool:

@@ -27,6 +27,7 @@ class Entry:
     weights_on_gpu: bool = True
     scales_target: bool = False
     library: str = "sklearn"  # one of another library has its own kind of stage, and a class's name for its path
+    keywords: tuple[str, ...] = ()  # parameters that it takes, and does not list
     on_gpu: Mapping[str, Any] = field(default_factory=dict)  # parameters that cuML needs to solve the same problem
 
     @property
@@ -35,6 +36,7 @@ class Entry:
 
 
 _DESCENT = ("alpha", "fit_intercept", "max_iter", "tol", "selection")
+_OF_OBJECTIVES = ("tweedie_variance_power", "quantile_alpha", "huber_slope")
 _TREES = ("n_estimators", "max_depth", "max_features", "min_samples_leaf", "min_samples_split", "bootstrap")
 
 ESTIMATORS = {
@@ -49,7 +51,11 @@ ESTIMATORS = {
     "lasso": Entry("linear_model.Lasso", None, {"tol": 1e-4}, _DESCENT),
     "elasticnet": Entry("linear_model.ElasticNet", None, {"tol": 1e-4}, (*_DESCENT, "l1_ratio")),
     "logistic": Entry(
-        None, "linear_model.LogisticRegression", {"max_iter": 1000}, ("C", "fit_intercept", "max_iter", "tol")
+        None,
+        "linear_model.LogisticRegression",
+        {"max_iter": 1000},
+        ("C", "fit_intercept", "max_iter", "tol"),
+        keywords=("C",),
     ),
     "forest": Entry(
         "ensemble.RandomForestRegressor",
@@ -61,7 +67,7 @@ ESTIMATORS = {
     "boosting": Entry(
         "ensemble.HistGradientBoostingRegressor", "ensemble.HistGradientBoostingClassifier", several_targets=False
     ),
-    "xgboost": Entry("XGBRegressor", "XGBClassifier", library="xgboost"),
+    "xgboost": Entry("XGBRegressor", "XGBClassifier", library="xgboost", keywords=_OF_OBJECTIVES),
     "svm": Entry(
         "svm.SVR",
         "svm.SVC",
@@ -116,7 +122,7 @@ def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: 
             f"The model {name} needs its library. Run `pip install {entry.library}` wherever the workers run."
         )
     kind = getattr(import_module(module), class_name)
-    accepted = kind().get_params() | dict.fromkeys(["C"] * (name == "logistic"))
+    accepted = kind().get_params() | dict.fromkeys(entry.keywords)
     chosen = {**entry.defaults, **(entry.on_gpu if gpu else {}), **params}
     if gpu and "random_state" not in accepted:
         chosen.pop("random_state", None)

@@ -67,8 +67,9 @@ class OwnMetric:
         with warnings.catch_warnings(action="ignore"):  # of classes that a split lacks, again and again
             try:
                 found = float(self.function(replay, replay.rows, self._as_given(actual), **weighted))
-            except AttributeError:
-                if self.labels is not None and prediction.probabilities is None:
+            except AttributeError as error:
+                lacks_it = prediction.probabilities is None or "decision_function" in str(error)
+                if self.labels is not None and lacks_it:
                     raise NoAnswer from None
                 raise
         return found if self.higher_is_better else -found

@@ -155,8 +155,8 @@ class FittedEstimator(FittedStage):
         probabilities = None
         if hasattr(self.estimator, "predict_proba"):
             probabilities = self._by_class(rapids.to_host(self.estimator.predict_proba(x)), absent=0.0)
-        # Probabilities that have rounded to 0 or 1 tie rows that scikit-learn's roc_auc tells apart.
-        ranks_well = probabilities is not None and (probabilities.shape[1] > 2 or probabilities.max() <= 1 - 1e-12)
+        # Of two classes, scikit-learn's roc_auc ranks by the decision function, and of more by the probabilities.
+        ranks_well = probabilities is not None and probabilities.shape[1] > 2
         predicted = self.codes[self._places(output.reshape(rows))]
         return Prediction(predicted, probabilities, None if ranks_well else self._decisions(x))
 

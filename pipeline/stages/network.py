@@ -9,7 +9,6 @@ import numpy as np
 
 from pipeline.data.dataset import NamedInput
 from pipeline.errors import InputError
-from pipeline.messages import listed
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
 from pipeline.results import SavedStage
@@ -20,6 +19,7 @@ from pipeline.stages.neural import (
     NeuralKind,
     check_probe,
     explaining_the_width,
+    leave_unscaled,
     network_input,
     rebuilding,
     replica_of,
@@ -224,19 +224,14 @@ def suit_inputs(context: FitContext, model: Any, sample: Sample) -> None:
     """Stop standardising the columns that the network preprocesses by itself, and check its codes."""
     from pipeline.training.raw_inputs import check_codes, looked_up, may_scale_itself, raw_columns
 
-    settings, schema, first = context.settings, context.schema, context.index == 0
+    settings, first = context.settings, context.index == 0
     sample.libraries |= {"keras", settings.backend}
     if context.stage.source == "builtin":
         return
     if first and sample.is_preprocessed and settings.scale:
         raw = sample.first_input(sample.rows, scale=False)
         for layer, columns in raw_columns(model, raw, sample.x, own_code=not settings.given("scale")).items():
-            sample.stop_scaling(columns)
-            names = listed(dict.fromkeys(schema.scalable[schema.input_order[column]] for column in sorted(columns)))
-            sample.warnings.append(
-                f"is given {names} unscaled, because {layer} expects raw values. "
-                "To ask for that yourself, name them with --raw, or use --no-scale."
-            )
+            leave_unscaled(context, sample, columns, layer)
         if not sample.unscaled and not settings.given("scale") and may_scale_itself(model, raw, sample.x):
             sample.warnings.append(
                 "answers nearly the same for all standardised rows, so it may scale its input by itself. "

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.splits import hold_out
-from pipeline.errors import InputError, ShapeError
+from pipeline.errors import InputError, RunError, ShapeError
 from pipeline.hashing import derive_seed
+from pipeline.messages import listed
 from pipeline.models.chain import Stage
 from pipeline.results import Prediction, SavedStage
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StageKind, StagePlan
@@ -86,7 +87,7 @@ class NeuralKind(StageKind):
         for shape, alike in by_shape.items():
             networks = self.fit_replicas(context, self.network(context, shape), list(alike.values()))
             for place, network in zip(alike, networks, strict=True):
-                results[place] = network
+                results[place] = _with_hint(context, network) if isinstance(network, RunError) else network
         return results
 
     def network(self, context: FitContext, input_shape: tuple[int, ...], goal: Goal | None = None) -> Network:
@@ -124,8 +125,29 @@ class AppliedNetwork(FittedStage):
         return Prediction(output.argmax(axis=1), output / output.sum(axis=1, keepdims=True))
 
 
+def _with_hint(context: FitContext, error: RunError) -> RunError:
+    """Standardising gives an exposure negative values."""
+    scaled = [each.name for each in context.schema.features if each.input and not each.raw and (each.low or 0) > 0]
+    if not (context.inputs and scaled and context.settings.scale):
+        return error
+    return RunError(f"{error} If the network needs {listed(scaled, 3)} above zero, name that with --raw.")
+
+
 def succeeded(outcome: Any) -> bool:
     return not isinstance(outcome, Exception)
+
+
+def leave_unscaled(context: FitContext, sample: Sample, columns: Collection[int], layer: str) -> None:
+    """Those of the first stage's columns that we standardise, since the layer expects raw values."""
+    schema = context.schema
+    scaled = set(range(len(schema.scalable))) - set(schema.unscaled)
+    if columns := [column for column in sorted(columns) if schema.input_order[column] in scaled]:
+        sample.stop_scaling(columns)
+        names = listed(dict.fromkeys(schema.scalable[schema.input_order[column]] for column in columns))
+        sample.warnings.append(
+            f"is given {names} unscaled, because {layer} expects raw values. "
+            "To ask for that yourself, name them with --raw, or use --no-scale."
+        )
 
 
 def require_code(stage: Stage) -> None:

@@ -22,6 +22,7 @@ from pipeline.stages.neural import (
     NeuralKind,
     check_probe,
     explaining_the_width,
+    leave_unscaled,
     network_input,
     rebuilding,
     require_code,
@@ -52,10 +53,20 @@ class PyTorchKind(NeuralKind):
         from pipeline.training.pytorch.build import build_module, state_of
         from pipeline.training.pytorch.select import objective_of, suits_a_cpu_stack
 
-        x, settings = network_input(sample.x), context.settings
-        network = self.network(context, x.shape[1:], context.schema.task)
+        settings, network = context.settings, self.network(context, sample.x.shape[1:], context.schema.task)
         first = build_module(network.build, 0)
         validation.refuse_shared_state(first, build_module(network.build, 0))
+        if context.index == 0 and sample.is_preprocessed and settings.scale:
+            raw = sample.first_input(sample.rows[:256], scale=False)
+            columns = validation.looked_up_columns(build_module(network.build, 0).module, raw)
+            leave_unscaled(context, sample, columns, "its Embedding")
+        if getattr(first.loss, "pos_weight", None) is not None and context.schema.positive == 0:
+            positive, other = context.schema.classes
+            sample.warnings.append(
+                f"has a pos_weight, which weighs the class that sorts second, {other!r}, and not {positive!r}. "
+                "Give its inverse, or use --class-weight balanced."
+            )
+        x = network_input(sample.x)
         with explaining_the_width(context, sample):
             objective = objective_of(network, x)
         facts = NetworkFacts(objective.goal, first.is_trainable, wants_validation=False)

@@ -29,7 +29,7 @@ from pipeline.stages.sample import Sample
 from pipeline.training.forms import probe_rows
 
 _BYTES_FOR_A_CELL = 16  # on a GPU: its copy, its bin, and the sort that finds the bins
-_OURS = {"device": "Use --gpus.", "early_stopping_rounds": "Set xgboost.n_estimators, or try several with --grid."}
+_OURS = {"device": "Use --gpus.", "early_stopping_rounds": "Set xgboost.n_estimators, or search it with --tune."}
 _CLASS_OBJECTIVES = ("binary:logistic", "multi:softprob")
 
 
@@ -66,6 +66,8 @@ class XgboostKind(StageKind):
             raise InputError(f"xgboost.{name} cannot be set. {_OURS[name]}")
         if context.schema.classes and params.get("objective", _CLASS_OBJECTIVES[0]) not in _CLASS_OBJECTIVES:
             raise InputError("For classes, xgboost must give probabilities. Leave out xgboost.objective.")
+        if np.size(params.get("quantile_alpha", 0.5)) > 1:
+            raise InputError("xgboost.quantile_alpha must be one quantile. For two ends, use --interval.")
         brief = replace(context, stage=replace(context.stage, params={**params, "n_estimators": 1}))
         self.fit(brief, self.training_data(context, sample.x, sample.rows, 0)[0])
         sample.libraries.add("xgboost")
@@ -81,11 +83,15 @@ class XgboostKind(StageKind):
         estimator.set_params(device="cuda" if on_gpu else "cpu")
         # It wants the codes 0, 1, 2, ... without a gap.
         present, y = np.unique(data.y, return_inverse=True) if context.schema.classes else (np.empty(0), data.y)
+        if len(present) == 2 and context.schema.positive == 0 and "scale_pos_weight" in context.stage.params:
+            present, y = present[::-1], 1 - y  # it weighs the code 1
         if len(present) == 1:
             estimator.set_params(base_score=0.5)
         estimator.fit(x, y, sample_weight=data.weights)
         about = {"classes": len(context.schema.classes), "present": present.tolist()}
         about |= {"input_shape": list(x.shape[1:]), "input_type": "float64"}
+        if not math.isnan(missing := estimator.missing):
+            about["missing"] = missing
         return FittedBooster(bytes(estimator.get_booster().save_raw("ubj")), about, on_gpu)
 
     def load(self, context: LoadContext, saved: SavedStage) -> FittedStage:
@@ -105,7 +111,8 @@ def _booster(file: Path | bytearray, entry: dict[str, Any], build: Any) -> Calla
     booster = xgboost.Booster(model_file=file)
 
     def apply(x: Any) -> Any:
-        output = booster.predict(xgboost.DMatrix(np.asarray(x))).reshape(len(x), -1).astype(float)
+        rows = xgboost.DMatrix(np.asarray(x), missing=entry.get("missing", np.nan))
+        output = booster.predict(rows).reshape(len(x), -1).astype(float)
         if not entry["classes"]:
             return output
         output = np.hstack([1 - output, output]) if output.shape[1] == 1 else output

@@ -5,6 +5,7 @@ import pickle
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.inspection import permutation_importance
@@ -13,6 +14,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
+from xgboost import XGBClassifier, XGBRegressor
 
 import pipeline
 from pipeline import Classifier, InputError, Regressor
@@ -114,3 +116,34 @@ def test_a_keras_model_in_a_pipeline_leaves_the_process_as_it_was_and_pickles(na
     (tmp_path / "model.pickle").write_bytes(pickle.dumps((model, X)))
     script = "import pickle; model, x = pickle.load(open('model.pickle', 'rb')); print(model.predict(x)[0])"
     assert float(command("-c", script, cwd=tmp_path).stdout) == pytest.approx(predicted[0])
+
+
+@pytest.mark.parametrize("labels", [[1, 2], ["churn", "stay"], ["10", "9"]])
+def test_a_parameter_that_names_a_class_means_that_label(labels):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(100, 2)), random.choice(labels, 100)
+    plain = LogisticRegression(class_weight={labels[0]: 20})
+    ours, plain = pipeline.Classifier(plain).fit(x, y), plain.fit(x, y)
+    np.testing.assert_allclose(ours.predict_proba(x), plain.predict_proba(x), atol=1e-6)
+    np.testing.assert_allclose(ours.decision_function(x), plain.decision_function(x), atol=1e-6)
+    assert ours.predict(x).tolist() == plain.predict(x).tolist()
+
+
+def test_xgboosts_own_parameters_mean_what_they_do_there():
+    random = np.random.default_rng(0)
+    x = random.poisson(1, (200, 2)).astype(float)
+    y, labels = x[:, 0] + random.random(200) + 5 * (x[:, 0] == 0), random.choice(["churn", "stay"], 200, p=[0.2, 0.8])
+    params = {"n_estimators": 5, "missing": 0, "objective": "reg:tweedie", "tweedie_variance_power": 1.2}
+    ours = pipeline.Regressor("xgboost", scale=False, set={f"xgboost.{name}": each for name, each in params.items()})
+    np.testing.assert_allclose(ours.fit(x, y).predict(x), XGBRegressor(**params).fit(x, y).predict(x), rtol=1e-6)
+    params = {"n_estimators": 5, "scale_pos_weight": 9}
+    ours = pipeline.Classifier("xgboost", scale=False, **params).fit(x, labels).predict_proba(x)
+    np.testing.assert_allclose(
+        ours[:, ::-1], XGBClassifier(**params).fit(x, labels == "churn").predict_proba(x), atol=1e-6
+    )
+
+
+def test_predicting_needs_no_weights():
+    frame = pd.DataFrame({"w": [1.0, 2, 3, 1, 2, 3], "a": [0.5, 3, 1, 7, 2, 4]})
+    fitted = pipeline.Regressor("linear", weight="w").fit(frame, 2 * frame.a)
+    np.testing.assert_allclose(fitted.predict(frame[["a"]]), 2 * frame.a)

@@ -63,3 +63,36 @@ def test_one_worker_and_two_agree_to_the_bit_where_keras_cannot_be_imported(tmp_
     one, two = (predictions_of(tmp_path / run, "net") for run in ("run1", "run2"))
     pd.testing.assert_frame_equal(one, two, check_exact=True)
     assert not (tmp_path / "imported").exists()
+
+
+@pytest.mark.slow
+def test_a_softmax_is_never_applied_twice(cli):
+    classification_table().to_csv("table.csv", index=False)
+    grid = "--grid", 'ending.how=["never","always","once trained"]', "--metric", "log_loss", "--epochs", 5
+    models = cli("cv", "table.csv", "--target", "kind", "--model", f"{MODULES}:ending", *grid, "--folds", 2).summary
+    plain, *others = (each["metrics"]["log_loss"]["mean"] for each in list(models["models"].values())[:3])
+    assert others == pytest.approx([plain, plain], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_an_embedding_gets_its_codes_unscaled(cli, table):
+    codes = np.arange(len(table)) % 6
+    pd.DataFrame({"k": codes, "a": table.a, "y": codes * 7 % 5 + 0.1 * table.a}).to_csv("table.csv", index=False)
+    ran = cli("cv", "table.csv", "--target", "y", "--model", f"lookup={MODULES}:lookup", "--folds", 2)
+    assert "'k' unscaled" in ran.err
+    assert ran.summary["models"]["lookup"]["metrics"]["r2"]["mean"] > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "labels", "flags", "code", "words"),
+    [
+        ("poisson", np.arange(40) + 0.5, (), 2, "logarithm"),
+        ("pos_weight", ["churn", "stay", "stay"], (), 0, "'stay', and not 'churn'"),
+        ("fifth", list("abcde"), ("--weight", "b"), 2, "cannot be weighed"),
+    ],
+)
+def test_a_loss_that_means_something_else_is_named(cli, table, loss, labels, flags, code, words):
+    table.assign(y=np.resize(labels, len(table))).to_csv("table.csv", index=False)
+    model = "--model", f"{MODULES}:with_loss", "--set", f"with_loss.loss={loss}", "--epochs", 1
+    assert words in cli("cv", "table.csv", "--target", "y", *model, "--folds", 2, *flags, code=code).err

@@ -10,7 +10,7 @@ import polars
 import pyarrow as pa
 import pytest
 from sklearn import metrics as sk
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 from xgboost import XGBClassifier, XGBRegressor
 
@@ -149,3 +149,14 @@ def test_other_libraries_frames_keep_names_types_and_guards(cluster, weighted, c
         )
     assert found.summary["columns"] == expected.summary["columns"]
     assert found.scores.rmse.tolist() == expected.scores.rmse.tolist()
+
+
+@pytest.mark.parametrize(
+    "scorer", [sk.make_scorer(sk.hinge_loss, response_method="decision_function"), sk.get_scorer("neg_log_loss")]
+)
+def test_a_scorer_gets_the_method_that_it_asks_for(cluster, scorer):
+    frame = regression_table()
+    x, y, sides = frame[["a", "c"]], frame.y > frame.y.median(), [(np.arange(80), np.arange(80, 120))]
+    found = pipeline.cross_validate(LogisticRegression(), x, pa.array(y), cv=sides, metric=scorer, client=cluster)
+    expected = scorer(LogisticRegression().fit(x[:80], y[:80]), x[80:], y[80:])
+    assert found.scores[found.summary["metric"]].item() == pytest.approx(abs(expected))

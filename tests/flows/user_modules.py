@@ -100,3 +100,43 @@ def too_narrow():
 def softmax_twice(n_features, n_outputs):
     module, loss, optimizer = classifier(n_features, n_outputs)
     return module.append(nn.Softmax(1)), loss, optimizer
+
+
+class Ending(nn.Module):
+    def __init__(self, n_features, n_outputs, how):
+        super().__init__()
+        self.linear, self.how = nn.Linear(n_features, n_outputs), how
+
+    def forward(self, x):
+        z = self.linear(x)
+        return z.softmax(1) + 0 if self.how == "always" or (self.how == "once trained" and not self.training) else z
+
+
+def ending(n_features, n_outputs, how="never"):
+    module = Ending(n_features, n_outputs, how)
+    loss = (lambda output, y: nn.functional.nll_loss(output.log(), y)) if how == "always" else nn.CrossEntropyLoss()
+    return module, loss, torch.optim.SGD(module.parameters(), 0.3)
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(6, 1)
+
+    def forward(self, x):
+        return self.table(x[:, 0].long()) + 0 * x[:, 1:]
+
+
+def lookup():
+    module = Lookup()
+    return module, nn.MSELoss(), torch.optim.Adam(module.parameters(), 0.3)
+
+
+def with_loss(n_features, n_outputs, loss):
+    module = nn.Linear(n_features, 1 if loss == "pos_weight" else n_outputs)
+    losses = {
+        "poisson": nn.PoissonNLLLoss(),
+        "pos_weight": nn.BCEWithLogitsLoss(pos_weight=torch.tensor(9.0)),
+        "fifth": nn.CrossEntropyLoss(torch.tensor([1, 1, 1, 1, 50.0])),
+    }
+    return module, losses[loss], torch.optim.Adam(module.parameters())

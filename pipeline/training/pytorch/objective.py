@@ -17,7 +17,7 @@ from pipeline.training.spec import Goal, Network, Rows
 
 TargetForm = Literal["codes", "columns", "flat", "one-hot", "input"]
 _TRIAL_ROWS = 7
-_RESHAPING = ("View", "Squeeze", "Unsqueeze", "Reshape", "UnsafeView", "Select")
+_RESHAPING = ("View", "Squeeze", "Unsqueeze", "Reshape", "UnsafeView", "Select", "Clamp")
 _TAKE_LOGITS = (
     nn.CrossEntropyLoss,
     nn.BCEWithLogitsLoss,
@@ -97,6 +97,8 @@ def examine(built: Built, network: Network, x: np.ndarray) -> Objective:
         objective = replace(objective, form="probabilities" if _ends_in_probabilities(output) else "logits")
     if built.is_trainable:
         objective = replace(_suited_to_the_loss(objective, built.loss, output), smallest_batch=_smallest(built, rows))
+    if objective.goal == "classification" and _ends_in_probabilities(built.module.eval()(rows)):
+        objective = replace(objective, form="probabilities")  # some modules add the softmax once they are trained
     return replace(objective, form="encoding") if network.encodes else objective
 
 
@@ -131,6 +133,9 @@ def _smallest(built: Built, rows: Tensor) -> int:
 
 
 def _ends_in_probabilities(output: Tensor) -> bool:
+    totals = output.reshape(len(output), -1).sum(1)
+    if output[0].numel() > 1 and (output >= 0).all() and ((totals - 1).abs() < 1e-3).all():
+        return True
     step = output.grad_fn
     while step and step.name().startswith(_RESHAPING):
         step = step.next_functions[0][0]
@@ -143,6 +148,8 @@ def _suited_to_the_loss(objective: Objective, loss: Any, like: Tensor) -> Object
     Against a target of another rank, most losses compare every row with every other, and train towards the mean.
     Such a loss stays the same when the targets change places.
     """
+    if objective.goal == "classification":  # the loss may weigh any class
+        like = like.new_zeros(max(len(like), 2 * objective.n_outputs), *like.shape[1:])
     output = torch.linspace(0.1, 0.9, like.numel(), dtype=like.dtype).square().reshape(like.shape)
     problems = []
     for candidate in _forms(objective, like):
@@ -157,6 +164,7 @@ def _suited_to_the_loss(objective: Objective, loss: Any, like: Tensor) -> Object
             raise InputError("The loss must give one number for a batch, as a tensor. Leave out reduction='none'.")
         if not torch.isclose(paired, swapped, rtol=1e-5) or not paired.isfinite():
             _check_class_loss(candidate, loss, like)
+            _check_regression_loss(candidate, loss, like)
             return replace(candidate, reduction=_reduction(candidate, loss, output, y.flip(0)))
         problems.append("does not pair each row's output with its own target")
     wanted = "int64 class codes" if objective.goal == "classification" else "floats of shape (rows, targets)"
@@ -198,6 +206,19 @@ def _check_class_loss(objective: Objective, loss: Any, like: Tensor) -> None:
         "A classifier puts out logits, and this loss does not read them so. "
         "Use CrossEntropyLoss, or with one output BCEWithLogitsLoss."
     )
+
+
+def _check_regression_loss(objective: Objective, loss: Any, like: Tensor) -> None:
+    if objective.goal != "regression":
+        return
+    right = torch.full(like.shape, 0.3, dtype=like.dtype)
+    y = objective.targets(right.double().numpy())
+    with suppress(RuntimeError):  # as BCELoss raises below 0
+        if loss(right.log(), y) < loss(right, y):
+            raise InputError(
+                "The output is the prediction, and this loss reads it as a logarithm or a logit. End the module with "
+                "the way back, such as torch.exp, and use a loss such as PoissonNLLLoss(log_input=False)."
+            )
 
 
 def _reduction(
