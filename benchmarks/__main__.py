@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks import gpu, host_work, scale, search, soak, speed
+from benchmarks import gpu, host_work, nights, scale, search, soak, speed
 from benchmarks.harness import ROOT, Bench, generated_table
 
 ON_THE_CPU = {
@@ -27,6 +27,8 @@ ON_THE_CPU = {
     "rows": scale.rows,
     "memory": scale.memory,
     "table": scale.table,
+    "year": nights.year,
+    "stores": nights.large_stores,
     "soak": soak.soak,
 }
 ON_A_GPU = {"gpu-tests": gpu.tests, "gpu-thresholds": gpu.thresholds, "gpu-speed": gpu.speed}

@@ -8,14 +8,15 @@ spec:
   concurrencyPolicy: Forbid
   jobTemplate:
     spec:
-      backoffLimit: 1
+      activeDeadlineSeconds: 21600 # or one run that hangs would forbid all later ones
+      backoffLimit: 1 # an alarm fails the job, and a second try raises it again
       template:
         spec:
           restartPolicy: Never
           containers:
             - name: retrain
               image: manyfit:0.1.0
-              command: ["manyfit", "retrain", "/opt/manyfit/flows/shops.toml", "--json"]
+              command: ["manyfit", "retrain", "/opt/manyfit/flows/shops.toml", "--quiet", "--strict", "--json"]
               resources:
                 limits: {cpu: "4", memory: 8Gi} # manyfit sizes its workers to these
               volumeMounts:

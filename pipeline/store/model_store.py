@@ -131,6 +131,7 @@ class Store:
         manifest = self._read_json(self.folder(version) / MANIFEST)
         lacking = [key for key, kind in _MANIFEST_KEYS.items() if not isinstance(manifest.get(key, ...), kind)]
         lacking += [key for key in _MANIFEST_KEYS if key not in manifest]
+        lacking += ["packs"] * (manifest["format"] > 1 and not _lists_packs(manifest))
         if lacking or "rows" not in manifest["data"] or not isinstance(manifest["scores"].get(manifest["model"]), dict):
             raise self.damaged(f"the manifest of version {version} lacks {next(iter(lacking), 'some figures')!r}")
         return cast(Manifest, manifest)
@@ -231,6 +232,13 @@ class Store:
         except OSError as error:
             serving = f" Version {current} serves." if (current := self.current()) else ""
             raise RunError(_cannot_write(self.path, error) + serving) from error
+
+
+def _lists_packs(manifest: Mapping[str, Any]) -> bool:
+    match manifest.get("packs"):
+        case [{"number": int(), "files": dict()}, *_]:
+            return all(isinstance(pack, dict) and pack.keys() == {"number", "files"} for pack in manifest["packs"])
+    return False
 
 
 def _cannot_write(path: Path, error: OSError) -> str:

@@ -62,7 +62,7 @@ class Version:
     def _at(cls, store: Store, own: CheckedFiles, manifest: Manifest, whole: bool) -> Self:
         files = {name: own.read(name) for name in own.checksums}
         groups: Groups
-        if "packs" in manifest:
+        if manifest["format"] > 1:
             packs = [CheckedFiles(store.pack(pack["number"]), pack["files"]) for pack in manifest["packs"]]
             groups = Packs(packs, lambda what: store.damaged(f"in version {manifest['version']}, {what}"), whole=whole)
             files, saved = files | groups.shared_files(), groups.recipes()

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import pipeline
-from pipeline.spec.settings import Cluster, Cv, Export, Predict, Retrain
+from pipeline.spec.settings import Cluster, Cv, Export, Predict, Prune, Retrain
 from tests.flows.support import ROOT, command
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -84,7 +84,9 @@ def test_the_example_flows_models_and_schedules_run(cli):
     statuses = []
     for name in ("crontab", "manyfit-retrain.service", "cronjob.yaml"):
         text = re.sub(r'[",]', "", Path("flows/schedules", name).read_text()).replace("/opt/manyfit/", "")
-        statuses.append(cli(*re.search(r"manyfit (retrain \S+) --json", text)[1].split()).summary["status"])
+        ran = cli(*re.search(r"manyfit (retrain .*) --json", text)[1].split())
+        statuses.append(ran.summary["status"])
+        assert not ran.err
     assert statuses == ["promoted", "unchanged", "unchanged"]
 
 
@@ -103,5 +105,8 @@ def test_links_lead_somewhere_and_flags_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    known = {name for kind in (Cv, Retrain, Predict, Export, Cluster) for name in kind.model_fields} | {"json", "help"}
+    known = {name for kind in (Cv, Retrain, Predict, Export, Cluster, Prune) for name in kind.model_fields} | {
+        "json",
+        "help",
+    }
     assert {name.replace("-", "_") for name in re.findall(r"`--(?:no-)?([a-z][a-z-]*)", text)} <= known
