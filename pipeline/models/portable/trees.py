@@ -112,13 +112,15 @@ class ForestRegressor(_Trees):
         outputs = self.arrays["value"].shape[1]
         fitted = self._fitted_on_anything(blank, outputs, n_estimators=1)
         [example], fitted.estimators_ = fitted.estimators_, []
-        state = example.tree_.__getstate__()
+        tree_class, arguments, state = example.tree_.__reduce__()
         for (nodes, values), depth in zip(
             self._nodes(_FOREST, state["nodes"].dtype), self.about["depths"], strict=True
         ):
             own = {"nodes": nodes, "values": values.reshape(-1, *state["values"].shape[1:])}
-            fitted.estimators_.append(copy.deepcopy(example))
-            fitted.estimators_[-1].tree_.__setstate__(state | own | {"node_count": len(nodes), "max_depth": depth})
+            tree = copy.copy(example)
+            tree.tree_ = tree_class(*arguments)  # one that has nodes already would not make room for more
+            tree.tree_.__setstate__(state | own | {"node_count": len(nodes), "max_depth": depth})
+            fitted.estimators_.append(tree)
         return fitted
 
     def _mean(self, x: np.ndarray, values: np.ndarray) -> np.ndarray:
