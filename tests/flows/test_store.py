@@ -20,7 +20,6 @@ from tests.flows.support import ESTIMATORS, NETWORKS, classification_table, comm
 
 TRAIN = ("train", "table.csv", "--target", "y", "--store", "store")
 PREDICT = ("predict", "table.csv", "--store", "store", "--out", "out.csv")
-FIXTURES = Path(__file__).with_name("format1")
 
 
 def plain_ridge(frame, alpha=1.0):
@@ -238,30 +237,3 @@ def test_a_busy_store_or_a_foreign_folder_is_left_alone(cli, table):
     with Store.writing(Path("store")):
         assert "busy" in cli("retrain", *TRAIN[1:], code=1).err
     assert "neither empty nor a model store" in cli(*TRAIN[:-1], ".", code=2).err
-
-
-@pytest.mark.parametrize("name", ["groups", "chain", "code"])
-def test_stores_of_format_1_still_predict_what_they_did(name):
-    expected = pd.read_csv(FIXTURES / f"{name}.csv")
-    answers = [column for column in expected if column.startswith(("predicted", "proba_", "version"))]
-    found = pipeline.load(FIXTURES / name, trust_code=name == "code").predict(expected.drop(columns=answers))
-    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-4)
-
-
-def test_a_store_of_format_1_still_recognises_its_rows(cli):
-    shutil.copytree(FIXTURES / "groups", "store")
-    pd.concat([pd.read_csv(FIXTURES / "groups.csv").iloc[:, :-2], regression_table(30).assign(shop="new")]).to_csv(
-        "table.csv", index=False
-    )
-    flags = ("--by", "shop", "--set", "mlp.hidden=[4]", "--set", "mlp.learning_rate=0.02")
-    groups = cli("retrain", *TRAIN[1:], *flags).summary["groups"]
-    recorded = json.loads(Path("store/versions/000001/manifest.json").read_text())["libraries"]
-    upgraded = any(installed_version(name) != version for name, version in recorded.items() if name != "manyfit")
-    old = "promoted" if upgraded else "unchanged"
-    assert {by: each["status"] for by, each in groups.items()} == {"new": "added", "p": old, "q": old}
-    assert [json.loads(path.read_text())["format"] for path in sorted(Path("store").glob("**/man*.json"))] == [2, 1, 2]
-    expected = pd.read_csv(FIXTURES / "groups.csv")
-    assert cli("models", "rollback", "--store", "store").summary["version"] == 1
-    for version in [None] if upgraded else [None, 2]:
-        found = pipeline.load("store", version=version).predict(expected.iloc[:, :-2])
-        np.testing.assert_allclose(found.predicted, expected.predicted, atol=1e-4)

@@ -1,0 +1,76 @@
+"""Stores that earlier code and older libraries wrote. write_stores.py made most of them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pipeline
+from pipeline.installed import installed_version
+from pipeline.store.model_store import Store
+from tests.flows.support import command, regression_table
+
+FORMAT_1, FORMAT_2 = (Path(__file__).with_name(name) for name in ("format1", "format2"))
+RETRAIN = ("retrain", "table.csv", "--target", "y", "--store", "store")
+
+
+def assert_predicts_as_it_did(store, **options):
+    expected = pd.read_csv(store.with_suffix(".csv"))
+    answers = [column for column in expected if column.startswith(("predicted", "proba_", "version"))]
+    found = pipeline.load(store, **options).predict(expected.drop(columns=answers))
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-4, obj=store.name)
+
+
+@pytest.mark.parametrize("name", ["groups", "chain", "code"])
+def test_stores_of_format_1_predict_what_they_did(name):
+    assert_predicts_as_it_did(FORMAT_1 / name, trust_code=name == "code")
+
+
+@pytest.mark.parametrize("name", ["trees", "ensemble", "inputs", "xgboost"])
+def test_stores_of_format_2_predict_what_they_did(name):
+    assert_predicts_as_it_did(FORMAT_2 / name)
+
+
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
+def test_every_built_in_outlives_the_libraries_that_fitted_it(folder, tmp_path):
+    shutil.unpack_archive(folder / "old-libraries.zip", tmp_path)
+    stores, libraries = [path for path in tmp_path.iterdir() if path.is_dir()], {}
+    for store in stores:
+        libraries |= Store(store).manifest(1)["libraries"]
+        assert_predicts_as_it_did(store)
+    assert (len(stores), libraries["scikit-learn"], libraries["keras"]) == (20, "1.6.1", "3.10.0")
+
+
+def test_a_forest_of_an_old_scikit_learn_is_exported_as_one_of_this(cli):
+    from skops.io import get_untrusted_types, load
+
+    shutil.unpack_archive(FORMAT_1 / "old-libraries.zip")
+    cli("models", "export", "--store", "forest-y", "--out", "exported")
+    [file] = Path("exported").rglob("*.skops")
+    assert len(load(file, trusted=get_untrusted_types(file=file)).estimators_) == 3
+    expected = pd.read_csv("forest-y.csv")
+    expected[["a", "b", "site"]].to_csv("rows.csv", index=False)
+    command("exported/predict.py", "rows.csv", "plain.csv", cwd=".")
+    np.testing.assert_allclose(pd.read_csv("plain.csv").predicted, expected.predicted)
+
+
+def test_a_store_of_format_1_still_recognises_its_rows(cli):
+    shutil.copytree(FORMAT_1 / "groups", "store")
+    pd.concat([pd.read_csv(FORMAT_1 / "groups.csv").iloc[:, :-2], regression_table(30).assign(shop="new")]).to_csv(
+        "table.csv", index=False
+    )
+    flags = ("--by", "shop", "--set", "mlp.hidden=[4]", "--set", "mlp.learning_rate=0.02")
+    groups = cli(*RETRAIN, *flags).summary["groups"]
+    recorded = json.loads(Path("store/versions/000001/manifest.json").read_text())["libraries"]
+    upgraded = any(installed_version(name) != version for name, version in recorded.items() if name != "manyfit")
+    old = "promoted" if upgraded else "unchanged"
+    assert {by: each["status"] for by, each in groups.items()} == {"new": "added", "p": old, "q": old}
+    assert [json.loads(path.read_text())["format"] for path in sorted(Path("store").glob("**/man*.json"))] == [2, 1, 2]
+    expected = pd.read_csv(FORMAT_1 / "groups.csv")
+    assert cli("models", "rollback", "--store", "store").summary["version"] == 1
+    for version in [None] if upgraded else [None, 2]:
+        found = pipeline.load("store", version=version).predict(expected.iloc[:, :-2])
+        np.testing.assert_allclose(found.predicted, expected.predicted, atol=1e-4)
