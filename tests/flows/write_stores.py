@@ -1,4 +1,4 @@
-"""Writes the fixtures of a new store format: `python write_stores.py built-ins|features FOLDER`.
+"""Writes the fixtures of a new store format: `python tests/flows/write_stores.py built-ins|features FOLDER`.
 
 Beside each store goes a CSV of some rows with what it predicted for them. `built-ins` needs only the first release,
 so that it can run under old libraries and old versions of manyfit.
@@ -12,7 +12,7 @@ import pandas as pd
 
 import pipeline
 
-FLOWS = Path(__file__).parents[2] / "flows"
+FLOWS = Path("flows")  # relative, since a manifest records the model as it was named
 REGRESSORS = ["linear", "ridge", "lasso", "elasticnet", "forest", "boosting", "svm", "knn", "baseline", "mlp"]
 CLASSIFIERS = ["logistic", "forest", "boosting", "svm", "knn", "baseline", "mlp", "autoencoder+logistic"]
 SMALL = {
