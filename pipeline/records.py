@@ -4,7 +4,9 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 SUMMARY_FORMAT = 1  # of what the commands print with --json
 Status = Literal["promoted", "added", "kept", "unchanged", "rolled back", "pruned"]
-Test = Literal["labels", "lead", "new rows", "same split", "recorded lead", "recipe", "table", "loading", "fit", "none"]
+Test = Literal[
+    "labels", "rows", "lead", "new rows", "same split", "recorded lead", "recipe", "table", "loading", "fit", "none"
+]
 
 
 class Figures(TypedDict):

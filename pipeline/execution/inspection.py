@@ -18,7 +18,7 @@ from pipeline.hashing import digest, seeded
 from pipeline.installed import installed_version
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
-from pipeline.models.spaces import space_of
+from pipeline.models.spaces import Extent, Space, space_of
 from pipeline.runtime import Device, current_role
 from pipeline.spec.settings import Fitting
 from pipeline.stages import KINDS, kind_named
@@ -37,15 +37,48 @@ _NOT_BY_IMPORT = {"jax", "keras", "pipeline", "sklearn", "tensorflow"}  # a stag
 
 def inspect_chain(experiment: Experiment, chain_index: int, fit: Fit) -> ChainPlan:
     """A tuned chain is inspected as one of its candidates, and refused only if none of several works."""
-    space = space_of(experiment.chains[chain_index], experiment.settings, len(fit.train), has_epochs=True)
+    chain, settings = experiment.chains[chain_index], experiment.settings
+    space = space_of(chain, settings, Extent.of(experiment.dataset, settings, [fit.train]), has_epochs=True)
     random, errors = np.random.default_rng(0), []
     drawn = (space.draw(random) for _ in range(_CANDIDATES))
     for point in space.points() if space.size <= _CANDIDATES else drawn:
         try:
-            return _inspect_candidate(experiment, ChainPlan(chain_index, params=space.params(point)), fit)
+            plan = _inspect_candidate(experiment, ChainPlan(chain_index, params=space.params(point)), fit)
         except InputError as error:
             errors.append(error)
+        else:
+            _require_like_candidates(experiment, plan, space, fit)
+            return plan
     raise errors[0]
+
+
+def _require_like_candidates(experiment: Experiment, plan: ChainPlan, space: Space, fit: Fit) -> None:
+    """All are fitted by one plan, and a function of the user's may build anything from its arguments."""
+    chain = experiment.chains[plan.chain]
+    functions = [stage for stage in chain.stages if stage.source in ("file", "function")]
+    own = {name: each for stage in functions for name, each in space.dimensions.items() if stage.own({name: each})}
+    for params in map(Space(own).params, Space(own).survey(_CANDIDATES)) if own else ():
+        if all(repr(value) == repr(plan.params[name]) for name, value in params.items()):
+            continue
+        try:
+            other = _premises(
+                _inspect_candidate(experiment, ChainPlan(plan.chain, params={**plan.params, **params}), fit)
+            )
+        except InputError:
+            continue  # it will fail and lose
+        if unlike := [what for what, value in _premises(plan).items() if other.get(what) != value]:
+            raise InputError(
+                f"The candidates of {chain.name} differ in {unlike[0][1]}. "
+                "One search cannot hold both sorts; --grid compares them as separate models."
+            )
+
+
+def _premises(plan: ChainPlan) -> dict[tuple[int, str], Any]:
+    """By stage and description."""
+    found: dict[tuple[int, str], Any] = {}
+    for index, stage in enumerate(plan.stages):
+        found |= {(index, what): each for what, each in {"their kind of model": stage.kind, **stage.premises}.items()}
+    return found | {(0, "which columns they scale by themselves, which --no-scale leaves to all"): plan.unscaled}
 
 
 def _inspect_candidate(experiment: Experiment, plan: ChainPlan, fit: Fit) -> ChainPlan:

@@ -16,7 +16,7 @@ from pipeline.execution.search import Outcome, Search
 from pipeline.hashing import derive_seed, digest
 from pipeline.messages import Warn, counted, ignore
 from pipeline.models.chain import Chain
-from pipeline.models.spaces import Space, space_of
+from pipeline.models.spaces import Extent, Space, space_of
 from pipeline.results import FitResult
 from pipeline.scoring import intervals
 from pipeline.scoring.ensembles import mean_prediction
@@ -46,7 +46,7 @@ class Method:
 
     @property
     def is_tuned(self) -> bool:
-        return bool(self.space(1))
+        return bool(self.space())
 
     @property
     def size(self) -> int:
@@ -62,14 +62,14 @@ class Method:
     @property
     def most_trial_fits(self) -> int:
         """For one group in one search."""
-        settings, space = self.experiment.settings, self.space(len(self.experiment.dataset))
+        settings, space = self.experiment.settings, self.space([np.arange(len(self.experiment.dataset))])
         return int(min(settings.trials, space.size)) * settings.inner_folds if space else 0
 
-    def space(self, rows: int) -> Space:
-        return space_of(self.chain, self.experiment.settings, rows, has_epochs=self.plan.has_epochs)
-
-    def space_for(self, fits: Sequence[Fit]) -> Space:
-        return self.space(int(np.median([len(fit.train) for fit in fits])))
+    def space(self, training_rows: Sequence[np.ndarray] = ()) -> Space:
+        """For fits on these rows of each group. Without them, the ranges of `auto` are arbitrary."""
+        dataset, settings = self.experiment.dataset, self.experiment.settings
+        extent = Extent.of(dataset, settings, training_rows) if training_rows else Extent()
+        return space_of(self.chain, settings, extent, has_epochs=self.plan.has_epochs)
 
     def check(self, fits: Sequence[Fit]) -> None:
         """Refuse a split whose groups, which are `fits`, are all too small."""
@@ -81,13 +81,19 @@ class Method:
             )
         if level and not any(self._calibration_folds(fit) for fit in fits):
             raise InputError(f"{self._too_few(level)} Add {self._units}, or lower --interval.")
+        if level and (units := self.experiment.dataset.groups) is not None:
+            if (count := max(len(np.unique(units[fit.train])) for fit in fits)) < intervals.fewest_rows(level):
+                self.warn(
+                    f"--interval {level:g} is calibrated on only {count} values of --group. If they differ, it covers "
+                    f"less of a new one; that takes {intervals.fewest_rows(level)}."
+                )
 
     def search(self, fits: Sequence[Fit], metrics: MetricSet) -> Procedure[Outcome]:
         """One search for all the groups of a split, on the training rows of their `fits`."""
         settings = self.experiment.settings
         shuffled = sorted(fits, key=lambda fit: derive_seed(settings.seed, "searched", fit.by))
         folds = list(itertools.islice(filter(None, map(self._search_folds, shuffled)), SEARCHED_GROUPS))
-        search = Search(self.experiment.dataset, metrics, self.space_for(fits), folds)
+        search = Search(self.experiment.dataset, metrics, self.space([fit.train for fit in fits]), folds)
         return search.run(settings.trials, self.size, derive_seed(settings.seed, "search", fits[0].split))
 
     def fit(self, fits: Sequence[Fit], members: Sequence[Params] = ()) -> Procedure[list[FitResult]]:
@@ -111,10 +117,9 @@ class Method:
             return _failed(first, errors[0])
         predictions = [each.prediction for each in members if each.prediction]
         shuffled = [each.shuffled for each in members if each.shuffled]
-        is_repeated = bool(predictions) and all(
-            np.array_equal(each.values, predictions[0].values) for each in predictions
-        )
-        if is_repeated and not classes and not self.is_tuned:
+        answers = [each.confidence if classes else each.values for each in predictions]
+        is_repeated = bool(answers) and all(each is not None and np.array_equal(each, answers[0]) for each in answers)
+        if is_repeated and not self.is_tuned:
             self.warn(f"{self.chain.name} is the same under every seed, so --ensemble only repeats its fits.")
         stages = tuple(stage for each in members if each.artifact for stage in each.artifact.stages)
         return replace(
@@ -162,9 +167,16 @@ class Method:
         """Each purpose has its own shuffle. Time allows none, so there they take turns among twice the folds."""
         settings, dataset, seed = self.experiment.settings, self._dataset, derive_seed(fit.seed, purpose)
         turns = 2 if dataset.times is not None and settings.interval and self.is_tuned else 1
-        sides = inner_folds(dataset, fit.train, turns * settings.inner_folds, getattr(settings, "gap", 0), seed)
+        sides = inner_folds(dataset, fit.train, turns * settings.inner_folds, self._gap(fit), seed)
         own = sides[turns - 1 if purpose == "search" else 0 :: turns]
         return [Fit(fit.split, fit.by, derive_seed(seed, number), *rows) for number, rows in enumerate(own)]
+
+    def _gap(self, fit: Fit) -> int:
+        """A caller's splitter shows its own between the two sides."""
+        dataset = self.experiment.dataset
+        if self.is_in_row_order and dataset.times is None and len(fit.test):
+            return max(0, int(dataset.rows[fit.test.min()] - dataset.rows[fit.train.max()]) - 1)
+        return getattr(self.experiment.settings, "gap", 0)
 
     @property
     def _dataset(self) -> Dataset:

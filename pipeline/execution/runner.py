@@ -50,7 +50,7 @@ class FitRunner:
         width = max((choice.width for choice in plan.choices), default=1)
         most = width if width > 1 else min(_MOST_FITS, _MOST_CELLS // self._cells)
         if getattr(self._experiment.settings, "importance", False) and width == 1:
-            most //= len(self._experiment.columns_of(plan.chain))
+            most //= len(self._experiment.columns_of(plan.chain)) or 1
         if width > 1:
             fits = _by_size(iter(fits), _SORTED_STACKS * width)
         slowest = max(reversed(plan.stages), key=lambda stage: stage.choice.width if stage.choice else 0, default=None)

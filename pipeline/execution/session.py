@@ -110,5 +110,5 @@ class Session:
 
 
 def _without_totals(message: str) -> str:
-    """3 rows of 100 and, a night later, of 101 are the same rows."""
-    return re.sub(r" of [\d,]+", "", message)
+    """3 rows of 100 and, a night later, of 101 are the same rows. A group that grows is the same group."""
+    return re.sub(r" of [\d,]+|(?<=too few rows: )[\d,]+", "", message)

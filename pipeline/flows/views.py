@@ -14,7 +14,7 @@ from pipeline.execution.inspection import find_inputs
 from pipeline.execution.session import Session
 from pipeline.messages import Warn, listed
 from pipeline.models.chain import Chain
-from pipeline.models.spaces import space_of
+from pipeline.models.spaces import Extent, space_of
 from pipeline.spec.settings import Fitting
 from pipeline.stages.base import StageContext
 
@@ -64,7 +64,7 @@ def _inputs_of(
         if first.source == "column":
             found[place] = (NamedInput(first.name, (1,), PREDICTION),)
         elif first.source in ("file", "function", "saved") and not chain.raw:
-            space = space_of(chain, settings, len(dataset), has_epochs=False)
+            space = space_of(chain, settings, Extent(), has_epochs=False)
             first = first.with_params(space.params(space.draw(np.random.default_rng(0))))  # which it may require
             asked[place] = StageContext(first, 0, len(chain.stages) == 1, dataset.schema)
     if not (session and asked):

@@ -4,10 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from pipeline.data.dataset import Dataset
 from pipeline.errors import InputError
 from pipeline.models.chain import Chain, require_stages
 from pipeline.spec.settings import Fitting
@@ -42,6 +43,15 @@ class Space:
         ]
         return (dict(zip(self.dimensions, values, strict=True)) for values in itertools.product(*axes))
 
+    def survey(self, most: int) -> Iterator[Point]:
+        """A few points, among which are each list's values and each range's ends."""
+        lengths = [len(each) for each in self.dimensions.values() if isinstance(each, list)]
+        for place in range(min(max([2, *lengths]), most)):
+            yield {
+                name: place % len(each) if isinstance(each, list) else (each.low, each.high)[place % 2]
+                for name, each in self.dimensions.items()
+            }
+
     def draw(self, random: np.random.Generator) -> Point:
         return {name: _drawn(each, random.random()) for name, each in self.dimensions.items()}
 
@@ -54,12 +64,31 @@ def _drawn(dimension: Dimension, share: float) -> Any:
     return min(max(math.floor(value) if dimension.is_whole else value, dimension.low), dimension.high)
 
 
-def space_of(chain: Chain, settings: Fitting, rows: int, *, has_epochs: bool) -> Space:
-    """For fits on about so many `rows`. What the user has set or searches is left out of `auto`."""
+@dataclass(frozen=True)
+class Extent:
+    """What `auto` suits its ranges to. Where only the user's own ranges matter, the defaults serve."""
+
+    rows: int = 1
+    columns: int = 1
+    unit: float = 1.0  # the power of ten nearest to the spread of the target, as a model sees it
+
+    @classmethod
+    def of(cls, dataset: Dataset, settings: Fitting, training_rows: Sequence[np.ndarray]) -> Self:
+        """From each group's training rows."""
+        spread = 0.0
+        if AUTO in settings.tune and not dataset.schema.classes and not settings.scale_target:
+            scaled = np.log1p if settings.log_target else np.asarray
+            spread = float(np.median([scaled(dataset.y[rows]).std(axis=0).mean() for rows in training_rows]))
+        unit = 10.0 ** round(math.log10(spread)) if 0 < spread < math.inf else 1.0
+        return cls(int(np.median(list(map(len, training_rows)))), max(1, len(dataset.schema.features)), unit)
+
+
+def space_of(chain: Chain, settings: Fitting, extent: Extent, *, has_epochs: bool) -> Space:
+    """What the user has set or searches is left out of `auto`."""
     dimensions: dict[str, Dimension] = {}
-    for stage in chain.stages:
+    for index, stage in enumerate(chain.stages):
         if AUTO in settings.tune and stage.source == "builtin":
-            own = _auto(stage.name, rows)
+            own = _auto(stage.name, extent, is_standardised=settings.scale and not index)
             dimensions |= {
                 name if name in TRAINING_SETTINGS else f"{stage.name}.{name}": each
                 for name, each in own.items()
@@ -80,8 +109,10 @@ def check_spaces(chains: Sequence[Chain], settings: Fitting) -> None:
             raise InputError(f"{both[0]} is given by both --{option} and --tune. Remove one.")
 
 
-def _auto(name: str, rows: int) -> dict[str, Dimension]:
-    """Networks and neighbours depend on the rows: a network's length of training is counted in steps."""
+def _auto(name: str, extent: Extent, *, is_standardised: bool) -> dict[str, Dimension]:
+    """A network's length of training is counted in steps. An L1 penalty is in the target's unit; an L2 has none."""
+    rows, unit = extent.rows, extent.unit
+    gamma = Range(0.01 / extent.columns, 10 / extent.columns, log=True)  # on other input, its default adapts
     batch = int(np.clip(2 ** round(math.log2(math.sqrt(rows) * 1.5)), 16, 256))
     longest = max(40, int(np.clip(_STEPS_FOR_A_ROW * rows, *_STEPS)) // math.ceil(rows / batch))
     schedule: dict[str, Dimension] = {
@@ -98,8 +129,8 @@ def _auto(name: str, rows: int) -> dict[str, Dimension]:
         },
         "autoencoder": {**schedule, "hidden": [[32], [64], [64, 32]], "encoding": Range(2, 32, log=True)},
         "ridge": {"alpha": Range(1e-3, 1e4, log=True)},
-        "lasso": {"alpha": Range(1e-4, 1e2, log=True)},
-        "elasticnet": {"alpha": Range(1e-4, 1e2, log=True), "l1_ratio": Range(0.05, 1.0)},
+        "lasso": {"alpha": Range(1e-5 * unit, unit, log=True)},
+        "elasticnet": {"alpha": Range(1e-4 * min(unit, 1), 10 * min(unit, 10), log=True), "l1_ratio": Range(0.05, 1.0)},
         "logistic": {"C": Range(1e-3, 1e3, log=True)},
         "forest": {
             "n_estimators": [100, 200],
@@ -121,7 +152,7 @@ def _auto(name: str, rows: int) -> dict[str, Dimension]:
             "subsample": Range(0.5, 1.0),
             "colsample_bytree": Range(0.4, 1.0),
         },
-        "svm": {"C": Range(0.1, 100.0, log=True), "gamma": Range(1e-3, 1.0, log=True)},
+        "svm": {"C": Range(0.1, 100.0, log=True), **({"gamma": gamma} if is_standardised else {})},
         "knn": {
             "n_neighbors": Range(1, int(np.clip(rows // 3, 2, 50)), log=True),
             "weights": ["uniform", "distance"],

@@ -10,6 +10,7 @@ from scipy.special import stdtr
 
 CLEARLY = 0.05  # one-sided
 SURELY = 0.01
+NOTICEABLY, MUCH, HARMED = 1.02, 1.2, 2.0  # one model's loss over another's
 
 
 def chance_of_excess(differences: np.ndarray) -> float:

@@ -5,11 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from pipeline.messages import counted, listed
 from pipeline.records import Test
-from pipeline.scoring.comparisons import CLEARLY, SURELY, Losses, Shortfall, SkillScore
-from pipeline.scoring.labels import OddLabels
+from pipeline.scoring.comparisons import CLEARLY, HARMED, MUCH, NOTICEABLY, SURELY, Losses, Shortfall, SkillScore
+from pipeline.scoring.oddities import Oddity
 
-# A candidate's loss over the current model's.
-_NOTICEABLY, _MUCH, _HARMED = 1.02, 1.2, 2.0
 _LIKELY = 0.3  # a p-value that is enough against a recipe that looks much worse
 _HARM = 0.1  # of the baseline's loss. A good network's small loss can double with another order of its rows
 _FEWEST_GROUPS = 3  # to speak for a table that has more
@@ -25,7 +23,7 @@ class Evidence:
     is_mostly_unseen: bool = False
     before: SkillScore | None = None  # the current model's recorded lead
     was_ahead: bool = False
-    labels: OddLabels | None = None
+    oddity: Oddity | None = None
     on_new_rows: Losses | None = None  # that neither has trained on
     on_same_split: Losses | None = None  # the rows on which the current model was tried before it was stored
     baseline: float = 0.0  # its mean loss there
@@ -45,7 +43,7 @@ class Judgement:
 
     @property
     def blames_the_data(self) -> bool:
-        return not self.promote and self.test in ("labels", "lead", "table")
+        return not self.promote and self.test in ("labels", "rows", "lead", "table")
 
 
 @dataclass(frozen=True)
@@ -63,8 +61,8 @@ def judge(groups: Mapping[str | None, Evidence], in_table: int) -> Ruling:
     recipe = _judge_recipe(others) if is_new_recipe else None
     own = {by: _judge_group(each, len(groups), recipe) for by, each in groups.items()}
     spoiled = _why_spoiled(groups, own, in_table)
-    has_odd_labels = sum(bool(each.labels) for each in known) > len(known) / 2
-    if recipe and not recipe.promote and not (spoiled and has_odd_labels):
+    has_odd_rows = sum(bool(each.oddity) for each in known) > len(known) / 2
+    if recipe and not recipe.promote and not (spoiled and has_odd_rows):
         return Ruling(dict.fromkeys(groups, recipe), recipe, recipe.reason)
     if spoiled:
         whole = Judgement(False, "table", f"the table looks spoiled: {spoiled}")
@@ -85,7 +83,7 @@ def _judge_recipe(groups: Sequence[Evidence]) -> Judgement:
         how = "by its recorded lead over the baseline"
     else:
         return Judgement(True, "none", "there is nothing to compare the new recipe with")
-    is_worse = (found.ratio > _NOTICEABLY and found.p < CLEARLY) or (found.ratio > _MUCH and found.p < _LIKELY)
+    is_worse = (found.ratio > NOTICEABLY and found.p < CLEARLY) or (found.ratio > MUCH and found.p < _LIKELY)
     how += f", pooled over {count:,} groups" * (count > 1)
     reason = f"the new recipe is {'worse' if is_worse else 'not clearly worse'} than the current one {how}"
     return Judgement(not is_worse, "recipe", f"{reason} ({_figures(found)})", found.p)
@@ -94,8 +92,8 @@ def _judge_recipe(groups: Sequence[Evidence]) -> Judgement:
 def _judge_group(group: Evidence, among: int, recipe: Judgement | None) -> Judgement:
     if group.is_new:
         return Judgement(True, "none", "a new group")
-    if group.labels and group.labels.chance < SURELY / among:
-        return Judgement(False, "labels", group.labels.reason, is_alarming=True)
+    if group.oddity and group.oddity.chance < SURELY / among:
+        return Judgement(False, group.oddity.test, group.oddity.reason, is_alarming=True)
     if lost := _lost_lead(group, among):
         return lost
     if group.on_new_rows and not recipe:
@@ -128,16 +126,16 @@ def _lost_lead(group: Evidence, among: int) -> Judgement | None:
 
 
 def _by_significance(found: Shortfall, test: Test, against: str, among: int) -> Judgement:
-    is_worse = found.p < CLEARLY and found.ratio > _NOTICEABLY
+    is_worse = found.p < CLEARLY and found.ratio > NOTICEABLY
     reason = f"the candidate is {'' if is_worse else 'not '}clearly worse than {against}"
-    return Judgement(not is_worse, test, reason, found.p, found.p < SURELY / among and found.ratio > _MUCH)
+    return Judgement(not is_worse, test, reason, found.p, found.p < SURELY / among and found.ratio > MUCH)
 
 
 def _by_harm(group: Evidence, among: int) -> Judgement:
     """Following a drift costs a little on the old rows, so only a large loss counts."""
     losses = group.on_new_rows or group.losses[0]
     found, excess = losses.shortfall, losses.candidate.mean() - losses.current.mean()
-    is_harmed = found.ratio > _HARMED and excess > _HARM * group.baseline and found.p < SURELY
+    is_harmed = found.ratio > HARMED and excess > _HARM * group.baseline and found.p < SURELY
     test: Test = "new rows" if group.on_new_rows else "same split"
     where = "that neither trained on" if group.on_new_rows else "that it was tried on"
     how = "much worse" if is_harmed else "not much worse"
@@ -151,7 +149,7 @@ def _why_spoiled(groups: Mapping[str | None, Evidence], own: Mapping[str | None,
         return ""
     suspects = {by: own[by].reason for by in known if own[by].blames_the_data}
     if len(known) >= _FEWEST_GROUPS:
-        suspects |= {by: each.labels.reason for by, each in known.items() if each.labels}
+        suspects |= {by: each.oddity.reason for by, each in known.items() if each.oddity}
     if len(suspects) > len(known) / 2:
         return _alarm({by: replace(own[by], reason=reason) for by, reason in suspects.items()}, "are suspect") or ""
     leads = [(each.lead, each.before) for each in known.values() if each.is_mostly_unseen and each.lead and each.before]
@@ -166,7 +164,7 @@ def _why_spoiled(groups: Mapping[str | None, Evidence], own: Mapping[str | None,
 def _in_spoiled_table(group: Evidence, own: Judgement, among: int) -> Judgement:
     """Some of many groups pass by luck. A lead shows nothing about a few new rows."""
     has_proved_itself = group.lead and group.lead.stands_out(among) and (group.is_new or group.is_mostly_unseen)
-    if not own.promote or (has_proved_itself and not group.labels):
+    if not own.promote or (has_proved_itself and not group.oddity):
         return own
     return Judgement(False, "table", "the table looks spoiled, and this group's result may be luck")
 

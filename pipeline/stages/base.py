@@ -1,8 +1,8 @@
 """The protocol that every kind of stage follows, and the records that it is given."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -56,6 +56,7 @@ class StagePlan:
     trains: bool = True
     uses_epochs: bool = False  # --epochs and its like shape the fit, and an engine is selected for it
     details: Any = None  # for the kind's own use
+    premises: Mapping[str, Any] = field(default_factory=dict)  # by description: what all tuned candidates must share
     cost: Footprint | EstimatorCost | None = None  # by which small work stays on the CPU
     kind: str = ""  # this and the rest are filled in by the planner
     device: Device = "CPU"

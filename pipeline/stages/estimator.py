@@ -61,7 +61,8 @@ class EstimatorKind(StageKind):
         build = estimator_checks.fingerprint(built)
         if shares or schema.classes:  # 0.1 fitted some of these wrongly, so the fits that it saved do not serve
             build = digest(build)
-        plan = StagePlan("ESTIMATE", build, wants_gpu=rapids.is_cuml(built), details=shares)
+        premises = {"whether each call returns a new estimator": not shares}
+        plan = StagePlan("ESTIMATE", build, wants_gpu=rapids.is_cuml(built), details=shares, premises=premises)
         if not context.last:
             data, _ = self.training_data(context, sample.x, sample.rows, 0)
             sample.x = self.fit(replace(context, plan=plan), data).transform_training_rows(sample.x)

@@ -50,9 +50,12 @@ class NeuralKind(StageKind):
     def plan(self, context: FitContext, build: str, facts: NetworkFacts, cost: Footprint, x: np.ndarray) -> StagePlan:
         details = Details(facts, x[:64] if context.index else None)
         wants_gpu = context.settings.engine != "native"
-        return StagePlan(
-            "TRAIN", build, wants_gpu, trains=facts.trainable, uses_epochs=True, details=details, cost=cost
-        )
+        premises = {
+            "what they are trained to output": facts.goal,
+            "whether they need validation rows, which --validation-size gives to all": _validates(context, facts),
+        }
+        plan = StagePlan("TRAIN", build, wants_gpu, trains=facts.trainable, uses_epochs=True)
+        return replace(plan, details=details, premises=premises, cost=cost)
 
     def select_engine(self, context: FitContext, data: FitData) -> Choice:
         if (sample := context.plan.details.sample) is not None:
@@ -209,10 +212,14 @@ def replica_of(context: FitContext, data: FitData) -> Replica:
     weights = context.dataset.weights_of(data.rows) if facts.goal == "reconstruction" else data.weights
     rows = Rows(network_input(data.x), data.y, weights)
     seed = derive_seed(data.seed, context.index)
-    if not (settings.patience or settings.validation_size or facts.wants_validation):
+    if not _validates(context, facts):
         return Replica(seed, rows)
     share = settings.validation_size or _VALIDATION_SHARE
     counted = data.rows if weights is None else data.rows[weights > 0]  # rows of no weight show no progress
     _, validation = hold_out(context.dataset, counted, share, derive_seed(seed, "validation"))
     held = np.isin(data.rows, validation)
     return Replica(seed, rows.take(~held), rows.take(held))
+
+
+def _validates(context: FitContext, facts: NetworkFacts) -> bool:
+    return bool(context.settings.patience or context.settings.validation_size or facts.wants_validation)

@@ -124,7 +124,9 @@ class Store:
                 return self.resolve(None)
             if version is None:
                 raise self.damaged(f"its current version, {chosen}, is missing")
-            raise InputError(f"The store {self.path} has no version {chosen}. `manyfit models list` shows them.")
+            raise InputError(
+                f"The store {self.path} has no version {chosen}, or it was pruned. `manyfit models list` shows them."
+            )
         return chosen
 
     def manifest(self, version: int) -> Manifest:

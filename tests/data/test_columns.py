@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from pipeline import limits
-from pipeline.data.build import dataset_from_arrays
+from pipeline.data.build import dataset_from_arrays, given_groups
 from pipeline.data.dataset import Schema
 from pipeline.errors import InputError
 from tests.data.tables import build, cycled, measurements, read
@@ -266,12 +266,12 @@ def test_frames_of_any_types():
 def test_arrays_lose_no_column():
     x = np.column_stack([np.arange(12.0), np.ones(12)])
     x[1, 1] = NAN
-    options = {"task": None, "positive": None, "groups": None, "warn": lambda message: None}
-    dataset = dataset_from_arrays(x, [None, *cycled([True, False], 11)], **options | {"groups": cycled("ba", 12)})
+    options = {"task": None, "positive": None, "warn": lambda message: None}
+    dataset = dataset_from_arrays(x, [None, *cycled([True, False], 11)], **options)
     assert dataset.schema.encoded_names == ["x0", "x1", "x1:missing"]
     assert_array_equal(dataset.features.numbers, x[1:])
     assert dataset.labels[dataset.y].tolist() == cycled([True, False], 11)
-    assert dataset.groups[:2].tolist() == [0, 1]
+    assert given_groups(cycled("ba", 12), 12, dataset.rows, options["warn"])[:2].tolist() == [0, 1]
     y = np.random.default_rng(0).normal(size=(12, 2, 2))
     dataset = dataset_from_arrays(None, y, **options)
     assert (dataset.schema.targets, dataset.schema.width) == (("y0", "y1", "y2", "y3"), 0)

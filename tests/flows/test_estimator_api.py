@@ -118,7 +118,7 @@ def test_a_keras_model_in_a_pipeline_leaves_the_process_as_it_was_and_pickles(na
     assert float(command("-c", script, cwd=tmp_path).stdout) == pytest.approx(predicted[0])
 
 
-@pytest.mark.parametrize("labels", [[1, 2], ["churn", "stay"], ["10", "9"]])
+@pytest.mark.parametrize("labels", [[1, 2], ["churn", "stay"], [10, 9]])
 def test_a_parameter_that_names_a_class_means_that_label(labels):
     random = np.random.default_rng(0)
     x, y = random.normal(size=(100, 2)), random.choice(labels, 100)

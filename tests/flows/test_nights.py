@@ -9,7 +9,6 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import pipeline
-from pipeline.scoring.labels import odd_labels
 from tests.flows.support import classification_table, regression_table
 
 CITIES = [f"city {number}" for number in range(8)]
@@ -87,11 +86,31 @@ def test_a_spoiled_table_raises_the_alarm_and_a_dry_run_writes_nothing(night):
     assert "'y' = 2500" in one["alarm"]
 
 
-def test_a_heavy_tail_is_no_odd_label():
-    random = np.random.default_rng(0)
-    found = [odd_labels(["y"], *np.split(random.lognormal(0, 2, (101, 1)), [100]), []) for _ in range(5000)]
-    assert sum(map(bool, found)) > 3
-    assert sum(each.chance < 0.01 / 50 for each in found if each) == 0
+def test_lost_repeated_and_wild_rows_raise_the_alarm(night):
+    night(until(100))
+    frame = until(101)
+    for spoiled, words in (
+        (frame[frame.day > 90], "only 10 rows are left"),
+        (pd.concat([frame, frame]), "100 of the 100 rows that the current model saw are now repeated"),
+        (frame.assign(a=frame.a.mask(frame.index == len(frame) - 1, 9000)), "'a' = 9000"),
+    ):
+        assert words in night(spoiled, "--dry-run", "--strict", code=3).summary["alarm"]
+    assert "lacks 7 of the 8 stored groups" in night(frame[frame.city == "city 0"], "--strict").err
+
+
+@pytest.mark.slow
+def test_classes_that_are_swapped_or_gone_are_told(cli):
+    frame = classification_table(300)
+    retrain = "retrain", "table.csv", "--target", "kind", "--model", "logistic", "--store", "store"
+    frame.to_csv("table.csv", index=False)
+    cli(*retrain)
+    classes = sorted(set(frame.kind))
+    frame.assign(kind=frame.kind.map(dict(zip(classes, np.roll(classes, 1), strict=True)))).to_csv(
+        "table.csv", index=False
+    )
+    assert "meaning of the labels has changed" in cli(*retrain, "--dry-run", "--quiet").err
+    frame[frame.kind != classes[0]].to_csv("table.csv", index=False)
+    assert f"No row has the class '{classes[0]}'" in cli(*retrain, "--dry-run", "--quiet").err
 
 
 def test_a_column_in_other_units_or_newly_empty_is_named_and_a_season_is_not(cli, night):
@@ -112,9 +131,12 @@ def test_a_column_in_other_units_or_newly_empty_is_named_and_a_season_is_not(cli
 
 
 def test_quiet_repeats_no_warning_that_the_current_version_had(night):
-    assert "Left out" in night(until(100).assign(same=1), "--quiet").err
-    ran = night(until(101).assign(same=1), "--quiet")
-    assert (ran.err, len(ran.summary["warnings"])) == ("", 1)
+    def with_a_young_city(day):
+        return until(day).query("city != 'city 0' or day > 97").assign(same=1)
+
+    assert "Left out" in night(with_a_young_city(100), "--quiet").err
+    ran = night(with_a_young_city(101), "--quiet")
+    assert (ran.err, len(ran.summary["warnings"])) == ("", 2)
 
 
 def test_a_lost_current_is_damage_that_rollback_mends(cli, night):

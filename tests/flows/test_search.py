@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from sklearn.inspection import permutation_importance
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -44,6 +45,17 @@ class Spy(Ridge):
 
 def spy(alpha=1.0):
     return Spy(alpha)
+"""
+
+
+UNLIKE = """
+import keras
+
+def net(n_features, stops=False, scales=False):
+    own = [keras.layers.Normalization(mean=[50.0] * n_features, variance=[100.0] * n_features)] * scales
+    model = keras.Sequential([keras.Input((n_features,)), *own, keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model, [keras.callbacks.EarlyStopping()] * stops
 """
 
 
@@ -259,3 +271,49 @@ def test_retrain_keeps_the_search_until_it_changes_and_never_judges_on_its_rows(
     searched, judges = retrain(400, "[1,2000]")
     assert searched
     assert not searched & judges
+
+
+def test_importance_takes_x_as_it_is_for_an_estimator(cluster):
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 2)), columns=["used", "idle"])
+    found = pipeline.cross_validate(Ridge(1e-9), x, x.used.to_numpy(), cv=2, importance=True, client=cluster).importance
+    assert found.set_index("column")["mean"].to_dict() == pytest.approx({"used": 2**0.5, "idle": 0}, abs=0.2)
+
+
+@pytest.mark.slow
+def test_inner_folds_keep_the_gap_of_a_callers_splitter(cluster, tmp_path):
+    take, x = spy_in(tmp_path), np.column_stack([np.arange(90.0), np.sin(np.arange(90))])
+    settings = {"cv": TimeSeriesSplit(2, gap=4), "tune": {"spy.alpha": [1, 2]}, "inner_folds": 2}
+    pipeline.cross_validate(f"{tmp_path / 'spy.py'}:spy", x, x[:, 1], client=cluster, **settings)
+    assert {min(fit["test"]) - max(fit["train"]) - 1 for fit in take()} == {4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["lasso", "elasticnet", "svm"])
+def test_auto_suits_any_unit_of_the_target_and_a_wide_table(cluster, model):
+    random = np.random.default_rng(0)
+    hidden = random.normal(size=(120, 2))
+    x = hidden @ random.normal(size=(2, 1000 if model == "svm" else 5))
+    for unit in (1e-5, 1e5):
+        found = pipeline.cross_validate(model, x, unit * hidden[:, 0], cv=2, tune="auto", trials=16, client=cluster)
+        assert found.scores.r2.min() > 0.85
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "words"), [("stops", "--validation-size"), ("scales", "--no-scale")])
+def test_candidates_that_need_other_preparation_are_refused(cli, table, name, words):
+    Path("mine.py").write_text(UNLIKE)
+    search = *CV, "--model", "mine.py:net", "--tune", f"net.{name}=[false, true]", "--epochs", 1, "--folds", 2
+    assert words in cli(*search, code=2).err
+    cli(*search, "--inner-folds", 2, "--no-scale", "--validation-size", 0.2)
+
+
+@pytest.mark.slow
+def test_few_groups_and_an_ensemble_of_equal_classifiers_get_warnings(cli):
+    regression_table(100).assign(site=np.arange(100) % 6).to_csv("table.csv", index=False)
+    assert (
+        "only 4 values of --group"
+        in cli(*CV, "--model", "ridge", "--group", "site", "--folds", 3, "--interval", 0.9).err
+    )
+    classification_table(100).to_csv("kinds.csv", index=False)
+    ran = cli("cv", "kinds.csv", "--target", "kind", "--model", "logistic", "--folds", 2, "--ensemble", 2)
+    assert "same under every seed" in ran.err

@@ -13,7 +13,6 @@ from sklearn.preprocessing import StandardScaler
 
 import pipeline
 from pipeline.flows.predict import flow as predict_flow
-from pipeline.installed import installed_version
 from pipeline.models.skops_files import foreign_types
 from pipeline.store.model_store import Store
 from tests.flows.support import ESTIMATORS, NETWORKS, classification_table, command, grouped_table, regression_table

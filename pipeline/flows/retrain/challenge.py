@@ -1,5 +1,6 @@
 """The candidate against the current model: gathering the evidence for each group that has changed."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +15,7 @@ from pipeline.flows.retrain.incumbent import Incumbent
 from pipeline.flows.train.candidate import HELD_SHARE, Candidate
 from pipeline.records import Decision
 from pipeline.results import Prediction
-from pipeline.scoring.comparisons import Losses, SkillScore
-from pipeline.scoring.labels import OddLabels, odd_labels
+from pipeline.scoring.comparisons import MUCH, SURELY, Losses, SkillScore
 from pipeline.scoring.promotion import Evidence, Judgement, Ruling, judge
 from pipeline.scoring.statistics import number
 from pipeline.store.group_records import History
@@ -31,6 +31,7 @@ class Challenge:
         self.changed = self._find_changed()
         self._changes = {by: self._change(by) for by in self.changed if by in self._current.groups}
         self._on_new_rows: dict[str | None, Fit] = {}
+        self.upended: list[str | None] = []  # groups whose current model has become much worse than a constant
 
     def trials(self) -> list[Fit]:
         """For each changed group that is large enough, one or two."""
@@ -127,19 +128,26 @@ class Challenge:
         recorded = change.history.held_out
         # Leads can be compared only in one metric, and the headline may have changed since.
         lead = (candidate.lead(trial, recorded.get("metric")) or candidate.lead(trial)) if trial else None
+        on_new_rows = self._losses(trial.fit.test, trial.model.prediction, rival) if trial and rival else None
         evidence = Evidence(
             lead,
             has_other_recipe=self._is_other(change.recipe),
             is_mostly_unseen=change.places is None or len(change.unseen) > len(change.members) / 2,
             before=SkillScore(**saved) if (saved := recorded.get("lead")) else None,
             was_ahead=recorded.get("ahead", False),
-            labels=self._odd_labels(change),
+            oddity=changes.oddity_in(candidate, change, on_new_rows.shortfall.ratio if on_new_rows else math.inf),
+            on_new_rows=on_new_rows,
         )
         if not trial:
             return evidence
-        on_new_rows = self._losses(trial.fit.test, trial.model.prediction, rival) if rival else None
+        if (
+            rival
+            and evidence.was_ahead
+            and _is_much_worse(self._losses(trial.fit.test, rival, trial.baseline.prediction))
+        ):
+            self.upended.append(by)
         baseline = float(candidate.losses(trial.fit.test, trial.baseline.prediction).mean())
-        return replace(evidence, on_new_rows=on_new_rows, on_same_split=self._on_same_split(change), baseline=baseline)
+        return replace(evidence, on_same_split=self._on_same_split(change), baseline=baseline)
 
     def _on_same_split(self, change: Change) -> Losses | None:
         """The current model's answers are those that its own trial recorded, so neither its code nor it is needed."""
@@ -152,16 +160,8 @@ class Challenge:
         ours = trial.model.prediction.take(np.searchsorted(trial.fit.test, rows))
         return self._losses(rows, ours, self._incumbent.in_todays_classes(theirs, change.recipe.schema.classes, rows))
 
-    def _losses(self, rows: np.ndarray, ours: Prediction | None, theirs: Prediction) -> Losses | None:
+    def _losses(self, rows: np.ndarray, ours: Prediction | None, theirs: Prediction | None) -> Losses | None:
         return Losses.of(self._candidate.losses(rows, ours), self._candidate.losses(rows, theirs), len(rows))
-
-    def _odd_labels(self, change: Change) -> OddLabels | None:
-        dataset = self._candidate.dataset
-        if dataset.schema.classes:
-            return None
-        new = change.members if change.places is None else change.unseen
-        new = new if dataset.times is None else new[np.argsort(dataset.times[new], kind="stable")]
-        return odd_labels(dataset.schema.targets, dataset.y[change.seen], dataset.y[new], change.history.spread)
 
     def _decision(self, by: str | None, judgement: Judgement, rival: Prediction | None) -> Decision:
         candidate, trial = self._candidate, self._candidate.trials.get(by)
@@ -179,3 +179,7 @@ class Challenge:
         if trial and rival:
             decision["current_score"] = number(candidate.headline(trial, rival))
         return decision
+
+
+def _is_much_worse(losses: Losses | None) -> bool:
+    return bool(losses and losses.shortfall.ratio > MUCH and losses.shortfall.p < SURELY / 10)

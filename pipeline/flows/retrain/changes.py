@@ -8,7 +8,7 @@ from pipeline.data.row_hashes import places_among
 from pipeline.errors import InputError
 from pipeline.execution.experiment import Fit
 from pipeline.flows.train.candidate import HELD_SHARE, Candidate
-from pipeline.scoring.labels import FEWEST_ROWS
+from pipeline.scoring.oddities import FEWEST_ROWS, Oddity, lost_rows, odd_features, odd_labels, repeated_rows
 from pipeline.store.group_records import History
 from pipeline.store.recipe import Recipe
 
@@ -48,6 +48,23 @@ def change_in(candidate: Candidate, by: str | None, recipe: Recipe, history: His
     return Change(
         by, members, recipe, history, places_among(candidate.rows.digests(recipe.identifying)[members], history.seen)
     )
+
+
+def oddity_in(candidate: Candidate, change: Change, loss_ratio: float) -> Oddity | None:
+    """The least likely one. `loss_ratio` is as for `lost_rows`."""
+    dataset, history, old = candidate.dataset, change.history, change.seen
+    schema, numbers = dataset.schema, dataset.features.numbers
+    new = change.members if change.places is None else change.unseen
+    new = new if dataset.times is None else new[np.argsort(dataset.times[new], kind="stable")]
+    found = [
+        lost_rows(len(change.members), len(history.seen), loss_ratio),
+        odd_features(schema.scalable[: numbers.shape[1]], numbers[old], numbers[new]),
+    ]
+    if not schema.classes:
+        found.append(odd_labels(schema.targets, dataset.y[old], dataset.y[new], history.spread))
+    if change.places is not None:
+        found.append(repeated_rows(history.seen, candidate.rows.digests(change.recipe.identifying)[new]))
+    return min(filter(None, found), key=lambda each: each.chance, default=None)
 
 
 def trial_on_new_rows(candidate: Candidate, change: Change) -> Fit | None:

@@ -23,6 +23,7 @@ from pipeline.store.model_version import Version
 
 _BY_TEST = {
     "labels": "for their new labels",
+    "rows": "for odd, lost or repeated rows",
     "lead": "by their lead over the baseline",
     "new rows": "against the current model on new rows",
     "same split": "against the current model on its own held-out rows",
@@ -50,6 +51,7 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
         return _conclude(candidate, store, decision | {"alarm": earlier.get("alarm")}, candidate.models(()))
     _require_same_question(candidate, current)
     _warn_of_changed_units(candidate, current)
+    _tell_what_is_gone(candidate, current)
 
     candidate.take_over(current.search)
     challenge = Challenge(candidate, incumbent)
@@ -61,6 +63,11 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
         candidate.fit(trials)
     ruling, decisions = challenge.decide()
     winners = [by for by, decision in decisions.items() if decision["status"] in WINNING]
+    if len(set(challenge.upended).intersection(winners)) > len(challenge.changed) / 2:
+        session.alert(
+            "On the new rows the current model is much worse than a constant, so the world or the meaning of the "
+            "labels has changed. The candidate follows them; if they are wrong, use `manyfit models rollback`."
+        )
     models = None
     if winners and not settings.dry_run:
         with drafting(store, current) as draft:
@@ -139,6 +146,16 @@ def _warn_of_changed_units(candidate: Candidate, current: Version) -> None:
         candidate.session.alert(
             f"Of this table and that of version {current.number}, only one writes {listed(changed)} with % signs. "
             "27% is read as 27, so if the other has 0.27, the unit changes with the model."
+        )
+
+
+def _tell_what_is_gone(candidate: Candidate, current: Version) -> None:
+    session, dataset = candidate.session, candidate.dataset
+    if classes := sorted(set(current.newest_recipe.schema.classes) - set(dataset.schema.classes)):
+        session.alert(f"No row has the class {listed(classes)} any more, so a new model will never predict it.")
+    if absent := sum(by not in dataset.members for by, _, _ in current.groups.contents()):
+        session.notify(
+            f"The table lacks {absent:,} of the {len(current.groups):,} stored groups. They keep their models."
         )
 
 

@@ -21,8 +21,8 @@ from pipeline.hashing import derive_seed, digest
 from pipeline.records import HeldOut, ModelSummary
 from pipeline.results import FitResult, Prediction
 from pipeline.scoring.comparisons import SkillScore
-from pipeline.scoring.labels import spread_of
 from pipeline.scoring.metric_set import MetricSet
+from pipeline.scoring.oddities import spread_of
 from pipeline.scoring.scoreboard import Scoreboard
 from pipeline.scoring.statistics import number
 from pipeline.store.draft import Draft

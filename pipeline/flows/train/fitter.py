@@ -64,7 +64,7 @@ class Fitter:
         method = self._method(self.plans[0])
         if not self.search:
             return [{}] * method.size
-        space, named, found = method.space(1), self._experiment.settings.tune, self.search.record
+        space, named, found = method.space(), self._experiment.settings.tune, self.search.record
         return [
             {name: space.value(name, point) if name in named else value for name, value in params.items()}
             for params, point in zip(found["members"], found["points"], strict=True)
