@@ -82,10 +82,11 @@ class Method:
         if level and not any(self._calibration_folds(fit) for fit in fits):
             raise InputError(f"{self._too_few(level)} Add {self._units}, or lower --interval.")
         if level and (units := self.experiment.dataset.groups) is not None:
-            if (count := max(len(np.unique(units[fit.train])) for fit in fits)) < intervals.fewest_rows(level):
+            count, needed = max(len(np.unique(units[fit.train])) for fit in fits), intervals.fewest_rows(level)
+            if count < needed:
                 self.warn(
-                    f"--interval {level:g} is calibrated on only {count} values of --group. If they differ, it covers "
-                    f"less of a new one; that takes {intervals.fewest_rows(level)}."
+                    f"--interval {level:g} is calibrated on only {count} values of --group, and needs {needed} to "
+                    "cover a new one. If the groups differ, it is too narrow."
                 )
 
     def search(self, fits: Sequence[Fit], metrics: MetricSet) -> Procedure[Outcome]:
@@ -117,8 +118,8 @@ class Method:
             return _failed(first, errors[0])
         predictions = [each.prediction for each in members if each.prediction]
         shuffled = [each.shuffled for each in members if each.shuffled]
-        answers = [each.confidence if classes else each.values for each in predictions]
-        is_repeated = bool(answers) and all(each is not None and np.array_equal(each, answers[0]) for each in answers)
+        answers = [found for each in predictions if (found := each.confidence if classes else each.values) is not None]
+        is_repeated = bool(answers) and all(np.array_equal(each, answers[0]) for each in answers)
         if is_repeated and not self.is_tuned:
             self.warn(f"{self.chain.name} is the same under every seed, so --ensemble only repeats its fits.")
         stages = tuple(stage for each in members if each.artifact for stage in each.artifact.stages)

@@ -72,7 +72,7 @@ def check_parameters(name: str, estimator: Any) -> None:
         getattr(estimator, "estimator", estimator).fit(None, None)
     except Exception as error:
         if type(error).__name__ == "InvalidParameterError":
-            raise InputError(f"{name}: {error} Correct its --set or --grid value.") from None
+            raise InputError(f"{name}: {error} Correct its value in --set, --grid or --tune.") from None
 
 
 def counts_its_own_epochs(estimator: Any) -> bool:

@@ -47,7 +47,7 @@ def odd_features(names: Sequence[str], old: np.ndarray, new: np.ndarray) -> Oddi
     low, high = np.fmin.reduce(old), np.fmax.reduce(old)
     reach = _OTHER_UNIT / 2 * (high - low)
     counts = ((new < low - reach) | (new > high + reach)).sum(axis=0)
-    for place in np.flatnonzero((counts > 0) & (counts <= FEWEST_ROWS)):
+    for place in np.flatnonzero((counts > 0) & (counts <= FEWEST_ROWS)).tolist():
         before, now = (each[~np.isnan(each)] for each in (old[:, place], new[:, place]))
         if np.mean(before == np.median(before)) < 0.5:  # one that is mostly zero, like snowfall, has shown no scale
             reason, chance = _farthest(names[place], before, now)

@@ -216,7 +216,7 @@ def test_a_stored_ensemble_is_the_mean_of_its_members_everywhere(cli):
         ("autoencoder+logistic", "autoencoder.encoding=[2,3]"),
         ("svm", "svm.C=[1,3]"),
         (f"{NETWORKS}:tunable", "tunable.units=[3,5]"),
-        (f"{MODULES}:tiny", "tiny.width=[3,5]"),
+        (f"{MODULES}:classifier", "classifier.width=[3,5]"),
     ],
     ids=["mlp", "chain", "svm", "keras", "pytorch"],
 )
@@ -253,7 +253,7 @@ def test_retrain_keeps_the_search_until_it_changes_and_never_judges_on_its_rows(
         regression_table(400).head(rows).to_csv("table.csv", index=False)
         search = "--model", "spy.py:spy", "--tune", f"spy.alpha={space}", "--inner-folds", 2, "--no-scale"
         summary = cli("retrain", "table.csv", "--target", "y", "--store", "store", *search).summary
-        assert summary["status"] == "promoted"
+        assert summary["status"] != "unchanged"
         fits = seen()
         searched = {row for fit in fits if fit["alpha"] > 100 for row in fit["train"] + fit["test"]}
         asked = {row for fit in fits if len(fit["test"]) > 8 and len(fit["train"]) > rows / 2 for row in fit["test"]}

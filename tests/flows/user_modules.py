@@ -9,8 +9,8 @@ def tiny(n_features, n_outputs, width=8, dropout=0.0, rate=0.01):
     return module, nn.MSELoss(), torch.optim.Adam(module.parameters(), lr=rate)
 
 
-def classifier(n_features, n_outputs):
-    module = nn.Sequential(nn.Linear(n_features, 8), nn.ReLU(), nn.Linear(8, n_outputs))
+def classifier(n_features, n_outputs, width=8):
+    module = nn.Sequential(nn.Linear(n_features, width), nn.ReLU(), nn.Linear(width, n_outputs))
     return module, nn.CrossEntropyLoss(), torch.optim.Adam(module.parameters(), lr=0.03)
 
 

@@ -110,5 +110,6 @@ def test_an_adjusted_interval_excludes_zero_exactly_when_there_is_a_winner():
     values = np.random.default_rng(0).normal(np.linspace(0, 4, 8)[:, None], 1, (8, 20))
     sizes = np.ones((8, 20))
     tests = compare(list("abcdefgh"), "mse", values, 80 * sizes, 20 * sizes, of_interest=())
+    tests = [test | {"higher_is_better": False} for test in tests]
     assert any(test["low"] * test["high"] > 0 and not winner(test) for test in tests)
     assert [test["low_adjusted"] * test["high_adjusted"] > 0 for test in tests] == [bool(winner(t)) for t in tests]
