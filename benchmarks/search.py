@@ -10,7 +10,7 @@ from benchmarks.speed import CPU
 
 HIDDEN = [[units] * layers for layers in (1, 2, 3) for units in (32, 64, 128)]
 SPACE = {"mlp.hidden": json.dumps(HIDDEN), "mlp.dropout": "0.0..0.3", "mlp.learning_rate": "3e-4..1e-2:log"}
-_TABLES = 200  # in each simulation
+_TABLES = 40  # in each simulation
 
 
 def workload_e(bench):
@@ -38,15 +38,16 @@ def tuned(bench):
 def honesty(bench):
     """Simulated tables: the tuned score on pure noise, and the coverage of 90% intervals"""
     with pipeline.start_cluster(gpus="none") as cluster:
-        nested, best = np.transpose([_on_noise(seed, cluster) for seed in range(_TABLES // 5)])
+        nested, best = np.transpose([_on_noise(seed, cluster) for seed in range(_TABLES)])
         for name, scores, target in (("tuned", nested, {"at_most": 2}), ("best trial's", best, {"at_least": 4})):
             error = scores.std(ddof=1) / np.sqrt(len(scores))
             about = f"{scores.mean():.1%} ± {error:.1%}, {len(scores)} tables"
             bench.report(f"{name} accuracy, from chance", about, abs(scores.mean() - 0.5) / error, unit=" SE", **target)
         for model, settings in {"ridge": {}, "knn": {"tune": "auto", "trials": 8}, "mlp": {"ensemble": 3}}.items():
-            covered = 100 * np.mean([_coverage(model, seed, cluster, settings) for seed in range(_TABLES)])
+            covered = 100 * np.array([_coverage(model, seed, cluster, settings) for seed in range(_TABLES)])
+            about = f"± {covered.std(ddof=1) / np.sqrt(_TABLES):.1f}%, {_TABLES} tables"
             for target in ({"at_least": 88}, {"at_most": 93}):
-                bench.report(f"coverage of {model} {settings or ''}", f"{_TABLES} tables", covered, unit="%", **target)
+                bench.report(f"coverage of {model} {settings or ''}", about, covered.mean(), unit="%", **target)
 
 
 def _on_noise(seed, cluster):

@@ -43,7 +43,10 @@ def machine(tmp_path, monkeypatch):
     return start
 
 
-@pytest.mark.parametrize(("count", "training", "estimating"), [(1, [0], [0]), (2, [0], [1]), (4, [0, 1, 2], [3])])
+@pytest.mark.parametrize(
+    ("count", "training", "estimating"),
+    [(1, [0], [0]), (2, [0], [1]), pytest.param(4, [0, 1, 2], [3], marks=pytest.mark.slow)],
+)
 def test_each_worker_sees_one_gpu_and_gets_only_its_own_stages(machine, count, training, estimating):
     def is_on_a_cuda_cluster(dask_scheduler):
         from dask_cuda import LocalCUDACluster
@@ -105,6 +108,7 @@ def test_a_gpu_is_used_despite_its_drivers_quirks(machine, quirk, visible, utili
     assert notices == []
 
 
+@pytest.mark.slow
 def test_stages_on_different_gpus_overlap_and_a_lost_input_is_made_again(machine, tmp_path):
     def meet(_, mine, theirs):
         (tmp_path / mine).touch()
@@ -148,6 +152,7 @@ def test_gpus_that_fail_their_checks_get_no_work_and_say_why(machine):
         assert notices[1].startswith("Running the items on the CPU: ")
 
 
+@pytest.mark.slow
 def test_named_gpus_are_used_or_refused(machine):
     with machine(2, {"gpus": "1"}) as (workers, _):
         with pytest.raises(InputError, match="--gpus 1 cannot be used: worker gpu-0 died"):

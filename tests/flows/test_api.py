@@ -39,6 +39,7 @@ def test_an_estimator_gets_scikit_learns_own_scores(cluster, x, y, cv, groups):
     np.testing.assert_allclose(result.scores.median_absolute_error, -expected["test_neg_median_absolute_error"])
 
 
+@pytest.mark.slow
 def test_a_pipeline_gets_the_frame_and_its_own_labels(cluster, tmp_path):
     frame = classification_table().dropna()
     labels = frame.pop("kind").map({"ant": 10, "bee": 2, "cat": -1})
@@ -79,6 +80,7 @@ def test_labels_beside_a_frame_are_labels(cluster, y):
     assert result.predictions.sort_values("row").actual.tolist() == list(y)
 
 
+@pytest.mark.slow
 def test_an_lstm_is_cross_validated_on_windows_of_a_series(cluster):
     def lstm(input_shape):
         import keras

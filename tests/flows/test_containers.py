@@ -235,6 +235,7 @@ def test_a_sheets_percentages_are_not_fractions_for_a_model_that_learnt_points(c
         exported("exported", sheet, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_sheets_numbers_keep_their_spelling_as_labels(cli, cluster, tmp_path, monkeypatch):
     kind = np.arange(ROWS) % 3

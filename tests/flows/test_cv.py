@@ -95,6 +95,7 @@ def test_the_three_engines_give_the_same_scores(cli, table):
         )
 
 
+@pytest.mark.slow
 def test_groups_in_stacks_are_built_and_applied_in_parts_and_score_as_they_do_alone(cli, table):
     table.assign(shop=np.repeat([0, 1, 2], [25, 70, 25])).to_csv("table.csv", index=False)
     flags = ("cv", "table.csv", "--target", "y", "--by", "shop", "--model", "m=mlp+ridge", "--epochs", 3, "--splits", 4)

@@ -36,7 +36,7 @@ def without(tmp_path):
     ("model", "flags"),
     [
         ("mlp", "--target y --set mlp.dropout=0.2 --set mlp.hidden=[9,5] --patience 2"),
-        ("mlp", "--target kind --class-weight balanced --set mlp.activation=gelu"),
+        pytest.param("mlp", "--target kind --class-weight balanced --set mlp.activation=gelu", marks=pytest.mark.slow),
         ("autoencoder+ridge", "--target y --set autoencoder.encoding=2"),
     ],
 )

@@ -248,6 +248,7 @@ np.testing.assert_allclose(found, model_selection.cross_val_score(linear_model.R
 """
 
 
+@pytest.mark.slow
 def test_workers_may_be_threads_of_the_callers_process(tmp_path):
     assert "Traceback" not in command("-c", IN_THREADS, cwd=tmp_path).stderr
 

@@ -77,6 +77,7 @@ def test_a_fit_that_crashes_or_hangs_fails_by_name_while_the_others_finish(tmp_p
     assert scores.r2[["sound", "well"]].min() > 0.5
 
 
+@pytest.mark.slow
 def test_every_flow_runs_on_a_scheduler_and_workers_that_share_no_folder_with_it(table, tmp_path):
     (tmp_path / "model.py").write_text("from parts import make\ndef build(): return make()")
     (tmp_path / "parts.py").write_text("from sklearn.linear_model import Ridge\ndef make(): return Ridge()")

@@ -44,6 +44,7 @@ def test_every_built_in_outlives_the_libraries_that_fitted_it(folder, tmp_path):
     assert (len(stores), libraries["scikit-learn"], libraries["keras"]) == (20, "1.6.1", "3.10.0")
 
 
+@pytest.mark.slow
 def test_a_forest_of_an_old_scikit_learn_is_exported_as_one_of_this(cli):
     from skops.io import get_untrusted_types, load
 

@@ -126,6 +126,7 @@ def test_a_callback_finds_an_unnamed_metric_whatever_ran_before(cli):
     }
 
 
+@pytest.mark.slow
 def test_a_shared_file_is_pointed_out(cli):
     err = cli(*CV, "--model", "nets.py:logs", "--set", f"logs.path='{Path('log.csv').resolve()}'").err
     assert "has a CSVLogger" in " ".join(err.split())

@@ -29,6 +29,7 @@ def test_small_work_starts_no_gpu_worker_and_says_so_once(table, tmp_path, gpus)
     assert "gpu-0" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_gpu_that_was_asked_for_by_number_is_an_error(table, tmp_path, gpus):
     assert (
         "--gpus 0 cannot be used"
@@ -36,6 +37,7 @@ def test_a_gpu_that_was_asked_for_by_number_is_an_error(table, tmp_path, gpus):
     )
 
 
+@pytest.mark.slow
 def test_doctor_lists_the_gpu_workers_as_not_usable(tmp_path, gpus):
     flags = ("--model", "mlp+ridge", "--cpu-workers", 1, "--json")
     summary = command("-m", "pipeline", "doctor", *flags, cwd=tmp_path, env=gpus).summary

@@ -112,6 +112,7 @@ def test_each_group_is_decided_by_itself(retrain):
     assert [served_slope(shop=shop) for shop in ("drifts", "new")] == pytest.approx([8, -4], abs=0.3)
 
 
+@pytest.mark.slow
 def test_a_scrambled_table_gets_none_of_many_small_groups_promoted_or_added(retrain):
     sizes = {f"shop {number}": 25 for number in range(30)}
     retrain(grouped_table(sizes), "--by", "shop")

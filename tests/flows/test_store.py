@@ -79,6 +79,7 @@ def test_groups_have_distinct_models_each_equal_to_the_group_trained_alone(cli, 
     assert pd.read_parquet("alone.parquet").predicted.tolist() == predicted()[frame.shop == "A"].tolist()
 
 
+@pytest.mark.slow
 def test_an_export_predicts_the_same_without_manyfit(cli, tmp_path):
     frame = classification_table().assign(
         day=pd.date_range("2026-01-01", periods=150, freq="5D")[::-1], shop=["p", "q"] * 75
@@ -111,7 +112,7 @@ def test_an_export_predicts_the_same_without_manyfit(cli, tmp_path):
     "flags",
     [
         ("--model", f"{NETWORKS}:custom"),
-        ("--model", f"{NETWORKS}:custom", "--set", "custom.with_lambda=true"),
+        pytest.param(("--model", f"{NETWORKS}:custom", "--set", "custom.with_lambda=true"), marks=pytest.mark.slow),
         ("--model", f"{ESTIMATORS}:troubled"),
     ],
 )
@@ -186,7 +187,10 @@ def test_a_promotion_during_a_prediction_changes_none_of_its_rows(cli, table, mo
     np.testing.assert_allclose(predicted(), plain_ridge(table, 50))
 
 
-@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+@pytest.mark.parametrize(
+    "failure",
+    [OSError(errno.ENOSPC, "No space left on device"), pytest.param(KeyboardInterrupt(), marks=pytest.mark.slow)],
+)
 def test_a_full_disk_or_an_interruption_at_any_write_leaves_a_whole_version_serving(
     cluster, tmp_path, monkeypatch, failure
 ):

@@ -122,6 +122,7 @@ def test_xgboost_equals_the_library_on_weighted_classes(cli):
     np.testing.assert_allclose(found, np.vstack(plain), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_xgboost_by_group_is_stored_and_exported_without_trust(cli):
     frame = grouped_table({"north": 40, "south": 30})
     frame.to_csv("table.csv", index=False)

@@ -39,6 +39,7 @@ def test_fits_of_any_length_match_plain_fit(engine, build, largest):
         assert_matches(trained, *plain_fit(net, one), tolerance=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["compiled", pytest.param("stacked", marks=slow)])
 def test_spare_epochs_between_two_calls_cost_no_patience(engine, monkeypatch):
     monkeypatch.setattr(program, "_ORDER_SIZE", 8 * 1024)  # 8 epochs a call, in blocks of 7

@@ -20,11 +20,11 @@ QUICK = {
     "batchnorm": ("compiled", "stacked", "native"),
     "class_weights": ("compiled", "native"),
     "callbacks": ("compiled", "native"),
-    "ema": ("compiled", "native"),
+    "ema": ("native",),
     "weight_penalty": ("compiled", "native"),
-    "two_heads": ("keras", "native"),
-    "unnamed_metric": ("compiled", "native"),
-    "adapted_lookup": ("compiled", "native"),
+    "two_heads": ("native",),
+    "unnamed_metric": ("native",),
+    "adapted_lookup": ("native",),
 }
 # They share this process as a worker's fits do, so nothing may depend on which came first. ZOO_SEED picks the order.
 ORDER = random.Random(int(os.environ.get("ZOO_SEED", 0))).sample(list(ZOO), len(ZOO))

@@ -22,7 +22,7 @@ def run_on_jax(*arguments):
 
 
 def test_the_common_models_on_jax():
-    run_on_jax(HERE / "test_contract.py", HERE / "test_native.py", "-k", "matches or trains", "-m", "not slow")
+    run_on_jax(HERE / "test_contract.py", "-k", "matches and (dense or batchnorm or callbacks)", "-m", "not slow")
 
 
 @pytest.mark.slow

@@ -195,6 +195,7 @@ def test_a_build_that_is_not_dense_like_the_checked_ones_is_trained_by_keras():
     assert_matches(trained, *plain_fit(net, replica()))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BACKEND == "jax", reason="plain `fit` cannot do this on JAX")
 @pytest.mark.parametrize("engine", ["native", "compiled"])
 def test_a_fit_whose_callback_compiles_again_is_trained_by_keras(engine):
