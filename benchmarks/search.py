@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pandas as pd
+from sklearn.model_selection import KFold
 
 import pipeline
 from benchmarks.speed import CPU
@@ -51,10 +52,10 @@ def honesty(bench):
 
 
 def _on_noise(seed, cluster):
-    """Labels are drawn one by one: with equal shares, what a training set lacks its test set would have."""
+    """Chance is exactly a half only if the two sides' labels are independent: drawn one by one, and not stratified."""
     random = np.random.default_rng(seed)
     x, y = random.normal(size=(120, 5)), random.choice(["no", "yes"], 120)
-    settings = {"tune": "auto", "trials": 16, "metric": "accuracy", "folds": 3, "seed": seed}
+    settings = {"tune": "auto", "trials": 16, "metric": "accuracy", "cv": KFold(3), "seed": seed}
     found = pipeline.cross_validate("knn", x, y, client=cluster, **settings)
     return found.scores.accuracy.mean(), found.trials.groupby("split").score.max().mean()
 

@@ -40,7 +40,7 @@ def test_fits_of_any_length_match_plain_fit(engine, build, largest):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["compiled", pytest.param("stacked", marks=slow)])
+@pytest.mark.parametrize("engine", ["compiled", "stacked"])
 def test_spare_epochs_between_two_calls_cost_no_patience(engine, monkeypatch):
     monkeypatch.setattr(program, "_ORDER_SIZE", 8 * 1024)  # 8 epochs a call, in blocks of 7
     net, one = network(lambda: dense(optimizer=keras.optimizers.Adam(0.1)), epochs=60, patience=9), replica(3, held=9)
