@@ -310,6 +310,7 @@ def _original_labels(column: pd.Series, target: Target) -> np.ndarray | None:
 
 
 def _warn_of_leakage(dataset: Dataset, shuffled: bool, warn: Warn) -> None:
+    leakage.warn_of_totals(dataset, warn)
     leakage.warn_of_copies(dataset, warn)
     if dataset.schema.classes:
         leakage.warn_of_imbalance(dataset, warn)

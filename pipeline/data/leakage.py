@@ -1,4 +1,4 @@
-"""Signs that a score will be better than the model is."""
+"""Signs that a score will not be that of the model."""
 
 import re
 
@@ -59,6 +59,18 @@ def warn_of_missing_code(name: str, values: np.ndarray, warn: Warn) -> None:
                 f"Column {name!r} has {code:.15g} in {counted(count, 'row')}, apart from its other values "
                 f"({others.min():g} to {others.max():g}). If that means missing, give --missing {code:.15g}."
             )
+
+
+def warn_of_totals(dataset: Dataset, warn: Warn) -> None:
+    """A sheet's row of totals would be fitted and scored as data. Among a few small counts, one is a sum by chance."""
+    columns = dataset.features.numbers.T if dataset.schema.classes else dataset.y.T
+    if len(dataset) > _FEWEST_VALUES and any(map(_ends_with_its_sum, columns)):
+        warn(f"Data row {dataset.rows[-1] + 1:,} holds the sum of the rows above it. If it is a total, delete it.")
+
+
+def _ends_with_its_sum(values: np.ndarray) -> bool:
+    others, last = np.nan_to_num(values[:-1]), values[-1]
+    return bool(abs(last) > 3 * np.abs(others).max() and np.isclose(last, others.sum(), rtol=1e-3, atol=0))
 
 
 def warn_of_copies(dataset: Dataset, warn: Warn) -> None:

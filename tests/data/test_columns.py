@@ -291,3 +291,12 @@ def test_one_hot_targets_are_not_silently_quantities():
     with pytest.raises(InputError, match="one-hot"):
         build(frame, target=["y", "z"])
     assert build(frame, target=["y", "z"], task="regression")[0].y[:2].tolist() == [[0, 1], [1, 0]]
+
+
+def test_a_row_of_totals_is_pointed_out():
+    frame = measurements().abs()
+    assert "sum of the rows" not in build(frame)[1]
+    frame.loc[60] = frame.sum()
+    assert "Data row 61 holds the sum of the rows" in build(frame)[1]
+    frame.loc[60] *= 1.1
+    assert "sum of the rows" not in build(frame)[1]
