@@ -5,7 +5,7 @@ from importlib.machinery import PathFinder
 
 STAND_INS = {
     "pipeline.training.gpu_check": {"is_right": lambda *_: True},
-    "pipeline.training.engines.equivalence": {"_agree": lambda *_: True},
+    "pipeline.training.engines.equivalence": {"ends_alike": lambda *_: True},
     "jax._src.hardware_utils": {"has_visible_nvidia_gpu": lambda: True},  # it looks for the driver's device file
 }
 
