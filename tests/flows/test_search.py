@@ -253,7 +253,7 @@ def test_retrain_keeps_the_search_until_it_changes_and_never_judges_on_its_rows(
         regression_table(400).head(rows).to_csv("table.csv", index=False)
         search = "--model", "spy.py:spy", "--tune", f"spy.alpha={space}", "--inner-folds", 2, "--no-scale"
         summary = cli("retrain", "table.csv", "--target", "y", "--store", "store", *search).summary
-        assert summary["status"] != "unchanged"
+        assert summary["status"] == "promoted", summary["reason"]
         fits = seen()
         searched = {row for fit in fits if fit["alpha"] > 100 for row in fit["train"] + fit["test"]}
         asked = {row for fit in fits if len(fit["test"]) > 8 and len(fit["train"]) > rows / 2 for row in fit["test"]}
@@ -263,7 +263,7 @@ def test_retrain_keeps_the_search_until_it_changes_and_never_judges_on_its_rows(
     assert first
     assert judges
     assert not first & judges
-    for rows in (202, 300):
+    for rows in (202, 320):
         searched, judges = retrain(rows, "[1,1000]")
         assert judges
         assert not searched
