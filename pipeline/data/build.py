@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from pipeline import limits
-from pipeline.data import leakage
 from pipeline.data.dataset import MISSING, Column, Dataset, Features, NamedInput, Schema
 from pipeline.data.features import Feature, read_feature, stack_features
 from pipeline.data.io.precedent import holds_fractions
 from pipeline.data.keys import group_codes, members_of, read_by, time_ranks
+from pipeline.data.leakage import warn_of_leakage
 from pipeline.data.named_inputs import NO_INPUT, PREDICTION, match_inputs, read_input, read_prediction, with_inputs
 from pipeline.data.parse.cells import Cells, Table
 from pipeline.data.parse.column import Interpreter, without_infinities
@@ -131,7 +131,7 @@ def build_dataset(
         input_rows=len(frame),
         weights=read_weights(cells(named.weight[0]).take(rows), interpreter) if named.weight else None,
     )
-    _warn_of_leakage(dataset, shuffled, warn)
+    warn_of_leakage(dataset, shuffled, warn)
     return dataset
 
 
@@ -307,27 +307,6 @@ def _original_labels(column: pd.Series, target: Target) -> np.ndarray | None:
     if all(isinstance(value, str) for value in values):
         return np.array(target.classes, object)
     return np.array(values, None if len(set(map(type, values))) == 1 else object)
-
-
-def _warn_of_leakage(dataset: Dataset, shuffled: bool, warn: Warn) -> None:
-    leakage.warn_of_totals(dataset, warn)
-    leakage.warn_of_copies(dataset, warn)
-    if dataset.schema.classes:
-        leakage.warn_of_imbalance(dataset, warn)
-    if not shuffled or dataset.times is not None:
-        return
-    features = dataset.schema.features
-    if dates := [column.name for column in features if column.kind == "date"]:
-        warn(
-            f"Column {dates[0]!r} holds dates, but the splits are shuffled, so models train on the future of their "
-            f"test rows. To score forecasts, use --time {dates[0]}."
-        )
-    ids = [each.name for each in features if leakage.is_named_like_an_id(each.name) and not each.input]
-    if dataset.groups is None and ids:
-        warn(
-            f"Column {ids[0]!r} is named like an identifier, and its values may fall on both sides of a split. "
-            f"To score on values that the model has not seen, use --group {ids[0]}."
-        )
 
 
 def target_frame(y: Any) -> pd.DataFrame:

@@ -16,6 +16,27 @@ _FEWEST_VALUES = 10  # beside one that may be a code
 _LAGS = range(1, 8)
 
 
+def warn_of_leakage(dataset: Dataset, shuffled: bool, warn: Warn) -> None:
+    warn_of_totals(dataset, warn)
+    warn_of_copies(dataset, warn)
+    if dataset.schema.classes:
+        warn_of_imbalance(dataset, warn)
+    if not shuffled or dataset.times is not None:
+        return
+    features = dataset.schema.features
+    if dates := [column.name for column in features if column.kind == "date"]:
+        warn(
+            f"Column {dates[0]!r} holds dates, but the splits are shuffled, so models train on the future of their "
+            f"test rows. To score forecasts, use --time {dates[0]}."
+        )
+    ids = [each.name for each in features if is_named_like_an_id(each.name) and not each.input]
+    if dataset.groups is None and ids:
+        warn(
+            f"Column {ids[0]!r} is named like an identifier, and its values may fall on both sides of a split. "
+            f"To score on values that the model has not seen, use --group {ids[0]}."
+        )
+
+
 def is_named_like_an_id(name: str) -> bool:
     return bool(_ID_WORD.search(name) or _ID_NAME.fullmatch(name) or re.search("[a-z]I[dD]$", name))
 

@@ -57,16 +57,16 @@ def _require_like_candidates(experiment: Experiment, plan: ChainPlan, space: Spa
     chain = experiment.chains[plan.chain]
     functions = [stage for stage in chain.stages if stage.source in ("file", "function")]
     own = {name: each for stage in functions for name, each in space.dimensions.items() if stage.own({name: each})}
-    for params in map(Space(own).params, Space(own).survey(_CANDIDATES)) if own else ():
+    varied, premises = Space(own), _premises(plan)
+    for params in map(varied.params, varied.survey(_CANDIDATES)):
         if all(repr(value) == repr(plan.params[name]) for name, value in params.items()):
             continue
         try:
-            other = _premises(
-                _inspect_candidate(experiment, ChainPlan(plan.chain, params={**plan.params, **params}), fit)
-            )
+            candidate = _inspect_candidate(experiment, ChainPlan(plan.chain, params={**plan.params, **params}), fit)
         except InputError:
             continue  # it will fail and lose
-        if unlike := [what for what, value in _premises(plan).items() if other.get(what) != value]:
+        other = _premises(candidate)
+        if unlike := [what for what, value in premises.items() if other.get(what) != value]:
             raise InputError(
                 f"The candidates of {chain.name} differ in {unlike[0][1]}. "
                 "One search cannot hold both sorts; --grid compares them as separate models."

@@ -65,11 +65,12 @@ def lost_rows(rows: int, before: int, loss_ratio: float) -> Oddity | None:
 
 def repeated_rows(seen: np.ndarray, unseen: np.ndarray) -> Oddity | None:
     """From rows' digests. Copies fall on both sides of a split, and the inflated score would bar honest tables."""
-    if len(unseen) <= max(len(seen) / 2, FEWEST_ROWS):
+    allowed = max(len(seen) / 2, FEWEST_ROWS)
+    if len(unseen) <= allowed:
         return None
     digests, counts = np.unique(seen, return_counts=True)
     copied = int(np.isin(digests[counts == 1], unseen).sum())
-    if copied <= max(len(seen) / 2, FEWEST_ROWS):
+    if copied <= allowed:
         return None
     return Oddity("rows", f"{copied:,} of the {len(seen):,} rows that the current model saw are now repeated", 0.0)
 
@@ -91,7 +92,8 @@ def _far_out(name: str, old: np.ndarray, new: np.ndarray) -> Oddity | None:
         spread = spread_of(new[is_far, None])[0] / (spread_of(old[:, None])[0] or math.inf)
         size = np.abs(new[is_far]).mean() / np.abs(old).mean() if low >= 0 < high else 1
         return _in_another_unit(name, max(1, spread, size))
-    if not is_far[-FEWEST_ROWS:].any() and not outside.max() > _OTHER_UNIT * (high - low) > 0:
+    is_wild = high > low and outside.max() > _OTHER_UNIT * (high - low)
+    if not (is_wild or is_far[-FEWEST_ROWS:].any()):
         return None
     return Oddity("labels", *_farthest(name, old, new))
 

@@ -31,7 +31,7 @@ class Challenge:
         self.changed = self._find_changed()
         self._changes = {by: self._change(by) for by in self.changed if by in self._current.groups}
         self._on_new_rows: dict[str | None, Fit] = {}
-        self.upended: list[str | None] = []  # groups whose current model has become much worse than a constant
+        self._rivals: dict[str | None, Prediction] = {}  # the current model's answers there, once `decide` has asked
 
     def trials(self) -> list[Fit]:
         """For each changed group that is large enough, one or two."""
@@ -56,12 +56,20 @@ class Challenge:
         """Once the trials have run. Each group's decision has the figures behind it."""
         candidate = self._candidate
         candidate.failures |= candidate.trial_failures
-        rivals = self._incumbent.predictions({by: fit.test for by, fit in self._on_new_rows.items()})
+        rivals = self._rivals = self._incumbent.predictions({by: fit.test for by, fit in self._on_new_rows.items()})
         judged = [by for by in self.changed if by not in candidate.failures]
         ruling = judge({by: self._evidence(by, rivals.get(by)) for by in judged}, len(candidate.groups))
         decisions = dict.fromkeys(candidate.groups, _UNCHANGED)
         decisions |= {by: self._decision(by, ruling.groups[by], rivals.get(by)) for by in judged}
         return ruling, decisions
+
+    def is_upended(self, by: str | None) -> bool:
+        """Whether a current model that once led the baseline is much worse than it on the new rows."""
+        trial, rival = self._candidate.trials.get(by), self._rivals.get(by)
+        if not (trial and rival and self._changes[by].history.held_out.get("ahead")):
+            return False
+        losses = self._losses(trial.fit.test, rival, trial.baseline.prediction)
+        return bool(losses and losses.shortfall.ratio > MUCH and losses.shortfall.p < SURELY / 10)
 
     def history(self, by: str | None) -> History:
         """Of a promoted group. A lead that was once shown must be defended from then on."""
@@ -140,12 +148,6 @@ class Challenge:
         )
         if not trial:
             return evidence
-        if (
-            rival
-            and evidence.was_ahead
-            and _is_much_worse(self._losses(trial.fit.test, rival, trial.baseline.prediction))
-        ):
-            self.upended.append(by)
         baseline = float(candidate.losses(trial.fit.test, trial.baseline.prediction).mean())
         return replace(evidence, on_same_split=self._on_same_split(change), baseline=baseline)
 
@@ -179,7 +181,3 @@ class Challenge:
         if trial and rival:
             decision["current_score"] = number(candidate.headline(trial, rival))
         return decision
-
-
-def _is_much_worse(losses: Losses | None) -> bool:
-    return bool(losses and losses.shortfall.ratio > MUCH and losses.shortfall.p < SURELY / 10)

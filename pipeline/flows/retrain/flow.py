@@ -63,7 +63,7 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
         candidate.fit(trials)
     ruling, decisions = challenge.decide()
     winners = [by for by, decision in decisions.items() if decision["status"] in WINNING]
-    if len(set(challenge.upended).intersection(winners)) > len(challenge.changed) / 2:
+    if sum(map(challenge.is_upended, winners)) > len(challenge.changed) / 2:
         session.alert(
             "On the new rows the current model is much worse than a constant, so the world or the meaning of the "
             "labels has changed. The candidate follows them; if they are wrong, use `manyfit models rollback`."
