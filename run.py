@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
+LONGEST_WINDOWS_ROOT = 71  # below it comes a file of TensorFlow's, and 260 characters are the limit
 PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
 
 
@@ -29,7 +30,9 @@ def install(extras: str) -> None:
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--constraint", "constraints.txt", "--editable", f".{extras}"]
     if subprocess.call(pip, cwd=ROOT, stdout=sys.stderr):
-        sys.exit("pip could not install manyfit; its message is above.")
+        is_deep = os.name == "nt" and len(str(ROOT)) > LONGEST_WINDOWS_ROOT
+        remedy = " TensorFlow's paths are long: move this folder nearer to C:\\, or enable long paths." * is_deep
+        sys.exit(f"pip could not install manyfit; its message is above.{remedy}")
     stamp.touch()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks import gpu, host_work, nights, scale, search, soak, speed
+from benchmarks import gpu, host_work, large, nights, scale, search, soak, speed
 from benchmarks.harness import ROOT, Bench, generated_table
 
 ON_THE_CPU = {
@@ -27,6 +27,8 @@ ON_THE_CPU = {
     "rows": scale.rows,
     "memory": scale.memory,
     "table": scale.table,
+    "driver": large.driver,
+    "beyond-memory": large.beyond_memory,
     "year": nights.year,
     "stores": nights.large_stores,
     "soak": soak.soak,

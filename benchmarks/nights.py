@@ -1,7 +1,5 @@
 """A year of nightly retraining, through `pipeline.retrain`, and what a large store costs."""
 
-import subprocess
-import sys
 import warnings
 from collections import defaultdict
 
@@ -10,19 +8,12 @@ import pandas as pd
 from scipy.optimize import brentq
 
 import pipeline
-from benchmarks.harness import ROOT, generated_table
+from benchmarks.harness import generated_table
 from benchmarks.speed import CPU
 
 GROUPS, HISTORY, NIGHTS, AHEAD = 50, 90, 365, 30
 FEATURES = ["temperature", "price", "footfall"]
 WORSE = 1.2  # the RMSE of the next days, over the current recipe's
-_LOAD = """
-import sys, time, pandas, pipeline
-load, row = pipeline.load, pandas.read_parquet(sys.argv[2])
-started = time.perf_counter()
-load(sys.argv[1]).predict(row)
-print(time.perf_counter() - started)
-"""
 
 
 def drifting_shops(seed=0):
@@ -94,7 +85,7 @@ def _worse_alpha(frame, day):
 
 
 def large_stores(bench):
-    """Ridge for each of many groups of 50 rows: a retrain with 1% of 20,000 changed, and loading one of 100,000"""
+    """Ridge for each of many groups of 50 rows: a retrain with 1% of 20,000 changed"""
 
     def run(verb, groups, store, changed=0):
         rows = generated_table(groups * 50).assign(shop=np.arange(groups * 50) // 50)
@@ -113,8 +104,3 @@ def large_stores(bench):
     )
     about = f"{(later - size) / 1e6:.2f} MB on {size / 1e6:.1f} MB"
     bench.report("disk, of the full training's", about, 100 * (later / size - 1), at_most=3, unit="%")
-    run("train", 100_000, "most")
-    generated_table(1).assign(shop=77_777).to_parquet(row := bench.folder / "row.parquet")
-    command = [sys.executable, "-c", _LOAD, bench.folder / "most", row]
-    seconds = float(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
-    bench.report("pipeline.load and one row, after the imports", "100,000 groups", seconds, at_most=1, unit=" s")

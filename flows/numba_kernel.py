@@ -11,7 +11,7 @@ import os
 import numpy as np
 from numba import cuda
 
-import pipeline
+import manyfit
 
 POINTS, THREADS = 1024, 128
 
@@ -37,5 +37,5 @@ def mean_power(frequency, compiled):
 
 if __name__ == "__main__":
     device = "cpu" if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1" else "gpu"
-    for frequency, power in enumerate(pipeline.map(mean_power, range(8), device=device, setup=compile_kernel)):
+    for frequency, power in enumerate(manyfit.map(mean_power, range(8), device=device, setup=compile_kernel)):
         print(f"frequency {frequency}: mean power {power:.3f}")

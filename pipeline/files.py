@@ -3,11 +3,12 @@
 import json
 import os
 import sys
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from platformdirs import user_cache_path
 
@@ -16,6 +17,34 @@ if sys.platform != "win32":
 
 _IN_USE = PermissionError if sys.platform == "win32" else BlockingIOError
 CACHE_VARIABLE = "MANYFIT_CACHE"
+_HELD_OPEN = (5, 32)  # Windows's "access denied" and "sharing violation"
+_SECONDS_OF_PATIENCE = 2.0
+T = TypeVar("T")
+
+
+def remedy_for(error: BaseException) -> str:
+    """For a file that cannot be written."""
+    if getattr(error, "winerror", None) in _HELD_OPEN:
+        return "If another program, such as Excel, has the file open, close it there. Otherwise check its permissions."
+    return "Check its permissions and free space."
+
+
+def patiently(action: Callable[..., T], *arguments: Any) -> T:
+    """Windows will not replace, rename or remove what is open, as it is for an instant in a reader or a scanner."""
+    deadline = time.monotonic() + _SECONDS_OF_PATIENCE
+    while True:
+        try:
+            return action(*arguments)
+        except PermissionError:
+            if sys.platform != "win32" or time.monotonic() > deadline:
+                raise
+        time.sleep(0.02)
+
+
+def require_replaceable(path: Path) -> None:
+    """Raise now, before the work, if a program has the file open on Windows."""
+    if sys.platform == "win32" and path.is_file():
+        patiently(path.replace, path)
 
 
 def cache_folder(name: str) -> Path | None:
@@ -34,7 +63,7 @@ def atomically(path: Path) -> Iterator[Path]:
         yield draft
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
-        draft.replace(path)
+        patiently(draft.replace, path)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -1,5 +1,7 @@
 """The shapes of the JSON that is printed and stored. docs/formats.md says what each key means."""
 
+import json
+from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 SUMMARY_FORMAT = 1  # of what the commands print with --json
@@ -7,6 +9,21 @@ Status = Literal["promoted", "added", "kept", "unchanged", "rolled back", "prune
 Test = Literal[
     "labels", "rows", "lead", "new rows", "same split", "recorded lead", "recipe", "table", "loading", "fit", "none"
 ]
+
+
+def jsonable(value: Any) -> Any:
+    """`value` as strict JSON holds it: what JSON lacks becomes text."""
+    if isinstance(value, Mapping):
+        return {_json_key(key): jsonable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(jsonable, value))
+    is_numpy_number = getattr(value, "shape", None) == () and getattr(value.dtype, "kind", "O") in "biuf"
+    return json.loads(json.dumps(value.item() if is_numpy_number else value, default=str), parse_constant=str)
+
+
+def _json_key(key: Any) -> str:
+    plain = jsonable(key)
+    return plain if isinstance(plain, str) else json.dumps(plain)
 
 
 class Figures(TypedDict):
@@ -32,6 +49,7 @@ class ModelSummary(TypedDict):
     failed: int
     metrics: dict[str, Figures]
     errors: list[dict[str, Any]]  # `message` and `count`, the commonest first
+    parameters: NotRequired[dict[str, Any]]  # by STAGE.PARAM, without those that a search chooses
     generalisation_gap: NotRequired[float]
     searches: NotRequired[list[Searched]]
     importance: NotRequired[dict[str, dict[str, float | None]]]  # by column: `mean`, `low` and `high`
@@ -68,7 +86,14 @@ class Closing(TypedDict):
     seconds: float
 
 
-class CvSummary(Scores, Timings, Closing):
+class Setup(TypedDict):
+    """What it would take to run it again."""
+
+    settings: dict[str, Any]
+    libraries: dict[str, str]
+
+
+class CvSummary(Scores, Setup, Timings, Closing):
     format: int
     run: str | None
     data: str | None
@@ -101,7 +126,7 @@ class Decision(TypedDict):
     groups: NotRequired[dict[str | None, "Decision"]]
 
 
-class TrainSummary(Decision, Timings, Closing):
+class TrainSummary(Decision, Setup, Timings, Closing):
     format: int
     store: str
     task: str
@@ -129,6 +154,7 @@ class Provenance(TypedDict):
     build: NotRequired[str]  # since format 2
     data: dict[str, Any]
     settings: dict[str, Any]
+    parameters: NotRequired[dict[str, Any]]  # since format 2
     backend: str
     metric: str
     scores: dict[str, dict[str, float | None]]

@@ -33,6 +33,7 @@ class Role:
     estimator_memory: int | None = None  # bytes of GPU memory for RMM
     capability: str = ""  # the GPU's compute capability, such as "7.5", if it is known
     gpu_workers: int = 1  # on this machine, which share its memory
+    memory: int | None = None  # bytes, at which Dask ends the worker
 
     def require_capability(self, library: str, oldest: tuple[int, int], remedy: str = "Use a newer card") -> None:
         if self.capability and tuple(map(int, self.capability.split("."))) < oldest:
@@ -56,6 +57,12 @@ class Role:
 
 def current_role() -> Role:
     return Role(**json.loads(os.environ.get(ROLE_VARIABLE, "{}")))
+
+
+def keep_to(*, threads: int, memory: int | None) -> None:
+    """Give a stock worker its role. Dask limits only BLAS's threads, and TensorFlow would start one for each core."""
+    if ROLE_VARIABLE not in os.environ:
+        os.environ[ROLE_VARIABLE] = Role(threads=threads, memory=memory or None).to_json()
 
 
 @contextmanager

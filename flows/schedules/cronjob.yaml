@@ -5,6 +5,7 @@ metadata:
   name: manyfit-retrain
 spec:
   schedule: "0 3 * * *"
+  timeZone: Etc/UTC # where clocks change, three o'clock can be skipped or come twice
   concurrencyPolicy: Forbid
   jobTemplate:
     spec:
@@ -15,7 +16,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: retrain
-              image: manyfit:0.1.0
+              image: manyfit:0.2.0
               command: ["manyfit", "retrain", "/opt/manyfit/flows/shops.toml", "--quiet", "--strict", "--json"]
               resources:
                 limits: {cpu: "4", memory: 8Gi} # manyfit sizes its workers to these

@@ -3,13 +3,15 @@
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
+from pipeline.api.keywords import ClusterKeywords, PlacementKeywords
 from pipeline.api.session import Logged, in_callers_process, session_for, warm_cluster, with_cluster_defaults
+from pipeline.api.signatures import listing_keywords
 from pipeline.cluster.map import map_items
-from pipeline.cluster.workers import standing_cluster
+from pipeline.cluster.opening import standing_cluster
 from pipeline.flows.doctor import gpu_tags
-from pipeline.spec.settings import Doctor, Placement
+from pipeline.spec.settings import Joining, Placement
 from pipeline.spec.sources import validate
 
 if TYPE_CHECKING:
@@ -19,9 +21,10 @@ if TYPE_CHECKING:
 class WarmCluster:
     """Workers that stay up until `close`, the end of a `with` block, or the end of this process."""
 
-    def __init__(self, placement: Doctor) -> None:
-        stack = ExitStack()
-        workers = stack.enter_context(standing_cluster(placement, gpu_tags(placement.model), notify=Logged().notice))
+    def __init__(self, placement: Joining) -> None:
+        stack, host = ExitStack(), placement.host
+        opening = standing_cluster(placement, gpu_tags(placement.model), notify=Logged().notice, host=host)
+        workers = stack.enter_context(opening)
         self.placement, self.client, self.dashboard_link = placement, workers.client, workers.dashboard_link
         self._close = weakref.finalize(self, stack.close)
 
@@ -40,17 +43,19 @@ class WarmCluster:
         return f"<manyfit cluster, {f'dashboard at {self.dashboard_link}' if self._close.alive else 'closed'}>"
 
 
-def start_cluster(**settings: Any) -> WarmCluster:
+@listing_keywords(Joining, ClusterKeywords)
+def start_cluster(**settings: Unpack[ClusterKeywords]) -> WarmCluster:
     """Start workers that later calls reuse, with Keras imported and programs compiled once.
 
     `with start_cluster() as client:` gives a Dask client, which calls inside the block use by default. In a notebook,
     keep the result and pass it as `client=`. Takes the settings of "Where it runs", and `model`, whose stages decide
-    how several GPUs are shared out.
+    how several GPUs are shared out. With `scheduler=`, the workers join it, and listen on `host=`.
     """
     with in_callers_process():
-        return WarmCluster(validate(Doctor, settings))
+        return WarmCluster(validate(Joining, dict(settings)))
 
 
+@listing_keywords(Placement, PlacementKeywords)
 def map(
     fn: Callable[..., Any],
     items: Iterable[Any],
@@ -58,15 +63,15 @@ def map(
     device: Literal["cpu", "gpu", "auto"] = "auto",
     setup: Callable[[], Any] | None = None,
     client: Any = None,
-    **settings: Any,
+    **settings: Unpack[PlacementKeywords],
 ) -> list[Any]:
     """`[fn(item) for item in items]`, on workers that each have their own GPU or share of the cores.
 
     `setup()` runs once in each worker. If it returns anything, `fn` is called as `fn(item, that)`. When an item
     fails, the RunError's `results` holds the finished ones by position.
     """
-    settings, client = with_cluster_defaults(settings, client)
-    with in_callers_process(), session_for(validate(Placement, settings), client) as session:
+    keywords, client = with_cluster_defaults(settings, client)
+    with in_callers_process(), session_for(validate(Placement, keywords), client) as session:
         try:
             return map_items(session.workers, fn, items, device=device, setup=setup, notify=session.notify)
         finally:

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack, overload
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
+from pipeline.api.keywords import EstimatorKeywords
 from pipeline.api.models import chains_from
 from pipeline.api.parameters import Parameters
 from pipeline.api.session import in_callers_process, in_python_terms
@@ -43,6 +44,12 @@ class _Estimator(BaseEstimator):
     """Every keyword reads and sets as an attribute, as scikit-learn's users expect."""
 
     _task: ClassVar[Task]
+
+    @overload
+    def __init__(self, model: Any = "mlp", **settings: Unpack[EstimatorKeywords]) -> None: ...
+
+    @overload
+    def __init__(self, model: Any = "mlp", **settings_and_parameters: Any) -> None: ...
 
     def __init__(self, model: Any = "mlp", **settings: Any) -> None:
         self.model = model

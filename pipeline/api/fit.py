@@ -4,20 +4,23 @@ import os
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeVar, Unpack
 
 import pandas as pd
 
+from pipeline.api.keywords import CvKeywords, RetrainKeywords, TrainKeywords
 from pipeline.api.models import chains_from, name_of, task_of
 from pipeline.api.session import in_callers_process, session_for, with_cluster_defaults
-from pipeline.data.frames import as_pandas
+from pipeline.api.signatures import listing_keywords
+from pipeline.data.frames import as_pandas, is_dask_frame
 from pipeline.errors import InputError, RunError
 from pipeline.flows import commands
 from pipeline.flows.commands import Inputs
 from pipeline.flows.cv.flow import CvResult
 from pipeline.flows.inputs import with_inputs
 from pipeline.models.chain import Chain, configure
+from pipeline.report.page import scores_html
 from pipeline.scoring.metrics import CLASSIFICATION, REGRESSION
 from pipeline.scoring.scorers import name_in
 from pipeline.spec.settings import Cv, Retrain, Splitting, Train, flag
@@ -41,16 +44,20 @@ class CrossValidation:
         self.scores = result.scores[result.scores["model"].isin(models)].reset_index(drop=True)
         self.trials = result.tables[TRIALS].infer_objects() if TRIALS in result.tables else None
         self.importance = result.tables.get(IMPORTANCE)
-        self._results = [fit for fit in result.fits if fit.model in models]
-        self._dataset, self._models = result.dataset, models
+        self._fits, self._dataset, self._models = result.fits, result.dataset, models
+        self._as_html = partial(scores_html, result.summary, result.scores)
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
-        frame = predictions_frame(self._dataset, self._results, self._models)
+        fits = (fit for fit in self._fits() if fit.model in self._models)
+        frame = predictions_frame(self._dataset, fits, self._models)
         if self._dataset.labels is not None:
             labels = dict(zip(self._dataset.schema.classes, self._dataset.labels.tolist(), strict=True))
             frame = frame.assign(**{name: frame[name].astype(object).map(labels) for name in ("actual", "predicted")})
         return frame
+
+    def _repr_html_(self) -> str:
+        return self._as_html()
 
     def __repr__(self) -> str:
         summary, metric = self.summary, self.summary["metric"]
@@ -64,6 +71,7 @@ class CrossValidation:
         return "\n".join([table.to_string(float_format="{:.4g}".format), "", *words])
 
 
+@listing_keywords(Cv, CvKeywords)
 def cross_validate(
     model: Any,
     X: Any,
@@ -74,7 +82,7 @@ def cross_validate(
     metric: str | Metric | Mapping[str, Metric] | None = None,
     weight: Any = None,
     client: Any = None,
-    **settings: Any,
+    **settings: Unpack[CvKeywords],
 ) -> CrossValidation:
     """Fit `model` on every split of X and y, and score it beside a constant baseline.
 
@@ -90,11 +98,11 @@ def cross_validate(
     client: a Dask client, or the result of `start_cluster`.
     settings: any other flag of the `cv` command, such as `epochs=50`. With `out=`, a run folder is written.
     """
-    settings, client = with_cluster_defaults(settings, client)
-    X, y, groups = map(as_pandas, (X, y, groups))
+    keywords, client = with_cluster_defaults(settings, client)
+    X, y, groups = _as_table(X), as_pandas(y), as_pandas(groups)
     with in_callers_process():
         named, inputs = _scoring(metric, weight)
-        given = validate(Cv, {"task": task_of(model), **named} | with_inputs(settings, X, y, groups))
+        given = validate(Cv, {"task": task_of(model), **named} | with_inputs(keywords, X, y, groups))
         groups = None if given.group else groups
         if cv is not None and (other := given.given(*Splitting.model_fields, "time")):
             raise InputError(f"cv= fixes the splits, so {flag(other[0])} would do nothing. Remove one.")
@@ -107,6 +115,7 @@ def cross_validate(
     return CrossValidation(result, [chain.name for chain in chains])
 
 
+@listing_keywords(Train, TrainKeywords)
 def train(
     model: Any,
     X: Any,
@@ -116,18 +125,19 @@ def train(
     metric: str | Metric | Mapping[str, Metric] | None = None,
     weight: Any = None,
     client: Any = None,
-    **settings: Any,
+    **settings: Unpack[TrainKeywords],
 ) -> dict[str, Any]:
     """Fit `model` on all rows, or one for each value of `by=`, into a new current version of `store`.
 
     The arguments are those of `cross_validate`. Returns the summary that the `train` command prints.
     """
-    settings, client = with_cluster_defaults(settings, client)
-    given, chain, inputs = _for_a_store(Train, model, X, y, metric, weight, settings | {"store": store})
+    keywords, client = with_cluster_defaults(settings, client)
+    given, chain, inputs = _for_a_store(Train, model, X, y, metric, weight, keywords | {"store": store})
     with in_callers_process(), session_for(given, client) as session:
         return dict(commands.train(given, chain, session, inputs))
 
 
+@listing_keywords(Retrain, RetrainKeywords)
 def retrain(
     model: Any,
     X: Any,
@@ -137,7 +147,7 @@ def retrain(
     metric: str | Metric | Mapping[str, Metric] | None = None,
     weight: Any = None,
     client: Any = None,
-    **settings: Any,
+    **settings: Unpack[RetrainKeywords],
 ) -> dict[str, Any]:
     """Train on today's data, and promote the result unless it is worse than the model that serves.
 
@@ -145,8 +155,8 @@ def retrain(
     `reason` and `alarm`. With `dry_run=True` nothing is written. With `strict=True`, an alarm or a fit that failed
     raises RunError.
     """
-    settings, client = with_cluster_defaults(settings, client)
-    given, chain, inputs = _for_a_store(Retrain, model, X, y, metric, weight, settings | {"store": store})
+    keywords, client = with_cluster_defaults(settings, client)
+    given, chain, inputs = _for_a_store(Retrain, model, X, y, metric, weight, keywords | {"store": store})
     if given.cron:
         raise InputError("cron= is for the command. Call retrain from your own scheduler.")
     with in_callers_process(), session_for(given, client) as session:
@@ -160,7 +170,7 @@ def retrain(
 def _for_a_store(
     kind: type[T], model: Any, x: Any, y: Any, metric: Any, weight: Any, settings: dict[str, Any]
 ) -> tuple[T, Chain, Inputs]:
-    x, y = map(as_pandas, (x, y))
+    x, y = _as_table(x), as_pandas(y)
     with in_callers_process():
         named, inputs = _scoring(metric, weight)
         given = validate(kind, {"task": task_of(model), **named} | with_inputs(settings, x, y))
@@ -168,6 +178,11 @@ def _for_a_store(
         if len(chains) > 1:
             raise InputError("A store serves one model. Compare several with cross_validate, and train the best.")
     return given, chains[0], replace(inputs, x=x, y=y)
+
+
+def _as_table(x: Any) -> Any:
+    """A Dask frame may be for the workers to compute."""
+    return x if is_dask_frame(x) else as_pandas(x)
 
 
 def _scoring(metric: Any, weight: Any) -> tuple[dict[str, Any], Inputs]:

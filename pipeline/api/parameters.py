@@ -6,21 +6,18 @@ from typing import Any
 
 from pipeline.errors import InputError
 from pipeline.messages import nearest
-from pipeline.models.chain import NETWORKS, Chain, Stage
-from pipeline.models.estimators import ESTIMATORS, make_estimator, params_of
+from pipeline.models.chain import Chain, Stage
+from pipeline.models.estimators import ESTIMATORS
 from pipeline.spec.settings import Columns, Cv, Modelling, Task
 from pipeline.spec.sources import IN_OUR_WORDS
-from pipeline.stages.factory import function_of, given_object
 from pipeline.stages.isolation import isolated
-from pipeline.training.dense import builtin
+from pipeline.stages.parameters import ANY_KEYWORD, parameters_of
 
 _NOT_FOR_ONE_FIT = {"model", "metric", "fit_timeout", "target", "task"}
 SETTINGS = {*Modelling.model_fields, *Columns.model_fields, "backend", "missing", "decimal", "date_format"}
 SETTINGS -= _NOT_FOR_ONE_FIT
 _SHOWN = ("epochs", "batch_size", "patience", "validation_size", "seed", "scale_target", "log_target", "engine")
 _SHARED = ("epochs", "batch_size", "seed")  # a builder that names one of these means the same by it
-_FROM_THE_DATA = ("n_features", "input_shape", "n_outputs", "categories")
-_ANY = "**"
 
 
 class Parameters:
@@ -59,7 +56,7 @@ class Parameters:
             name = own
         takers = [stage for stage, names in stages.items() if name in names]
         if not takers and (own or name not in Cv.model_fields):
-            takers = [stage for stage, names in stages.items() if _ANY in names]
+            takers = [stage for stage, names in stages.items() if ANY_KEYWORD in names]
         if len(takers) > 1:
             raise InputError(f"Several stages take {name!r}. Say which, as in {takers[0]}__{name}.")
         if takers or (name in SETTINGS and not own):
@@ -71,23 +68,10 @@ class Parameters:
 
 
 def _parameters_of(stage: Stage, task: Task, backend: str) -> dict[str, Any]:
-    """With their defaults."""
-    if stage.source in ("saved", "column"):
-        return {}
-    if stage.source == "object":
-        return params_of(given_object(stage))
-    if stage.is_builtin(*NETWORKS):
-        return _keywords(getattr(builtin, stage.name), without=("task",))
-    if stage.source == "builtin":
-        listed = params_of(make_estimator(stage.name, {}, task, 1, seed=0, gpu=False))
-        return dict.fromkeys([*listed, *ESTIMATORS[stage.name].keywords], inspect.Parameter.empty)
+    if stage.is_builtin(*ESTIMATORS):  # whose defaults are its library's to change
+        names = [*parameters_of(stage, task), *ESTIMATORS[stage.name].keywords]
+        return dict.fromkeys(names, inspect.Parameter.empty)
+    if stage.source not in ("file", "function"):
+        return parameters_of(stage, task)
     with isolated(stage, backend):
-        return _keywords(function_of(stage))
-
-
-def _keywords(function: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
-    return {
-        _ANY if each.kind == each.VAR_KEYWORD else name: each.default
-        for name, each in inspect.signature(function).parameters.items()
-        if name not in (*_FROM_THE_DATA, *without) and each.kind != each.VAR_POSITIONAL
-    }
+        return parameters_of(stage, task)

@@ -67,14 +67,14 @@ def in_callers_process() -> Iterator[None]:
         random.setstate(state)
 
 
-def with_cluster_defaults(settings: dict[str, Any], client: Any) -> tuple[dict[str, Any], Any]:
+def with_cluster_defaults(settings: Mapping[str, Any], client: Any) -> tuple[dict[str, Any], Any]:
     """The settings and the Dask client for a call. A warm cluster of ours lends its backend."""
     cluster = warm_cluster.get() if client is None and not settings.get("scheduler") else client
     if getattr(warm := warm_cluster.get(), "client", False) is cluster:
         cluster = warm
     if hasattr(cluster, "placement"):
         return {"backend": cluster.placement.backend, **settings}, cluster.client
-    return settings, cluster
+    return dict(settings), cluster
 
 
 @contextmanager

@@ -2,11 +2,14 @@
 
 import atexit
 import gc
+import io
 import os
 import signal
 import sys
 from contextlib import suppress
 from types import FrameType
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # at Python's 700, a tenth of the driver's time goes on its fits' records
 
 
 def main(verb: str | None = None) -> None:
@@ -21,7 +24,10 @@ def main(verb: str | None = None) -> None:
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGTERM, interrupt)
         _reopen_closed_streams()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it holds few of the world's letters
+            sys.stdout.reconfigure(errors="backslashreplace")
         atexit.register(gc.freeze)  # or Python's last act is to search every imported module for garbage
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         from pipeline.runtime import importing
 
         with importing():

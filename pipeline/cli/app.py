@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.console import Console
@@ -24,6 +24,7 @@ from pipeline.flows.commands import Inputs
 from pipeline.models.chain import Chain, configure, parse_chain
 from pipeline.spec import settings as spec
 from pipeline.spec.sources import from_command_line, validate
+from pipeline.version import __version__
 
 S = TypeVar("S", bound=spec.Settings)
 Summary = TypeVar("Summary", bound=Mapping[str, Any])
@@ -134,12 +135,13 @@ def doctor(typed: Invocation) -> None:
 
 def cluster(typed: Invocation) -> None:
     """Keep warm workers up and print their scheduler's address, or join this host to --scheduler."""
-    from pipeline.cluster.workers import standing_cluster
+    from pipeline.cluster.opening import standing_cluster
     from pipeline.flows.doctor import gpu_tags
 
     settings = validate(spec.Cluster, typed.flags)
     terminal = Terminal(typed.warnings, quiet=settings.quiet)
-    with standing_cluster(settings, gpu_tags(settings.model), notify=terminal.notice, port=settings.port) as workers:
+    where: dict[str, Any] = {"port": settings.port, "host": settings.host}
+    with standing_cluster(settings, gpu_tags(settings.model), notify=terminal.notice, **where) as workers:
         terminal.workers(workers, {})
         about = {"format": 1, "address": workers.client.scheduler.address, "dashboard": workers.dashboard_link}
         _present(about, typed, lambda out, _: out.print(about["address"]))
@@ -148,7 +150,10 @@ def cluster(typed: Invocation) -> None:
             workers.wait()
         except KeyboardInterrupt:
             return
-    raise RunError("The scheduler has gone, so the workers have stopped.")
+        is_finished = settings.scheduler and workers.client.status != "running"  # as a joined job is meant to end
+    if not is_finished:
+        raise RunError("The process that holds the workers has died, so they have stopped.")
+    terminal.notice("The scheduler has gone, so the workers have stopped.")
 
 
 def list_models(typed: Invocation) -> None:
@@ -192,11 +197,24 @@ _VERBS: dict[str, tuple[type[spec.Settings], Callable[[Invocation], None]]] = {
 }
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"manyfit {__version__}")
+        raise typer.Exit
+
+
+def _before_any_verb(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Fit one model many times, in seconds."""
+
+
 def _application(only: str | None) -> typer.Typer:
-    app = typer.Typer(no_args_is_help=only is None, help="Fit one model many times, in seconds.", **_QUIET)
+    app = typer.Typer(no_args_is_help=only is None, **_QUIET)
     for verb in [only] if only else _VERBS:
         app.command(verb)(with_flags(*_VERBS[verb]))
     if only is None:
+        app.callback()(_before_any_verb)
         models = typer.Typer(no_args_is_help=True, help="Look after a store's versions.", **_QUIET)
         models.command("list")(with_flags(spec.Versions, list_models))
         models.command("history")(with_flags(spec.Versions, history))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from pipeline.cluster.jobs import Job, Notify, Step, WorkerLost
+from pipeline.cluster.progress import Progress
 from pipeline.cluster.workers import Workers
 
 Item = TypeVar("Item")
@@ -56,9 +58,13 @@ class Queue(Generic[Item]):
     attempts: int = 3  # of an item by itself, before it is blamed for its worker's death
     shares_memory: bool = False  # running fewer batches at once leaves each more GPU memory
     is_ready: Callable[[], bool] = lambda: True  # for another item to be read
+    progress: Progress = field(default_factory=Progress)  # one of `Workers.progress`, if Dask is to see it
+    fits_each: int = 1  # item
+    home: Callable[[Item], int] | None = None  # which the items of a batch must share
     abort_reason: WorkerLost | None = None  # the result of every item that is left
     _retries: deque[_Batch[Item]] = field(default_factory=deque)
     _timing: tuple[int, float] | None = None  # the last batch's size, and its seconds for each item
+    _read_ahead: list[Item] = field(default_factory=list)
     _losses: int = 0
     _running: int = 0
     _at_once: float = math.inf
@@ -71,11 +77,19 @@ class Queue(Generic[Item]):
     def _next_batch(self) -> _Batch[Item] | None:
         if self.abort_reason or self._running >= self._at_once:
             return None
-        if self.is_ready() and (items := list(islice(self.items, max(1, min(self._size(), self.largest))))):
+        if self.is_ready() and (items := self._take(max(1, min(self._size(), self.largest)))):
             self.left -= len(items)
             self._batches_sent += 1
             return _Batch(items)
         return self._retries.popleft() if self._retries else None
+
+    def _take(self, most: int) -> list[Item]:
+        items = self._read_ahead + list(islice(self.items, max(0, most - len(self._read_ahead))))
+        if items and (home := self.home):
+            first = home(items[0])
+            most = next((place for place, item in enumerate(items[:most]) if home(item) != first), most)
+        self._read_ahead = items[most:]
+        return items[:most]
 
     def _size(self) -> int:
         workers = max(1, self.workers)
@@ -98,26 +112,34 @@ class Batches(Generic[Item]):
     def add(self, queue: Queue[Item]) -> None:
         """Earlier queues go first."""
         self._queues.append(queue)
+        queue.progress.queued += queue.left * queue.fits_each
 
     def run(self) -> Iterator[tuple[Queue[Item], list[tuple[Item, Any]], BatchResult | None]]:
         """As each batch ends: its queue, its finished items with their results, and what the worker returned.
 
         The result of an item that was given up is a `WorkerLost`.
         """
+        for queue, finished, result in self._run():
+            queue.progress.advance(len(finished) * queue.fits_each)
+            yield queue, finished, result
+
+    def _run(self) -> Iterator[tuple[Queue[Item], list[tuple[Item, Any]], BatchResult | None]]:
         for job, results in self._workers.run(self._next_job):
-            queue, batch, parts = job.label
+            queue, batch, parts, sent = job.label
             queue._running -= 1
             if isinstance(results, WorkerLost):
                 yield queue, self._after_loss(queue, batch, results), None
                 continue
-            results = [each if isinstance(each, BatchResult) else BatchResult([each]) for each in results]
+            seconds = (time.monotonic() - sent) / len(results)  # for steps that do not time themselves
+            results = [each if isinstance(each, BatchResult) else BatchResult([each], seconds) for each in results]
             done = sum(len(result.results) for result in results)
             queue._timing = len(batch.items), max(sum(result.seconds for result in results) / done, 1e-7)
+            queue.progress.seconds_each = queue._timing[1] / queue.fits_each
             for items, result in zip(parts, results, strict=True):
                 yield queue, self._after_result(queue, replace(batch, items=items), result), result
         while self._queues:
             queue = self._queues.pop(0)
-            left = itertools.chain(*(batch.items for batch in queue._retries), queue.items)
+            left = itertools.chain(*(batch.items for batch in queue._retries), queue._read_ahead, queue.items)
             while queue.abort_reason and (items := list(islice(left, 256))):
                 yield queue, [(item, queue.abort_reason) for item in items], None
 
@@ -125,8 +147,10 @@ class Batches(Generic[Item]):
         for queue in self._queues:
             if batch := queue._next_batch():
                 queue._running += 1
+                queue.progress.first_sent = queue.progress.first_sent or time.monotonic()
                 parts = _cut(batch.items, queue.parts(batch.items))
-                return Job([queue.steps(items, batch.after_oom) for items in parts], (queue, batch, parts))
+                steps = [queue.steps(items, batch.after_oom) for items in parts]
+                return Job(steps, (queue, batch, parts, time.monotonic()))
         return None
 
     def _after_result(self, queue: Queue[Item], batch: _Batch[Item], result: BatchResult) -> list[tuple[Item, Any]]:

@@ -3,16 +3,20 @@
 import asyncio
 import concurrent.futures
 import queue
+import socket
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from distributed import Client
+from distributed.comm import get_address_host_port
 
 from pipeline.cluster import worker_process
+from pipeline.cluster.backlog import Backlog
 from pipeline.cluster.dispatcher import Dispatcher
 from pipeline.cluster.jobs import LongWait, Notify
 from pipeline.cluster.pool import Pool, incompatible
+from pipeline.cluster.progress import Progress, Stages
 from pipeline.cluster.supervisor.client import Supervisor
 from pipeline.cluster.watchdog import watch_newcomer
 from pipeline.errors import InputError, RunError
@@ -50,6 +54,15 @@ def connect(address: str) -> Client:
         ) from None
 
 
+def address_towards(scheduler: str) -> str:
+    """This machine's address on the route to a scheduler. Connecting a datagram socket sends nothing."""
+    routes = socket.getaddrinfo(*get_address_host_port(scheduler), type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = min(routes, key=lambda route: route[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]
+
+
 def connect_locally(address: str) -> Client:
     return Client(address, set_as_default=False, direct_to_workers=True)
 
@@ -64,9 +77,12 @@ class Connection:
         self.pool = Pool(client, supervisor.request.prefix if supervisor else "", watch_newcomer)
         self.dispatcher = Dispatcher(self.pool)
 
-    async def open(self) -> None:
+    async def open(self, progress: dict[Stages, Progress]) -> None:
         if self._supervisor is None or self._supervisor.request.join:
             await self._check_scheduler()
+        if self._supervisor is None:
+            self.pool.spawn(self.pool.keep_watching_for_scaling())
+        self.pool.spawn(Backlog(self.pool, progress).keep_showing())
         await self.pool.assemble(self._supervisor.greeting["workers"] if self._supervisor else ())
         self.pool.spawn(self.pool.keep_polling())
 
@@ -111,6 +127,8 @@ class Connection:
     def check(self) -> None:
         while not self.pool.notices.empty():
             self._notify(self.pool.notices.get())
+        while not self.pool.waits.empty():
+            self._on_wait(self.pool.waits.get())
         if self._supervisor and not self._supervisor.alive:
             raise self._supervisor.failure("The process that holds the workers has died.")
         if self.client.status != "running":

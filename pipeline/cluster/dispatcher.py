@@ -17,15 +17,16 @@ from distributed import Future, KilledWorker
 
 from pipeline.cluster import worker_process
 from pipeline.cluster.gpu_checks import HealthCheck, check_failure
-from pipeline.cluster.jobs import Job, Shared, Step, WorkerLost
-from pipeline.cluster.pool import Pool, Wanted, WorkerHandle
+from pipeline.cluster.jobs import Job, Remote, Shared, Step, WorkerLost
+from pipeline.cluster.pool import WORKER_GONE, Pool, Wanted, WorkerHandle
 from pipeline.cluster.serialization import Pickled
 from pipeline.cluster.watchdog import restart_if_leaking, watch_task
-from pipeline.errors import InputError, RunError
+from pipeline.errors import InputError, RunError, describe
 from pipeline.runtime import Tag
 
 RESTARTS = 50  # of a job whose worker or intermediate result died under some other task
 LARGE_CALL_BYTES = 1_000_000
+_READING = "reading the table"
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,15 @@ class Call:
     step: Step
     pickled: Pickled
     shared: dict[int, Shared]  # by place among the arguments
+    remote: dict[int, Future]
 
     @classmethod
     def of(cls, step: Step, follows: bool = False) -> "Call":
         args = [None, *step.args] if follows else list(step.args)
         shared = {place: arg for place, arg in enumerate(args) if isinstance(arg, Shared)}
-        return cls(step, Pickled.of((step.function, [None if isinstance(a, Shared) else a for a in args])), shared)
+        remote = {place: arg.future for place, arg in enumerate(args) if isinstance(arg, Remote)}
+        plain = [None if isinstance(arg, Shared | Remote) else arg for arg in args]
+        return cls(step, Pickled.of((step.function, plain)), shared, remote)
 
     @classmethod
     def all_of(cls, job: Job) -> list[list["Call"]]:
@@ -93,9 +97,10 @@ class Dispatcher:
         results: list[Any] = []
         for depth, alike in enumerate(calls):
             inputs = [results] if len(alike) == 1 else [results[part : part + 1] for part in range(len(alike))]
-            steps = (self._run_step(*own, only, depth, alike is calls[-1]) for own in zip(alike, inputs, strict=True))
+            steps = [self._run_step(*own, only, depth, alike is calls[-1]) for own in zip(alike, inputs, strict=True)]
             # Each is seen to its end, since a task that is dropped would cost its worker a restart.
-            outcomes = await asyncio.gather(*steps, return_exceptions=True)
+            # `gather` yields to the loop, in which time another job would take the worker that holds this one's input.
+            outcomes = await asyncio.gather(*steps, return_exceptions=True) if steps[1:] else [await steps[0]]
             results = [result for outcome in outcomes if isinstance(outcome, list) for result in outcome]
             if failures := [outcome for outcome in outcomes if not isinstance(outcome, list)]:
                 _release(results)
@@ -185,11 +190,12 @@ class Dispatcher:
         """None means that Dask has noticed the worker's death."""
         client, step, futures = self.pool.client, call.step, [held.future for held in previous]
         inputs: dict[int, Any] = {0: futures if step.is_joint else futures[0]} if previous else {}
+        inputs |= call.remote
         try:
             await self._anchor(handle, step.name)
             for place, shared in call.shared.items():
                 inputs[place] = await self._copy_on(handle, shared)
-        except OSError:
+        except WORKER_GONE:
             return None
         tags = filter(None, (step.tag, step.device)) if handle.info.tagged else ()
         with ExitStack() as quiet:
@@ -207,6 +213,8 @@ class Dispatcher:
         with ExitStack() as unless_held:
             unless_held.callback(future.release)
             error = await future.exception()
+            if call.remote and future.status != "finished" and (lost := await self._blame_inputs(call, handle, error)):
+                return lost
             if error is not None and not isinstance(error, KilledWorker):
                 raise _as_ours(error, step, handle)
             if future.status != "finished":
@@ -218,6 +226,22 @@ class Dispatcher:
                 return await self._divide(handle, future, len(previous))
             unless_held.pop_all()
             return [_Held(future, handle)]
+
+    async def _blame_inputs(self, call: Call, handle: WorkerHandle, error: BaseException | None) -> WorkerLost | None:
+        """For a task that has failed, if that was because one which computes a `Remote` has."""
+        futures = list(call.remote.values())
+        if isinstance(error, KilledWorker):
+            if error.task == handle.task:
+                return None
+            await self.pool.client.retry(futures)
+            return WorkerLost(_READING, False, "it died under one of Dask's own tasks, perhaps for lack of memory")
+        if isinstance(error, worker_process.StepFailure):
+            return None
+        for failed in [future for future in futures if future.status == "error"][:1]:
+            error = await failed.exception()
+        if error is None:
+            return None
+        raise error if isinstance(error, InputError) else RunError(f"Dask failed in {_READING}: {describe(error)}.")
 
     async def _divide(self, handle: WorkerHandle, whole: Future, parts: int) -> list[_Held] | None:
         """A key for each part of a joint result, so that the part's next worker fetches that alone."""

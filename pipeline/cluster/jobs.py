@@ -59,6 +59,13 @@ class Shared:
     pickled: Pickled
 
 
+@dataclass(frozen=True, eq=False)
+class Remote:
+    """A value that Dask computes, and keeps on the workers. As an argument of a step, it arrives as the value."""
+
+    future: Any
+
+
 @dataclass(frozen=True)
 class WorkerInfo:
     """What a live worker says about itself. Memory is in bytes of GPU memory."""

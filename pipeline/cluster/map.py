@@ -61,6 +61,7 @@ def map_items(
 
     queue = Queue(iter(range(len(items))), steps, len(items), _LARGEST_BATCH, workers.count(None, where))
     queue.longest_seconds, queue.attempts, queue.shares_memory = 0.25, 2, True
+    queue.progress = workers.progress["map",]
     return _gather(workers, queue, items, notify)
 
 

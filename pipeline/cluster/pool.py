@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import itertools
 import queue
 import time
 from collections.abc import Callable, Collection, Coroutine
@@ -19,11 +20,19 @@ if TYPE_CHECKING:
     from distributed import Client, Future
 
 POLL_SECONDS = 0.25
+_TICKS_WHEN_SETTLED = 4  # between two polls, each of which costs the driver a few small fits
 GRACE_SECONDS = 10  # for a worker that nobody has promised
 RESTART_SECONDS = 90  # for one whose nanny is known to be restarting it
+REPLACEMENT_SECONDS = 60  # for any worker at all, when the last has left
+QUEUE_SECONDS = 30 * 60  # for workers that a queue has yet to start
 SILENCE_SECONDS = 60  # for a scheduler that is connected but does not answer
+_JOB_END_SECONDS = 3  # by which a nanny may outlive its worker, when their job is ended
 
 _UNEXPLAINED = "died: it was killed, perhaps for lack of memory, or its code ended the process"
+_GONE = "has left the cluster: its job has ended, or its machine cannot be reached"
+_ADD_WORKERS = "Add some: `manyfit cluster --scheduler ADDRESS`."
+
+WORKER_GONE = (OSError, KeyError)  # from `scatter`, before and after the scheduler has noticed
 
 Wanted = Callable[[WorkerInfo], bool]
 
@@ -75,6 +84,9 @@ class Pool:
         self.failure: Exception | None = None
         self.gpu_failures: dict[tuple[str, Tag | None], str] = {}  # by name, so that they outlast a restart
         self.notices: queue.SimpleQueue[str] = queue.SimpleQueue()  # for the driver's thread to pass on
+        self.waits: queue.SimpleQueue[str] = queue.SimpleQueue()  # likewise
+        self.on_arrival: Callable[[], None] = lambda: None  # of a worker
+        self.is_adaptive = False
         self.rested: set[str] = set()  # workers that get no work, for want of memory
         self.has_leak = False
         self._prefix, self._watch = prefix, watch
@@ -82,6 +94,13 @@ class Pool:
         self._unintroduced: dict[str, asyncio.Task[None] | None] = {}
         self._claims: list[_Claim] = []
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._has_jobs = False  # some worker has run in a batch system's job
+        self._is_queueing = False
+
+    @property
+    def demand(self) -> int:
+        """How many workers have a step to run right now."""
+        return sum(handle.busy for handle in self.handles.values())
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
@@ -114,6 +133,8 @@ class Pool:
         busy = [handle for handle in self.handles.copy().values() if handle.busy]
         steps = [f"{each.step} on {each.info.name}{', behind another run' * each.is_behind_another}" for each in busy]
         steps += [f"worker {handle.info.name} to restart" for handle in self._restarting.copy()]
+        if self._is_queueing:
+            return "the cluster to start workers"
         return listing(
             steps or [f"a worker for {claim.what}" for claim in self._claims[:1]] or ["the workers to answer"]
         )
@@ -131,11 +152,19 @@ class Pool:
 
     async def keep_polling(self) -> None:
         try:
-            while True:
+            for tick in itertools.count():
                 await asyncio.sleep(POLL_SECONDS)
-                await self._poll()
+                is_settled = self.handles and not (self._unintroduced or self._restarting)
+                if not is_settled or tick % _TICKS_WHEN_SETTLED == 0:
+                    await self._poll()
         except Exception as error:
             self.failure = RunError(f"The scheduler stopped answering ({error!r}). Check it, then run again.")
+
+    async def keep_watching_for_scaling(self) -> None:
+        seconds = POLL_SECONDS
+        while not self.is_adaptive:
+            self.is_adaptive = await self.client.run_on_scheduler(worker_health.is_adaptive)
+            await asyncio.sleep(seconds := min(2 * seconds, GRACE_SECONDS / 2))
 
     async def assemble(self, names: Collection[str] = ()) -> None:
         """Wait for these workers, and briefly for all that the scheduler lists to introduce themselves."""
@@ -148,14 +177,13 @@ class Pool:
             if self.handles and not missing:
                 break
             patient = missing or self._restarting or any(self._unintroduced.values())
-            if time.monotonic() - started > (RESTART_SECONDS if patient else GRACE_SECONDS):
+            patience = max(self._wait_for_a_queue(), RESTART_SECONDS if patient else GRACE_SECONDS)
+            if time.monotonic() - started > patience:
                 if missing:
                     raise RunError(f"Worker {min(missing)} did not start.")
                 if any(self._unintroduced.values()):
                     raise RunError("No worker answers. Another run's fits may hold them all; try again when it ends.")
-                raise RunError(
-                    "The scheduler has no workers. Add some: `python -m pipeline cluster --scheduler ADDRESS`."
-                )
+                raise self._without_workers()
             await asyncio.sleep(POLL_SECONDS)
         if self.failure:
             raise self.failure
@@ -200,7 +228,7 @@ class Pool:
 
     async def _poll(self) -> None:
         known = list(self.handles.values())
-        listed = await asyncio.wait_for(self.client.nthreads(), SILENCE_SECONDS)
+        listed = await asyncio.wait_for(self._listed(), SILENCE_SECONDS)
         for handle in known:
             if handle.address not in listed:
                 self.mark_dead(handle)
@@ -211,6 +239,12 @@ class Pool:
             self._unintroduced[address] = self.spawn(self._introduce(address))
         self._refuse_unservable_claims()
 
+    async def _listed(self) -> dict[str, int]:
+        try:
+            return await self.client.nthreads()
+        except OSError:  # one connection can drop while the scheduler lives, as under TLS with OpenSSL 3.6
+            return await self.client.nthreads()
+
     def _refuse_unservable_claims(self) -> None:
         now = time.monotonic()
         self._restarting = {handle: until for handle, until in self._restarting.items() if until > now}
@@ -220,9 +254,31 @@ class Pool:
                 claim.unserved_since = None
             elif claim.unserved_since is None:
                 claim.unserved_since = now
-            elif now - claim.unserved_since > GRACE_SECONDS and not claim.granted.done():
-                remedy = "`python -m pipeline doctor` shows the workers and their tags."
-                claim.granted.set_exception(RunError(f"No live worker can run {claim.what}. {remedy}"))
+            elif not claim.granted.done() and (refusal := self._refusal(claim, now - claim.unserved_since)):
+                claim.granted.set_exception(refusal)
+
+    def _refusal(self, claim: _Claim, waited: float) -> RunError | None:
+        if not self.roster():
+            return self._without_workers() if waited > (self._wait_for_a_queue() or REPLACEMENT_SECONDS) else None
+        remedy = "`manyfit doctor` shows the workers and their tags."
+        return RunError(f"No live worker can run {claim.what}. {remedy}") if waited > GRACE_SECONDS else None
+
+    def _wait_for_a_queue(self) -> float:
+        """How long workers are worth waiting for, if there are none and something is likely to start some."""
+        is_asked_for = getattr(self.client.cluster, "plan", None)
+        if self.handles or not (self.is_adaptive or self._has_jobs or is_asked_for):
+            return 0
+        if not self._is_queueing:
+            self._is_queueing = True
+            self.waits.put(
+                f"The cluster has no workers. Waiting up to {QUEUE_SECONDS // 60} minutes for some to start."
+            )
+        return QUEUE_SECONDS
+
+    def _without_workers(self) -> RunError:
+        if self._is_queueing:
+            return RunError(f"No worker has started in {QUEUE_SECONDS // 60} minutes. Check the queue, and its logs.")
+        return RunError(f"The scheduler has no workers. {_ADD_WORKERS}")
 
     async def _introduce(self, address: str) -> None:
         watch = self.spawn(self._watch(self, address))
@@ -246,20 +302,29 @@ class Pool:
             self._restarting = {
                 dead: t for dead, t in self._restarting.items() if dead.process.nanny != about.process.nanny
             }
+            self._has_jobs |= about.is_in_a_job
+            self._is_queueing = False
             self._grant()
+            self.on_arrival()
 
     async def _diagnose_exit(self, handle: WorkerHandle) -> None:
         """Ask the nanny what happened. If it does not answer, nobody will restart the worker."""
-        found = None
+        found = await self._ask_about_exit(handle)
+        if found and not found.cause and handle.about.is_in_a_job:
+            await asyncio.sleep(_JOB_END_SECONDS)
+            found = await self._ask_about_exit(handle)
+        if found is None:
+            self._restarting.pop(handle, None)
+            found = worker_health.Exit(cause=_GONE if handle.process.nanny else "")
+        cause = handle.restart_reason or found.cause or _UNEXPLAINED
+        handle.death.set_result(found._replace(cause=f"worker {handle.info.name} {cause}"))
+
+    async def _ask_about_exit(self, handle: WorkerHandle) -> worker_health.Exit | None:
         if handle.process.nanny:
             with suppress(Exception):
                 asking = self.ask(handle.process.nanny, worker_health.after_exit, handle.process.crash_log)
-                found = await asyncio.wait_for(asking, 5)
-        if found is None:
-            self._restarting.pop(handle, None)
-            found = worker_health.Exit()
-        cause = handle.restart_reason or found.cause or _UNEXPLAINED
-        handle.death.set_result(found._replace(cause=f"worker {handle.info.name} {cause}"))
+                return await asyncio.wait_for(asking, 5)
+        return None
 
     @staticmethod
     def _drop_copies(handle: WorkerHandle) -> None:

@@ -63,6 +63,11 @@ def scheduler_view(address: str, key: str, dask_scheduler: Any) -> tuple[bool, b
     return is_paused, bool(key) and key not in dask_scheduler.tasks
 
 
+def is_adaptive(dask_scheduler: Any) -> bool:
+    """Whether anything asks the scheduler how many workers it should have."""
+    return "adaptive_target" in dask_scheduler.counters["op"].components[0]
+
+
 def resident_memory() -> int:
     return psutil.Process().memory_info().rss
 

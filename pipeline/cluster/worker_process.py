@@ -5,10 +5,11 @@ import functools
 import importlib.metadata
 import os
 import socket
+import tempfile
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,15 +18,17 @@ from pipeline.cluster.jobs import WorkerInfo
 from pipeline.cluster.serialization import Pickled
 from pipeline.cluster.worker_health import GAVE_UP, OWNER_VARIABLE, WorkerProcess, crash_log_beside
 from pipeline.errors import InputError
-from pipeline.runtime import current_role, on_event_loop
+from pipeline.runtime import current_role, keep_to, on_event_loop
 
 # Seeds and Keras's state belong to the process, so even a worker with many threads runs one step at a time.
 _one_at_a_time = threading.Lock()
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID")
 
 
 @dataclass
 class _Running:
     worker: str | None = None
+    folder: str | None = None
     crash_log: IO[str] | None = None
     has_deadline: bool = False
 
@@ -46,12 +49,23 @@ class WorkerDetails:
     info: WorkerInfo
     version: str | None
     process: WorkerProcess
+    is_in_a_job: bool  # of a batch system, whose queue may start another
+    memory_limit: int  # Dask's, or 0
 
 
 def whereabouts() -> tuple[str, int | None]:
     """This worker's name, and the number of the GPU that it was given."""
     role = current_role()
     return _running.worker or role.name, role.gpu
+
+
+def scratch_folder() -> Path:
+    """This worker's own, which Dask clears. A value that arrives from another worker does so outside any task."""
+    from distributed import get_worker
+
+    with suppress(ValueError):
+        return Path(get_worker().local_directory)
+    return Path(_running.folder or tempfile.gettempdir())
 
 
 @contextmanager
@@ -95,10 +109,12 @@ def execute(call: Pickled, places: tuple[int, ...], *inputs: Pickled | list[Pick
     worker = get_worker()
     with _one_at_a_time, _recording_crashes(worker, str(worker.get_current_task())):
         on_event_loop.set(worker.loop.add_callback)
+        if worker.nanny:  # so the process is the worker's own
+            keep_to(threads=worker.state.nthreads, memory=worker.memory_manager.memory_limit)
         try:
             function, args = call.value
             for place, pickled in zip(places, inputs, strict=True):
-                args[place] = [each.value for each in pickled] if isinstance(pickled, list) else pickled.value
+                args[place] = list(map(_opened, pickled)) if isinstance(pickled, list) else _opened(pickled)
             result = function(*args)
             return list(map(Pickled.of, result)) if inputs and isinstance(inputs[0], list) else Pickled.of(result)
         except BaseException as error:  # SystemExit included, which would take the worker with it
@@ -138,8 +154,15 @@ def introduce(dask_worker: Any) -> WorkerDetails:
         network_memory=role.network_memory,
         estimator_memory=role.estimator_memory,
     )
+    _running.folder = dask_worker.local_directory
     crash_log = crash_log_beside(dask_worker.local_directory)
-    return WorkerDetails(info, version(), WorkerProcess(dask_worker.address, dask_worker.nanny, info.pid, crash_log))
+    process = WorkerProcess(dask_worker.address, dask_worker.nanny, info.pid, crash_log)
+    is_in_a_job = any(name in os.environ for name in _JOB_VARIABLES)
+    return WorkerDetails(info, version(), process, is_in_a_job, dask_worker.memory_manager.memory_limit or 0)
+
+
+def _opened(given: Any) -> Any:
+    return given.value if isinstance(given, Pickled) else given
 
 
 def _name(dask_worker: Any) -> str:

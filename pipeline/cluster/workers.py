@@ -1,28 +1,27 @@
-"""What the flows see of a cluster, and the ways to get one."""
+"""What the flows see of a cluster."""
 
 import asyncio
 import functools
 import queue
-import secrets
-import socket
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.gpu_checks import HealthCheck, health_check_for
 from pipeline.cluster.gpu_usage import GpuUsage
-from pipeline.cluster.jobs import Devices, Job, Library, Notify, Shared, Step, WorkerInfo, WorkerLost
+from pipeline.cluster.jobs import Devices, Job, Notify, Remote, Shared, Step, WorkerInfo, WorkerLost
+from pipeline.cluster.progress import Progress, Stages
 from pipeline.cluster.serialization import Pickled
-from pipeline.cluster.supervisor.client import Supervisor, cannot_listen, check_dashboard, request_for
+from pipeline.cluster.supervisor.client import Supervisor
 from pipeline.cluster.worker_process import has_dashboard
 from pipeline.errors import InputError, RunError
 from pipeline.memory import Room
-from pipeline.messages import gigabytes, ignore
+from pipeline.messages import gigabytes
 from pipeline.runtime import Device, Tag, importing
 
 if TYPE_CHECKING:
@@ -32,8 +31,7 @@ if TYPE_CHECKING:
     from pipeline.spec.settings import Placement
 
 JOBS_PER_WORKER = 2
-JOIN_COMMAND = "`python -m pipeline cluster --scheduler ADDRESS`"
-_LIBRARY_OF: dict[Tag, Library] = {"TRAIN": "keras", "ESTIMATE": "sklearn.linear_model"}
+JOIN_COMMAND = "`manyfit cluster --scheduler ADDRESS`"
 _WORK_OF = {"TRAIN": "networks", "ESTIMATE": "estimators", None: "the items"}
 
 
@@ -53,6 +51,7 @@ class Workers:
         self._on_wait = on_wait
         self._supervisor = supervisor
         self._given_client = client
+        self.progress: dict[Stages, Progress] = defaultdict(Progress)
         self._usage: GpuUsage | None = None
         self._exit = ExitStack()
 
@@ -105,7 +104,9 @@ class Workers:
         healthy = {tag for tag in checks if self.count(tag, "GPU")}
         fallen = " and ".join(_WORK_OF[tag] for tag in checks if tag not in healthy)
         if fallen and not problems:
-            problems = [f"the cluster has no GPU worker for {fallen}. Add some with {JOIN_COMMAND}"]
+            problems = [
+                f"the cluster has no GPU worker for {fallen}. To add some, run {JOIN_COMMAND} on Linux with a GPU"
+            ]
         why = " Also, ".join(f"{problem.rstrip('.')}." for problem in dict.fromkeys(problems))
         if named and problems:
             raise InputError(f"--gpus {self.placement.gpus} cannot be used: {why} With --gpus auto, the CPU steps in.")
@@ -130,6 +131,17 @@ class Workers:
         """How many workers can run such a step, those that are being restarted included."""
         return len(self._names(tag, device))
 
+    def memory_limit(self) -> int | None:
+        """The least that Dask allows any worker. Our own have none."""
+        limits = [handle.about.memory_limit for handle in self._connection.pool.handles.copy().values()]
+        return min(filter(None, limits), default=None)
+
+    def hold(self, values: list[Remote]) -> list[Remote]:
+        """Until the run ends, even if the caller's client outlives it."""
+        for value in values:
+            self._exit.callback(value.future.release)
+        return values
+
     def fit_into_memory(self, each: int, room: Room) -> None:
         """Give work to only as many of our own CPU workers as have room for `each` bytes."""
         names = self._names(None, "CPU")
@@ -147,11 +159,12 @@ class Workers:
         return Shared(Pickled.of(value))
 
     def run(self, next_job: Callable[[], Job | None]) -> Iterator[tuple[Job, Any]]:
-        """Each job with its results or a `WorkerLost`, as it ends. `next_job` is asked again after every one."""
+        """Each job with its results or a `WorkerLost`, as it ends. `next_job` is asked whenever there is room."""
         from pipeline.cluster.dispatcher import Call
 
         connection = self._connection
-        ended: queue.SimpleQueue[Future[list[Pickled] | WorkerLost]] = queue.SimpleQueue()
+        ended: queue.SimpleQueue[Future[list[Pickled] | WorkerLost] | None] = queue.SimpleQueue()
+        connection.pool.on_arrival = functools.partial(ended.put, None)
         in_flight: dict[Future[list[Pickled] | WorkerLost], Job] = {}
         load: Counter[Device] = Counter()
         try:
@@ -163,10 +176,10 @@ class Workers:
                     future.add_done_callback(ended.put)
                 if not in_flight:
                     return
-                future = connection.take(ended)
-                job = in_flight.pop(future)
-                load[_scarcest_device(job)] -= 1
-                yield job, _opened(future.result())
+                if finished := connection.take(ended):
+                    job = in_flight.pop(finished)
+                    load[_scarcest_device(job)] -= 1
+                    yield job, _opened(finished.result())
         finally:
             for future in in_flight:
                 future.cancel()
@@ -218,7 +231,7 @@ class Workers:
         self._exit.callback(connection.close)
         if self._supervisor:
             _ = self._supervisor.greeting  # here, since waiting for it would block the event loop
-        connection.finish(connection.open())
+        connection.finish(connection.open(self.progress))
         if untagged := sum(not info.tagged for info in connection.pool.roster()):
             self._notify(
                 f"{untagged} of the cluster's workers lack manyfit's tags, so each runs one task at a time as a CPU "
@@ -284,75 +297,3 @@ def _opened(outcome: list[Pickled] | WorkerLost) -> Any:
 def _close_quietly(client: "Client") -> None:
     with suppress(TimeoutError):
         client.close(timeout=2)
-
-
-@contextmanager
-def open_workers(
-    placement: "Placement",
-    notify: Notify,
-    client: Any = None,
-    preload: Sequence[Library] = (),
-    most_workers: int | None = None,
-    on_wait: Notify = ignore,
-) -> Iterator[Workers]:
-    """Start or find workers without waiting for them. On exit ours are stopped, and others' left as they were.
-
-    Each of our CPU workers imports the `preload` libraries as it starts. `most_workers` is how many the work can use.
-    """
-    with ExitStack() as stack:
-        supervisor = None
-        if client is None and placement.scheduler is None:
-            check_dashboard(placement, notify)
-            request = request_for(placement, preload, most_workers=most_workers, unwanted=_unwanted(placement, preload))
-            supervisor = stack.enter_context(closing(Supervisor(request, on_wait)))
-        else:
-            _check_existing(placement, client, notify)
-        yield stack.enter_context(closing(Workers(placement, notify, on_wait, supervisor, client)))
-
-
-def _unwanted(placement: "Placement", preload: Sequence[Library]) -> list[str]:
-    """A third of Keras's import goes to these: for sound files, notebooks, TFLite and its scikit-learn wrappers."""
-    wanted = {placement.backend, *(library.partition(".")[0] for library in preload)}
-    return [name for name in ("scipy.signal", "IPython", "jax", "sklearn") if name not in wanted]
-
-
-def _check_existing(placement: "Placement", client: Any, notify: Notify) -> None:
-    if client is not None:
-        from distributed import Client
-
-        if placement.scheduler:
-            raise InputError("Both a client and a scheduler address were given. Remove one.")
-        if not isinstance(client, Client) or client.asynchronous or client.status != "running":
-            raise InputError(f"client= must be an open, synchronous distributed.Client, not {client!r}.")
-    sizes = {"--cpu-workers": placement.cpu_workers, "--gpu-memory": placement.gpu_memory}
-    sizes["--workers-per-gpu"] = placement.workers_per_gpu - 1
-    if ignored := [flag for flag, value in sizes.items() if value]:
-        notify(f"Ignoring {' and '.join(ignored)}: an existing cluster keeps the workers that it was started with.")
-
-
-@contextmanager
-def standing_cluster(
-    placement: "Placement", tags: Collection[Tag], *, notify: Notify, port: int = 0
-) -> Iterator[Workers]:
-    """A CPU pool and GPU workers for `tags`, on a scheduler of their own or joined to `placement.scheduler`."""
-    preload = [library for tag, library in _LIBRARY_OF.items() if tag in tags]
-    with ExitStack() as stack:
-        client = None
-        if placement.scheduler:
-            from pipeline.cluster.connection import connect
-
-            if port:
-                raise InputError("--port is for a scheduler of our own, and --scheduler joins another. Remove one.")
-            client = stack.enter_context(closing(connect(placement.scheduler)))
-            prefix = f"{socket.gethostname().partition('.')[0]}-{secrets.token_hex(2)}-"
-            request = request_for(placement, preload, join=client.scheduler.address, prefix=prefix)
-        else:
-            if problem := cannot_listen("127.0.0.1", port):
-                raise InputError(f"The scheduler cannot listen on port {port}: {problem}. Choose another --port.")
-            check_dashboard(placement, notify)
-            request = request_for(placement, preload, port=port)
-        supervisor = stack.enter_context(closing(Supervisor(request, notify)))
-        workers = stack.enter_context(closing(Workers(placement, notify, notify, supervisor, client)))
-        workers.place([tag for tag in _LIBRARY_OF if tag in tags])
-        workers.describe()  # returns once every worker is up
-        yield workers

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
@@ -192,10 +193,10 @@ class Dataset:
     schema: Schema
     features: Features
     y: np.ndarray  # regression: (rows, targets) float64; classification: (rows,) class codes
-    rows: np.ndarray  # each row's 0-based place among the input's data rows, ascending
+    rows: np.ndarray  # each row's 0-based place among the input's data rows, ascending within a group
     groups: np.ndarray | None  # integer codes of --group
     times: np.ndarray | None  # dense ranks of --time
-    members: dict[str | None, np.ndarray]  # the positions of each --by value, or {None: all}
+    members: Mapping[str | None, np.ndarray]  # the positions of each --by value, or {None: all}
     roles: dict[str, str]  # what became of each input column, for display
     labels: np.ndarray | None = None  # each class's label in the input's own type
     input_rows: int | None = None  # the input's data rows, dropped ones included

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,15 +20,40 @@ _MOST_NAMED = 3
 _MOST_COLUMNS = 10_000  # of an array
 
 
-def profile_of(x: Any, schema: Schema) -> Profile:
+class Range(NamedTuple):
+    """Of one column in some rows. Where it has no numbers, `low` is above `high`."""
+
+    rows: int
+    filled: int
+    low: float
+    high: float
+
+
+Ranges = dict[str, Range]
+
+
+def ranges_of(x: Any, schema: Schema) -> Ranges:
     """`x` is a dataset's features, or the caller's own X."""
-    profile = {}
+    ranges = {}
     for name, values, is_number in _columns(x, schema, slice(None)):
         filled = values[np.isfinite(values)]
-        profile[name] = {"empty": round(1 - len(filled) / len(values), 4)}
-        if is_number and len(filled):
-            profile[name] |= {"low": float(filled.min()), "high": float(filled.max())}
-    return profile
+        ends = (float(filled.min()), float(filled.max())) if is_number and len(filled) else (np.inf, -np.inf)
+        ranges[name] = Range(len(values), len(filled), *ends)
+    return ranges
+
+
+def add_ranges(some: Ranges, others: Ranges) -> Ranges:
+    return {
+        name: Range(a.rows + b.rows, a.filled + b.filled, min(a.low, b.low), max(a.high, b.high))
+        for (name, a), b in zip(some.items(), others.values(), strict=True)
+    }
+
+
+def profile_from(ranges: Ranges) -> Profile:
+    return {
+        name: {"empty": round(1 - filled / rows, 4)} | ({"low": low, "high": high} if low <= high else {})
+        for name, (rows, filled, low, high) in ranges.items()
+    }
 
 
 @dataclass

@@ -44,9 +44,9 @@ def read_feature(
             outcome = "is read as categories" if isinstance(found, Feature) else "is not read as numbers"
             warn(f"{parsed.doubt}, so the column {outcome}. If it holds quantities, write them as plain numbers.")
         return found
-    values = without_infinities(cells.name, parsed.values, warn)
-    gaps = int(np.isnan(values).sum())
-    if gaps == len(values):
+    values = without_infinities(cells.name, parsed.values, warn, cells.counts)
+    gaps = cells.count(np.isnan(values))
+    if np.isnan(values).all():
         return "empty"
     if not named and np.ptp(values) == 0:
         return "constant"
@@ -59,9 +59,9 @@ def read_feature(
         parts = tuple(part for part, kept in zip(PARTS, varies, strict=True) if kept)
         column = Column(cells.name, "date", gaps > 0, date_format=parsed.date_format, parts=parts, raw=raw)
         return Feature(column, expanded[:, varies], role)
-    if not named and (reason := leakage.numbers_its_rows(cells.name, values, cells.rows)):
+    if not named and (reason := leakage.numbers_its_rows(cells, values)):
         return reason
-    _warn_about_numbers(cells.name, values, parsed.spelling.unit, named, warn)
+    _warn_about_numbers(cells, values, parsed.spelling.unit, named, warn)
     column = Column(
         cells.name,
         "number",
@@ -76,11 +76,12 @@ def read_feature(
     return Feature(column, values[:, None], role)
 
 
-def _warn_about_numbers(name: str, values: np.ndarray, unit: str, named: bool, warn: Warn) -> None:
-    leakage.warn_of_missing_code(name, values, warn)
+def _warn_about_numbers(cells: Cells, values: np.ndarray, unit: str, named: bool, warn: Warn) -> None:
+    name, has_repeats = cells.name, cells.tally and (cells.tally.counts.max() > 1 or cells.tally.is_irregular)
+    leakage.warn_of_missing_code(cells, values, warn)
     if unit:
         warn(f"Column {name!r} is read as numbers without its {unit} sign.")
-    if not named and len(values) >= 20 and leakage.always_moves_one_way(values):
+    if not (named or has_repeats) and len(values) >= 20 and leakage.always_moves_one_way(values):
         warn(
             f"The table is in the order of column {name!r}. If that is an identifier, use --drop; "
             "if it is time, use --time."
@@ -91,12 +92,12 @@ def _category(cells: Cells, named: bool, warn: Warn) -> Feature | str:
     labels = merge_gaps(read_labels(cells))
     counts = labels.counts
     gaps = counts.pop(MISSING, 0)
-    filled = len(labels.codes) - gaps
+    filled, different = cells.size - gaps, len(counts) / (cells.tally.share if cells.tally else 1)
     if not counts:
         return "empty"
     if not named and len(counts) == 1 and not gaps:
         return "constant"
-    if not named and (len(counts) == filled >= 10 or len(counts) > max(20, filled / 2)):
+    if not named and (different == filled >= 10 or different > max(20, filled / 2)):
         wordy = 2 * sum(" " in name for name in counts) > len(counts)
         return "free text" if wordy else "identifier"
     commonest = sorted(counts, key=lambda name: (-counts[name], name))[: limits.MAX_CATEGORIES - (gaps > 0)]
@@ -121,17 +122,19 @@ def encode(
     schema: Schema,
     *,
     first_row: int = 0,
+    rows: np.ndarray | None = None,
     decimal: str | None = None,
     date_format: str | None = None,
     missing: Sequence[str] = (),
     warn: Warn = ignore,
 ) -> Features:
-    """The features of `frame`, which may be a piece that starts at `first_row`.
+    """The features of `frame`, which may be a piece that starts at `first_row`, or these data `rows`.
 
     `decimal` and `date_format` replace the spellings that training saw, and `missing` adds to them.
     A warning has the same text in every piece.
     """
     table, values = Table(frame, first_row=first_row), []
+    table.rows = table.rows if rows is None else rows
     for column in schema.features:
         cells = without_codes(table.cells(column.name, "a feature of the model"), [*schema.missing, *missing])
         if column.kind == "category":

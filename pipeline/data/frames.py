@@ -46,6 +46,10 @@ def as_pandas(x: Any) -> Any:
     return converted
 
 
+def is_dask_frame(x: Any) -> bool:
+    return hasattr(x, "dask") and hasattr(x, "loc") and x.ndim == 2
+
+
 def _as_arrow_table(x: Any) -> Any:
     """narwhals takes Arrow's data in its chunked forms only."""
     if isinstance(x, pa.RecordBatch):
@@ -85,11 +89,24 @@ def _as_numbers(column: pd.Series) -> pd.Series:
 
 def describe_frame(frame: pd.DataFrame) -> dict[str, Any]:
     """The `raw` of a store's recipe: each column's name and dtype, and what the dtype does not say of its values."""
-    columns = [[name, str(dtype)] for name, dtype in frame.dtypes.items()]
-    return {"columns": columns, "values": [_describe(frame.iloc[:, place]) for place in range(frame.shape[1])]}
+    return describe_series([frame.iloc[:, place] for place in range(frame.shape[1])], list(frame), len(frame))
 
 
-def _describe(column: pd.Series) -> dict[str, Any]:
+def describe_series(columns: Sequence[pd.Series], names: Sequence[Any], rows: int) -> dict[str, Any]:
+    """The same, from columns that may each be `abridged`."""
+    dtypes = [[name, str(column.dtype)] for name, column in zip(names, columns, strict=True)]
+    return {"columns": dtypes, "values": [_describe(column, rows) for column in columns]}
+
+
+def abridged(column: pd.Series) -> pd.Series:
+    """A few values that are described as the whole column is."""
+    filled = column.dropna()
+    if column.dtype.kind in "iuf" and len(filled):
+        return filled.iloc[[filled.argmin(), filled.argmax()]]
+    return pd.concat([filled.drop_duplicates().head(_MOST_LABELS + 1), column[column.isna()].drop_duplicates()])
+
+
+def _describe(column: pd.Series, rows: int) -> dict[str, Any]:
     if isinstance(column.dtype, pd.CategoricalDtype):
         categories = column.dtype.categories
         described = {"holds": _holds(categories), "dtype": str(categories.dtype), "ordered": bool(column.dtype.ordered)}
@@ -100,7 +117,7 @@ def _describe(column: pd.Series) -> dict[str, Any]:
     if column.dtype == object and any(value is None for value in column[column.isna()]):
         described["none"] = True  # scikit-learn's encoders tell None from NaN
     labels = column.dropna().unique() if described["holds"] in ("text", "mixed") else None
-    if labels is not None and len(labels) <= min(_MOST_LABELS, len(column) / 2):
+    if labels is not None and len(labels) <= min(_MOST_LABELS, rows / 2):
         described["labels"] = sorted(labels, key=str)
     return described
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.data.dataset import MISSING
 from pipeline.data.parse.cells import Cells
-from pipeline.data.parse.column import Interpreter
+from pipeline.data.parse.column import Interpreter, Parsed
 from pipeline.data.parse.labels import Labels, in_order, read_labels
 from pipeline.errors import InputError
 from pipeline.messages import Warn, counted
@@ -28,6 +28,15 @@ def _escaped(value: str) -> str:
     return value.replace("\\", "\\\\").replace("/", "\\/")
 
 
+def check_keys(names: Sequence[str], keyed: int, rows: int, warn: Warn) -> None:
+    """So many of the rows with a target have a --by value."""
+    named = " or ".join(map(repr, names))
+    if not keyed:
+        raise InputError(f"The --by column {named} is empty in every row with a target. Choose another.")
+    if keyed < rows:
+        warn(f"Dropped {counted(rows - keyed, 'row')} with an empty --by column ({named}).")
+
+
 def members_of(labels: Labels, rows: np.ndarray) -> dict[str | None, np.ndarray]:
     """For each value, its positions among the kept `rows`."""
     values = in_order(name for name in labels.names if name != MISSING)
@@ -43,13 +52,17 @@ def group_codes(cells: Cells, warn: Warn) -> np.ndarray:
     return labels.coded(in_order(labels.names))
 
 
+def parse_times(cells: Cells, interpreter: Interpreter) -> Parsed:
+    return interpreter.parse(cells, "Mend the cell: --time needs numbers or dates.", codes=False)
+
+
 def time_ranks(cells: Cells, interpreter: Interpreter) -> np.ndarray:
     """Dense ranks: only the order is used, and equal times share a rank."""
-    parsed = interpreter.parse(cells, "Mend the cell: --time needs numbers or dates.", codes=False)
+    parsed = parse_times(cells, interpreter)
     values = parsed.values if parsed.kind != "category" else _period_ranks(cells)
     if (gaps := ~np.isfinite(values)).any():
         raise InputError(
-            f"The --time column {cells.name!r} has no value in {counted(int(gaps.sum()), 'row')}, first in data row "
+            f"The --time column {cells.name!r} has no value in {counted(cells.count(gaps), 'row')}, first in data row "
             f"{cells.rows[gaps][0] + 1}. Fill or remove them: a row without a time cannot be put in order."
         )
     return np.unique(values, return_inverse=True)[1]

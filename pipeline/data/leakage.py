@@ -1,16 +1,19 @@
 """Signs that a score will not be that of the model."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
-from pipeline.data.dataset import Dataset
+from pipeline.data.dataset import Dataset, Schema
+from pipeline.data.parse.cells import Cells
 from pipeline.messages import Warn, counted
 
 _ID_WORD = re.compile(r"(?:^|[\W_])(?:id|uid|uuid|guid)[\W_]*$|^id[\W_]", re.IGNORECASE)
 _ID_NAME = re.compile(
     r"unnamed: \d+|__index_level_\d+__|index|idx|key|#|no\.?|nr\.?|row[ _]?(?:n[ou]\w*|names?)?", re.I
 )
+ROW_COUNTER = "row counter"
 _SAMPLE_ROWS = 5_000
 _FEWEST_VALUES = 10  # beside one that may be a code
 _LAGS = range(1, 8)
@@ -19,18 +22,21 @@ _LAGS = range(1, 8)
 def warn_of_leakage(dataset: Dataset, shuffled: bool, warn: Warn) -> None:
     warn_of_totals(dataset, warn)
     warn_of_copies(dataset, warn)
-    if dataset.schema.classes:
-        warn_of_imbalance(dataset, warn)
-    if not shuffled or dataset.times is not None:
-        return
-    features = dataset.schema.features
+    if classes := dataset.schema.classes:
+        warn_of_imbalance(classes, np.bincount(dataset.y, minlength=len(classes)), warn)
+    if shuffled and dataset.times is None:
+        warn_of_shuffling(dataset.schema, dataset.groups is not None, warn)
+
+
+def warn_of_shuffling(schema: Schema, has_groups: bool, warn: Warn) -> None:
+    features = schema.features
     if dates := [column.name for column in features if column.kind == "date"]:
         warn(
             f"Column {dates[0]!r} holds dates, but the splits are shuffled, so models train on the future of their "
             f"test rows. To score forecasts, use --time {dates[0]}."
         )
     ids = [each.name for each in features if is_named_like_an_id(each.name) and not each.input]
-    if dataset.groups is None and ids:
+    if ids and not has_groups:
         warn(
             f"Column {ids[0]!r} is named like an identifier, and its values may fall on both sides of a split. "
             f"To score on values that the model has not seen, use --group {ids[0]}."
@@ -41,22 +47,37 @@ def is_named_like_an_id(name: str) -> bool:
     return bool(_ID_WORD.search(name) or _ID_NAME.fullmatch(name) or re.search("[a-z]I[dD]$", name))
 
 
-def numbers_its_rows(name: str, values: np.ndarray, rows: np.ndarray) -> str | None:
+def numbers_its_rows(cells: Cells, values: np.ndarray) -> str | None:
     """Why whole numbers are a row's name rather than a measurement of it, if they are."""
     present = ~np.isnan(values)
-    values, rows = values[present], rows[present]
-    if len(values) < max(10, 0.9 * len(present)) or (values != np.round(values)).any():
+    filled, seen = cells.size - cells.count(~present), cells.count(present)
+    values, rows = values[present], cells.rows[present]
+    if filled < max(10, 0.9 * cells.size) or (values != np.round(values)).any():
         return None
-    steps = np.diff(values) / np.diff(rows)
-    if steps[0] and (steps == steps[0]).all():
-        return "row counter"
     distinct = len(np.unique(values))
-    if distinct == len(values):
-        span = np.ptp(values) + 1
+    if distinct == seen and not (cells.tally and cells.tally.is_irregular):
+        steps, span = np.diff(values) / np.diff(rows), np.ptp(values) + 1
         # Thirty measurements that are all different do not crowd into sixty whole numbers by chance.
-        if span == len(values) or (span <= 2 * len(values) and (len(values) >= 30 or always_moves_one_way(values))):
-            return "row counter"
-    return "identifier" if distinct > 0.9 * len(values) and is_named_like_an_id(name) else None
+        is_crowded = span == filled or (span <= 2 * filled and (filled >= 30 or always_moves_one_way(values)))
+        if is_crowded or (steps == steps[0]).all():
+            return ROW_COUNTER
+    return "identifier" if distinct > 0.9 * seen and is_named_like_an_id(cells.name) else None
+
+
+def counts_rows_throughout(sample: Cells, values: np.ndarray, pieces: Iterable[tuple[np.ndarray, np.ndarray]]) -> bool:
+    """Whether a column is the row counter that a `sample` of its `values` looks like. A piece is values and rows."""
+    known = np.isfinite(values)
+    values, rows = values[known], sample.rows[known]
+    low, step = values.min(), (values[1] - values[0]) / (rows[1] - rows[0])
+    is_steady, filled, span = True, 0, int(np.ptp(values)) + 1
+    taken = np.zeros(span if span <= 2 * sample.size else 0, bool)
+    for own, own_rows in pieces:
+        others = own_rows != rows[0]
+        is_steady &= bool(((own[others] - values[0]) / (own_rows[others] - rows[0]) == step).all())
+        filled += len(own)
+        if len(taken):
+            taken[(own - low).astype(np.int64)] = True
+    return is_steady or (span <= 2 * filled and np.count_nonzero(taken) == filled)
 
 
 def always_moves_one_way(values: np.ndarray) -> bool:
@@ -64,12 +85,12 @@ def always_moves_one_way(values: np.ndarray) -> bool:
     return bool((steps > 0).all() or (steps < 0).all())
 
 
-def warn_of_missing_code(name: str, values: np.ndarray, warn: Warn) -> None:
+def warn_of_missing_code(cells: Cells, column: np.ndarray, warn: Warn) -> None:
     """Name a value that stands far from all the others and recurs, as -200 or 9999 does for a missing one."""
-    values = values[~np.isnan(values)]
+    name, values = cells.name, column[~np.isnan(column)]
     for code in (values.min(), values.max()) if len(values) else ():
         others = values[values != code]
-        count = len(values) - len(others)
+        count = cells.count(column == code)
         nines = bool(re.fullmatch(r"-?9{2,}(\.9+)?", f"{code:.15g}"))
         if code == 0 or count < 2 - nines or len(np.unique(others[:_SAMPLE_ROWS])) < _FEWEST_VALUES:
             continue
@@ -156,13 +177,11 @@ def _determines(feature: np.ndarray, target: np.ndarray) -> bool:
     return bool(np.mean(np.diff(ranks) ** 2.0) < 0.04 * 2 * ranks.var())
 
 
-def warn_of_imbalance(dataset: Dataset, warn: Warn) -> None:
-    classes = dataset.schema.classes
-    counts = np.bincount(dataset.y, minlength=len(classes))
+def warn_of_imbalance(classes: tuple[str, ...], counts: np.ndarray, warn: Warn) -> None:
     if counts.min() < 0.2 * counts.max():
         warn(
             f"The classes are imbalanced: {classes[counts.argmin()]!r} has {counted(counts.min(), 'row')} of "
-            f"{len(dataset):,}. Always answering {classes[counts.argmax()]!r} has accuracy "
-            f"{counts.max() / len(dataset):.2f}, so judge by recall or balanced accuracy; --class-weight balanced "
+            f"{counts.sum():,}. Always answering {classes[counts.argmax()]!r} has accuracy "
+            f"{counts.max() / counts.sum():.2f}, so judge by recall or balanced accuracy; --class-weight balanced "
             "may raise them."
         )

@@ -91,7 +91,7 @@ def _number(
     if isinstance(found, str) or found.column.kind == "category":
         return None
     values = found.values[:, :1]  # of a date, its days
-    if gaps := int(np.isnan(values).sum()):
+    if gaps := cells.count(np.isnan(values[:, 0])):
         warn(f"Column {cells.name!r} is empty in {counted(gaps, 'row')}, where the training rows' median stands in.")
     return Feature(replace(found.column, input=name, parts=found.column.parts[:1]), values, f"Input, {found.role}")
 

@@ -1,7 +1,7 @@
 """A number for each row, by which a store knows the rows that a model has trained on."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,41 @@ from pipeline.data.parse.cells import Cells, Table
 from pipeline.data.parse.column import Interpreter
 from pipeline.data.parse.dates import distinct_dates, find_date_format, parse_dates
 from pipeline.data.parse.numbers import Numerals, Spelling, distinct_numbers, plain_numbers
+from pipeline.data.parts import Digests
 from pipeline.errors import InputError
 from pipeline.spec.settings import Reading
 
 
-def row_digests(frame: Frame, columns: Sequence[str], settings: Reading) -> np.ndarray:
+def row_digests(
+    frame: Frame, columns: Sequence[str], settings: Reading, samples: Mapping[str, Cells] = {}
+) -> np.ndarray:
     """A uint64 for each row, from the values in `columns`, however they are ordered, typed or spelled.
 
     Stores keep these to recognise rows that a model has trained on, so the arithmetic must never change.
+    For a piece of a table, `samples` show how the whole spells its columns of text.
     """
     table = Table(frame)
     cells = [table.cells(name, "a column of the model") for name in dict.fromkeys(columns)]
+    cells = [each.after(samples[each.name]) if each.name in samples else each for each in cells]
     interpreter = Interpreter(cells, settings.decimal)
     total = np.zeros(len(frame), np.uint64)
     for each in cells:
-        total += _mixed(_value_bits(each, interpreter, settings.date_format) ^ _text_bits([folded(each.name)]))
-    return _mixed(total)
+        bits = _value_bits(each, interpreter, settings.date_format)[len(each.rows) - len(frame) :]
+        total += mixed(bits ^ _text_bits([folded(each.name)]))
+    return mixed(total)
+
+
+def digests_by_columns(
+    frame: Frame, sets: Sequence[Sequence[str]], settings: Reading, rows: np.ndarray, samples: Mapping[str, Cells] = {}
+) -> Digests:
+    """Of these rows, by each set of columns."""
+    found: dict[frozenset[str], np.ndarray | InputError] = {}
+    for key, columns in {frozenset(columns): columns for columns in sets}.items():
+        try:
+            found[key] = row_digests(frame, columns, settings, samples)[rows]
+        except InputError as error:
+            found[key] = InputError(str(error))
+    return found
 
 
 def array_digests(x: Any, targets: Sequence[Any]) -> np.ndarray:
@@ -46,7 +65,7 @@ def array_digests(x: Any, targets: Sequence[Any]) -> np.ndarray:
 
 def content_terms(digests: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """Their sum, which wraps round, stands for some rows with their weights in any order."""
-    return digests if weights is None else _mixed(digests ^ _float_bits(weights))
+    return digests if weights is None else mixed(digests ^ _float_bits(weights))
 
 
 def _value_bits(cells: Cells, interpreter: Interpreter, date_format: str | None) -> np.ndarray:
@@ -87,7 +106,7 @@ def _text_bits(texts: list[str]) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts), "<u8")
 
 
-def _mixed(bits: np.ndarray) -> np.ndarray:
+def mixed(bits: np.ndarray) -> np.ndarray:
     """The finaliser of SplitMix64."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

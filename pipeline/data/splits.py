@@ -1,7 +1,7 @@
 """Plans of training and test rows. A split is made when it is asked for, so a plan's size is not its count."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline import limits
 from pipeline.data.dataset import Dataset
+from pipeline.data.parts import sizes_of
 from pipeline.errors import InputError
 from pipeline.hashing import derive_seed
 from pipeline.messages import Warn, counted, listed
@@ -16,6 +17,7 @@ from pipeline.spec.settings import Cv
 
 SplitKind = Literal["random", "kfold", "file", "grouped", "time", "custom"]
 Sides = tuple[np.ndarray, np.ndarray]
+Usable = tuple[list[str | None], dict[str, str]]  # some groups, and why each other is skipped
 
 MIN_TRAINING_ROWS = 5
 
@@ -40,6 +42,7 @@ class Splits:
 
     def __init__(self, dataset: Dataset, kind: SplitKind, indices: Sequence[int], rule: _Rule) -> None:
         self.kind, self.indices, self.count = kind, indices, len(indices)
+        self.are_listed = isinstance(rule, _Listed)  # any others follow from `rule_for`
         self._members, self._rule = dataset.members, rule
         self.groups, self.skipped = _usable_groups(dataset, rule.obstacle)
 
@@ -56,10 +59,10 @@ def plan_splits(dataset: Dataset, settings: Cv, warn: Warn) -> Splits:
 
         splits = _listed_splits(dataset, "file", read_splits_file(settings.splits_file, warn))
     elif dataset.times is not None:
-        splits = Splits(dataset, "time", indices, _Expanding(dataset.times, len(indices), settings.gap))
+        splits = Splits(dataset, "time", indices, rule_for(dataset, settings))
     else:
         kind: SplitKind = "grouped" if dataset.groups is not None else "kfold" if folds else "random"
-        splits = Splits(dataset, kind, indices, _Shuffled(dataset, folds, settings.test_size, settings.seed))
+        splits = Splits(dataset, kind, indices, rule_for(dataset, settings))
     if classes := dataset.schema.classes:
         enough = folds or 1 / settings.test_size
         units = dataset.y if dataset.groups is None else np.unique([dataset.y, dataset.groups], axis=1)[0]
@@ -71,6 +74,12 @@ def plan_splits(dataset: Dataset, settings: Cv, warn: Warn) -> Splits:
                 f"a rare class are unreliable; add {unit}, or merge it with another."
             )
     return splits
+
+
+def rule_for(dataset: Dataset, settings: Cv) -> _Rule:
+    if dataset.times is not None:
+        return _Expanding(dataset.times, settings.split_count, settings.gap)
+    return _Shuffled(dataset, settings.fold_count, settings.test_size, settings.seed)
 
 
 def given_splits(dataset: Dataset, pairs: Iterable[tuple[Any, Any]], kind: SplitKind = "custom") -> Splits:
@@ -107,12 +116,22 @@ def inner_folds(dataset: Dataset, rows: np.ndarray, folds: int, gap: int, seed: 
         sides = [_Expanding(dataset.times, folds, gap).cut(rows, None, fold) for fold in reversed(range(folds))]
     else:
         sides = [_Shuffled(dataset, folds, 0, seed).cut(rows, None, fold) for fold in range(folds)]
-    return [(train, test) for train, test in sides if len(test) and not _untrainable(dataset, train)]
+    return [(train, test) for train, test in sides if len(test) and not untrainable(dataset, train)]
 
 
-def trainable_groups(dataset: Dataset) -> tuple[list[str | None], dict[str, str]]:
+def trainable_groups(dataset: Dataset) -> Usable:
     """The groups that can be fitted on all their rows, and why each other cannot. There is at least one."""
     return _usable_groups(dataset, lambda rows: None)
+
+
+def usable(reasons: Mapping[str | None, str | None], sizes: Mapping[str | None, int]) -> Usable:
+    """From why each group cannot be used, if it cannot."""
+    if all(reasons.values()):
+        by = max(reasons, key=sizes.__getitem__)
+        if by is None:
+            raise InputError(f"The table cannot be used: {reasons[by]}. Add rows, or change the splits.")
+        raise InputError(f"No --by group can be used. The largest, {by!r}: {reasons[by]}. Use a coarser column.")
+    return [by for by, why in reasons.items() if not why], {str(by): why for by, why in reasons.items() if why}
 
 
 def skipped_groups(skipped: dict[str, str]) -> str:
@@ -121,19 +140,12 @@ def skipped_groups(skipped: dict[str, str]) -> str:
     return f"Skipped {counted(len(skipped), 'group')}: {shown}{'; the summary lists the rest' * (len(skipped) > 10)}."
 
 
-def _usable_groups(
-    dataset: Dataset, obstacle: Callable[[np.ndarray], str | None]
-) -> tuple[list[str | None], dict[str, str]]:
-    reasons = {by: _untrainable(dataset, rows) or obstacle(rows) for by, rows in dataset.members.items()}
-    if all(reasons.values()):
-        by = max(reasons, key=lambda by: len(dataset.members[by]))
-        if by is None:
-            raise InputError(f"The table cannot be used: {reasons[by]}. Add rows, or change the splits.")
-        raise InputError(f"No --by group can be used. The largest, {by!r}: {reasons[by]}. Use a coarser column.")
-    return [by for by, why in reasons.items() if not why], {str(by): why for by, why in reasons.items() if why}
+def _usable_groups(dataset: Dataset, obstacle: Callable[[np.ndarray], str | None]) -> Usable:
+    reasons = {by: untrainable(dataset, rows) or obstacle(rows) for by, rows in dataset.members.items()}
+    return usable(reasons, sizes_of(dataset))
 
 
-def _untrainable(dataset: Dataset, rows: np.ndarray) -> str | None:
+def untrainable(dataset: Dataset, rows: np.ndarray) -> str | None:
     if not len(rows):
         return "no rows with a target"
     if len(rows) < MIN_TRAINING_ROWS:

@@ -1,7 +1,7 @@
 """The target: its task, its values and its classes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -13,24 +13,36 @@ from pipeline.data.parse.cells import Cells, Table
 from pipeline.data.parse.column import Interpreter, Parsed, without_infinities
 from pipeline.data.parse.labels import Labels, in_order, lookalikes, match_labels, merge_gaps, read_labels
 from pipeline.data.parse.missing import without_codes
+from pipeline.data.parse.numbers import Spelling, parse_numbers
 from pipeline.errors import InputError
-from pipeline.messages import Warn, counted, listed, nearest
+from pipeline.messages import Warn, counted, ignore, listed, nearest
 from pipeline.spec.settings import Task
 
 _FEW_VALUES = 10
 _REMEDY = "Mend or empty the cell, or give --task classification if the target is labels."
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Target:
+    """How its columns are read."""
+
     task: Task
-    y: np.ndarray  # for every input row; NaN or -1 where it is missing
     classes: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # of the classes, which may keep the file's own spelling
+    spellings: tuple[Spelling, ...] = ()  # of each quantity
     percentages: tuple[str, ...] = ()  # the columns that were written with a % sign
 
-    @property
-    def present(self) -> np.ndarray:
-        return self.y >= 0 if self.task == "classification" else ~np.isnan(self.y).any(axis=1)
+    def values(self, columns: Sequence[Cells]) -> np.ndarray:
+        """(rows,) class codes, with -1 for a gap; or (rows, targets) numbers, with NaN."""
+        if self.task == "classification":
+            return read_labels(columns[0]).coded(self.labels).astype(np.int64)
+        return np.column_stack([self.quantities(place, cells) for place, cells in enumerate(columns)])
+
+    def quantities(self, place: int, cells: Cells) -> np.ndarray:
+        return without_infinities(cells.name, parse_numbers(cells, self.spellings[place], _REMEDY), ignore)
+
+    def present(self, y: np.ndarray) -> np.ndarray:
+        return y >= 0 if self.task == "classification" else ~np.isnan(y).any(axis=1)
 
 
 def read_target(columns: list[Cells], task: Task | None, interpreter: Interpreter, warn: Warn) -> Target:
@@ -38,10 +50,10 @@ def read_target(columns: list[Cells], task: Task | None, interpreter: Interprete
         parsed = [interpreter.parse(cells, _REMEDY, codes=task is None) for cells in columns]
         if task or len(columns) > 1 or _is_quantity(columns[0], parsed[0], warn):
             values = [_quantities(cells, each, warn) for cells, each in zip(columns, parsed, strict=True)]
-            y = np.column_stack(values)
-            if task or len(columns) == 1 or not np.isin(y, (0, 1)).all():
-                units = {cells.name: each.spelling.unit for cells, each in zip(columns, parsed, strict=True)}
-                return Target("regression", y, percentages=tuple(name for name in units if units[name] == "%"))
+            if task or len(columns) == 1 or not all(np.isin(each, (0, 1)).all() for each in values):
+                spellings = tuple(replace(each.spelling, truths=each.kind == "category") for each in parsed)
+                shares = [cells.name for cells, each in zip(columns, spellings, strict=True) if each.unit == "%"]
+                return Target("regression", spellings=spellings, percentages=tuple(shares))
     if len(columns) > 1:
         raise InputError(
             "Classification takes one target, a column of labels. Turn one-hot columns into one (in Python, "
@@ -50,13 +62,13 @@ def read_target(columns: list[Cells], task: Task | None, interpreter: Interprete
     return _classes(columns[0], warn)
 
 
-def positive_class(classes: tuple[str, ...], y: np.ndarray, typed: str | None) -> int | None:
+def positive_class(classes: tuple[str, ...], sizes: np.ndarray, typed: str | None) -> int | None:
     """The class that was named. Else, of two: 1, true or yes, as in scikit-learn; or the rarer; or the second."""
     if typed is None and len(classes) != 2:
         return None
     if typed is None:
         usual = (code for code, name in enumerate(classes) if name.lower() in ("1", "true", "yes"))
-        return next(usual, int(2 * y.sum() <= len(y)))
+        return next(usual, int(sizes[1] <= sizes[0]))
     [code] = match_labels(Labels([typed.strip()], np.zeros(1, int)), classes).coded(classes)
     if code < 0:
         raise InputError(f"--positive is {typed!r}, which is not one of the classes. {nearest(typed, classes)}")
@@ -80,8 +92,11 @@ def _is_quantity(cells: Cells, parsed: Parsed, warn: Warn) -> bool:
         )
     if parsed.kind != "number":
         return parsed.kind == "date"
-    values, counts = np.unique(parsed.values[np.isfinite(parsed.values)], return_counts=True)
-    if not 1 < len(values) <= 3 * _FEW_VALUES or (values % 1).any() or counts.sum() < 2 * len(values):
+    values = np.unique(parsed.values[np.isfinite(parsed.values)])
+    if not 1 < len(values) <= 3 * _FEW_VALUES or (values % 1).any():
+        return True
+    counts = np.array([cells.count(parsed.values == value) for value in values])
+    if counts.sum() < 2 * len(values):
         return True
     # Counts start at zero and thin out; class codes and ratings stop abruptly.
     thins_out = len(values) > 5 and values[0] == 0 and (counts[-2:] < counts.sum() * np.array([0.1, 0.03])).all()
@@ -110,18 +125,18 @@ def _quantities(cells: Cells, parsed: Parsed, warn: Warn) -> np.ndarray:
         values = np.array([truth[name] for name in labels.names])[labels.codes]
     if unit := parsed.spelling.unit:
         warn(f"The target {cells.name!r} is read without its {unit} sign.")
-    values = without_infinities(cells.name, values, warn)
-    warn_of_missing_code(cells.name, values, warn)
+    values = without_infinities(cells.name, values, warn, cells.counts)
+    warn_of_missing_code(cells, values, warn)
     return values
 
 
 def _classes(cells: Cells, warn: Warn) -> Target:
     labels = merge_gaps(read_labels(cells))
     classes = in_order(name for name in labels.names if name != MISSING)
-    y = labels.coded(classes).astype(np.int64)
-    if len(classes) > limits.MAX_CLASSES or len(classes) > max(20, (y >= 0).sum() / 2):
+    filled = cells.size - labels.counts.get(MISSING, 0)
+    if len(classes) > limits.MAX_CLASSES or len(classes) > max(20, filled / 2):
         raise InputError(
-            f"The target {cells.name!r} has {len(classes):,} different values in {counted(len(y), 'row')}, such as "
+            f"The target {cells.name!r} has {len(classes):,} different values in {counted(cells.size, 'row')}, such as "
             f"{listed(classes[:3])}: too many to be classes (the limit is {limits.MAX_CLASSES:,}, and half the "
             "rows). Merge rare labels, or give --task regression for a quantity."
         )
@@ -129,5 +144,36 @@ def _classes(cells: Cells, warn: Warn) -> Target:
         warn(f"The classes {listed(alike)} are kept apart. If they mean the same, spell them alike.")
     if not cells.is_boolean and set(classes) <= {"False", "True"}:  # give back the file's own spelling
         written = {text.capitalize(): text for text in reversed(cells.distinct[0].to_pylist())}
-        classes = [written[name] for name in classes]
-    return Target("classification", y, tuple(classes))
+        return Target("classification", tuple(written[name] for name in classes), tuple(classes))
+    return Target("classification", tuple(classes), tuple(classes))
+
+
+def class_sizes(target: Target, y: np.ndarray, counts: np.ndarray | None = None) -> np.ndarray:
+    """Of rows that all have a target."""
+    return np.bincount(y, counts, len(target.classes)).astype(int) if target.classes else np.zeros(0, int)
+
+
+def original_labels(column: pd.Series, target: Target, y: np.ndarray) -> np.ndarray | None:
+    """Each class's label in the column's own type."""
+    if not target.classes:
+        return None
+    codes, first = np.unique(y, return_index=True)
+    values = column.iloc[first[codes >= 0]].tolist()
+    if all(isinstance(value, str) for value in values):
+        return np.array(target.classes, object)
+    return np.array(values, None if len(set(map(type, values))) == 1 else object)
+
+
+def check_presence(target: Target, names: Sequence[str], present: int, rows: int, warn: Warn) -> None:
+    """So many of the table's rows have a target."""
+    if not present:
+        raise InputError(f"No row has a value for the target {listed(names)}. Check that it is the right column.")
+    if len(target.classes) == 1:
+        raise InputError(f"The target {names[0]!r} has one class, {target.classes[0]!r}. Add rows of another.")
+    if present < rows:
+        warn(f"Dropped {counted(rows - present, 'row')} of {rows:,} with a missing target ({listed(names)}).")
+
+
+def warn_if_constant(name: str, quantities: np.ndarray, rows: int, warn: Warn) -> None:
+    if rows > 1 and np.ptp(quantities) == 0:
+        warn(f"The target {name!r} is constant, so there is nothing to learn.")

@@ -6,21 +6,25 @@ import numpy as np
 import pandas as pd
 
 from pipeline.data.parse.cells import Cells, Table
-from pipeline.data.parse.column import Interpreter
+from pipeline.data.parse.column import Interpreter, Parsed
 from pipeline.errors import InputError
 from pipeline.messages import counted
 
 _REMEDY = "A weight is a number from 0 up: mend the cell, or remove the row."
 
 
+def parse_weights(cells: Cells, interpreter: Interpreter) -> Parsed:
+    return interpreter.parse(cells, _REMEDY, codes=False)
+
+
 def read_weights(cells: Cells, interpreter: Interpreter) -> np.ndarray:
-    parsed = interpreter.parse(cells, _REMEDY, codes=False)
+    parsed = parse_weights(cells, interpreter)
     if parsed.kind != "number":
         raise InputError(f"The weights {cells.name!r} are not numbers. Give --weight a column of numbers from 0 up.")
     weights = parsed.values
     for fault, rows in (("missing or infinite", ~np.isfinite(weights)), ("negative", weights < 0)):
         if rows.any():
-            where = f"{counted(int(rows.sum()), 'row')}, first in data row {cells.rows[rows][0] + 1}"
+            where = f"{counted(cells.count(rows), 'row')}, first in data row {cells.rows[rows][0] + 1}"
             raise InputError(f"The weights {cells.name!r} are {fault} in {where}. {_REMEDY}")
     if not weights.any():
         raise InputError(f"The weights {cells.name!r} are all zero. Give some rows a weight, or leave out --weight.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.cluster.jobs import WorkerLost
 from pipeline.data.dataset import Dataset
+from pipeline.data.parts import Part
 from pipeline.data.preprocessing import Statistics, learn_statistics
 from pipeline.data.shuffling import Shuffling, input_columns
 from pipeline.hashing import digest
@@ -39,6 +40,7 @@ class ChainPlan:
     chain: int  # its place in the experiment
     stages: tuple[StagePlan, ...] = ()
     libraries: dict[str, str] = field(default_factory=dict)
+    parameters: dict[str, Any] = field(default_factory=dict)  # for the record, as JSON
     warnings: tuple[str, ...] = ()
     unscaled: tuple[int, ...] = ()  # encoded columns that the first stage preprocesses by itself
     error: str = ""
@@ -74,6 +76,14 @@ class Experiment:
     raw: Any = None  # the caller's X, one row for each of the dataset's, for chains that take it as it is
     views: Mapping[int, Dataset] = field(default_factory=dict)  # the same rows, for chains that take columns by name
     lost: Mapping[int, WorkerLost] = field(default_factory=dict)  # chains that ended their worker when asked for those
+
+    @property
+    def part(self) -> Part:
+        return Part(self.dataset, self.raw, self.views)
+
+    def on(self, part: Part | None) -> Self:
+        """With other rows, if there are any."""
+        return replace(self, dataset=part.dataset, raw=part.raw, views=part.views) if part else self
 
     def dataset_of(self, chain: int) -> Dataset:
         return self.views.get(chain, self.dataset)

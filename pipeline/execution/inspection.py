@@ -19,12 +19,14 @@ from pipeline.installed import installed_version
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
 from pipeline.models.spaces import Extent, Space, space_of
+from pipeline.records import jsonable
 from pipeline.runtime import Device, current_role
 from pipeline.spec.settings import Fitting
 from pipeline.stages import KINDS, kind_named
 from pipeline.stages.base import FitContext, StageContext, StageKind, StagePlan
 from pipeline.stages.factory import Categories, function_of, maker, needs_categories, offered_arguments
 from pipeline.stages.isolation import isolated
+from pipeline.stages.parameters import values_in_use
 from pipeline.stages.sample import Sample, first_input
 from pipeline.training.keras_setup import load_keras
 from pipeline.training.spec import Choice
@@ -94,6 +96,8 @@ def _inspect_candidate(experiment: Experiment, plan: ChainPlan, fit: Fit) -> Cha
         with _trying(stage, settings):
             planned = _inspect_stage(experiment.context(plan, index), sample)
             libraries = library_versions(sample.libraries - plan.libraries.keys())  # with the stage's own sys.path
+            values = jsonable(values_in_use(stage, experiment.dataset.schema.task))
+        fixed = {name: value for name, value in values.items() if name not in plan.params}
         if stage.code and (sources := user_code.other_sources(stage.code)):
             planned = replace(planned, build=digest(planned.build, sources))
             plan = replace(plan, sources=digest(plan.sources, sources))
@@ -105,6 +109,7 @@ def _inspect_candidate(experiment: Experiment, plan: ChainPlan, fit: Fit) -> Cha
             plan,
             stages=(*plan.stages, planned),
             libraries=plan.libraries | libraries,
+            parameters=plan.parameters | fixed,
             warnings=(*plan.warnings, *warnings),
             unscaled=sample.unscaled,
         )

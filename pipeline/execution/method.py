@@ -1,8 +1,9 @@
 """All that one model learns from a split's training rows: its search, its members, and the width of its intervals."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from pipeline.data.dataset import Dataset
 from pipeline.data.splits import inner_folds
 from pipeline.errors import InputError
+from pipeline.execution.assignments import in_runs
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.rounds import Procedure, Round
 from pipeline.execution.search import Outcome, Search
@@ -92,23 +94,27 @@ class Method:
     def search(self, fits: Sequence[Fit], metrics: MetricSet) -> Procedure[Outcome]:
         """One search for all the groups of a split, on the training rows of their `fits`."""
         settings = self.experiment.settings
-        shuffled = sorted(fits, key=lambda fit: derive_seed(settings.seed, "searched", fit.by))
+        shuffled = sorted(fits, key=lambda fit: search_order(settings.seed, fit.by))
         folds = list(itertools.islice(filter(None, map(self._search_folds, shuffled)), SEARCHED_GROUPS))
         search = Search(self.experiment.dataset, metrics, self.space([fit.train for fit in fits]), folds)
         return search.run(settings.trials, self.size, derive_seed(settings.seed, "search", fits[0].split))
 
     def fit(self, fits: Sequence[Fit], members: Sequence[Params] = ()) -> Procedure[list[FitResult]]:
         """A result for each of `fits`, as if it had been a single one. `members` are those that a search chose."""
-        members = members or [{}] * self.size
-        folds = [self._calibration_folds(fit) for fit in fits]
-        parts = [part for fit, own in zip(fits, folds, strict=True) for part in (fit, *own)]
-        wanted = [_member(part, number, params) for part in parts for number, params in enumerate(members)]
-        results = iter((yield Round(wanted, spared=len(fits) * self.most_fits - len(wanted))))
+        spread = [self.spread(fit, members) for fit in fits]
+        wanted = list(itertools.chain.from_iterable(spread))
+        results = yield Round(wanted, spared=len(fits) * self.most_fits - len(wanted))
+        return in_runs(results, list(map(len, spread)), partial(self.gather, members=members))
 
-        def means(count: int) -> Iterator[FitResult]:
-            return (self._mean(list(itertools.islice(results, len(members)))) for _ in range(count))
+    def spread(self, fit: Fit, members: Sequence[Params] = ()) -> list[Fit]:
+        """The single fits that one result takes: each member's on its rows, and then on each fold of its interval."""
+        parts = fit, *self._calibration_folds(fit)
+        return [_member(part, *each) for part in parts for each in enumerate(members or [{}] * self.size)]
 
-        return [self._calibrated(*means(1 + len(own))) for own in folds]
+    def gather(self, results: list[FitResult], members: Sequence[Params] = ()) -> FitResult:
+        """From the results of `spread`."""
+        size = len(members) or self.size
+        return self._calibrated(*in_runs(results, [size] * (len(results) // size), self._mean))
 
     def _mean(self, members: list[FitResult]) -> FitResult:
         first, classes = members[0], len(self.experiment.dataset.schema.classes)
@@ -192,6 +198,11 @@ class Method:
         rows = counted(intervals.fewest_rows(level), "row")
         more = ", or more if their weights differ" * (self.experiment.dataset.weights is not None)
         return f"--interval {level:g} needs the errors of {rows} that are held out from the training rows{more}."
+
+
+def search_order(seed: int, by: str | None) -> int:
+    """The groups that come first stand for all."""
+    return derive_seed(seed, "searched", by)
 
 
 def _member(fit: Fit, number: int, params: Params) -> Fit:

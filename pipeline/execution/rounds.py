@@ -28,6 +28,8 @@ Procedure = Generator[Round, list[FitResult], T]
 class Runner(Protocol):
     def submit(self, plan: ChainPlan, fits: Iterable[Fit], count: int, *, warns: bool = True) -> None: ...
 
+    def foresee(self, plan: ChainPlan, fits: int) -> None: ...
+
     def as_completed(self) -> Iterator[list[tuple[Fit, FitResult]]]: ...
 
 
@@ -44,6 +46,7 @@ class Rounds:
         procedures = iter(procedures)
         while some := list(itertools.islice(procedures, at_once)):
             yield from self._together(some)
+        self._runner.foresee(self._plan, 0)
         if self._done != self._total:
             self._observer.progress(self._what, self._done, self._done)
 
@@ -66,6 +69,7 @@ class Rounds:
         self._total -= sum(each.spared for each in rounds)
         if results:
             self._count(len(results))
+        self._runner.foresee(self._plan, self._total - self._done)
         is_stacked = any(choice.width > 1 for choice in self._plan.choices)
         queues: dict[tuple[bool, str], list[Fit]] = {}
         for each in rounds:

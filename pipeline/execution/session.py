@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from pipeline.cluster.jobs import Library
-from pipeline.cluster.workers import Workers, open_workers
+from pipeline.cluster.opening import open_workers
+from pipeline.cluster.workers import Workers
 from pipeline.records import Closing
 from pipeline.spec.settings import Placement
 

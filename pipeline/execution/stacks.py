@@ -25,7 +25,7 @@ def train_fits(
     states = iter(whole.results)
     first, *others = [replace(part, results=list(islice(states, len(part.results)))) for part in parts]
     seconds, observed = first.seconds + whole.seconds, first.observed + whole.observed
-    return [FitBatch(first.results, seconds, observed, first.warnings + whole.warnings), *others]
+    return [replace(first, seconds=seconds, observed=observed, warnings=first.warnings + whole.warnings), *others]
 
 
 def finish_fits(before: FitBatch, experiment: Experiment, plan: ChainPlan, index: int) -> FitBatch:

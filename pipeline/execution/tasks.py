@@ -15,12 +15,13 @@ from pipeline.cluster.batches import BatchResult, OutOfMemory
 from pipeline.cluster.gpu_checks import restart_if_gpu_is_broken
 from pipeline.cluster.worker_process import deadline, whereabouts
 from pipeline.data.dataset import take
+from pipeline.data.parts import Part
 from pipeline.data.preprocessing import Statistics
 from pipeline.data.shuffling import input_columns
 from pipeline.errors import describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.hashing import seeded
-from pipeline.results import Curve, FitArtifact, Prediction, combined
+from pipeline.results import Curve, FitArtifact, FitResult, Prediction, combined
 from pipeline.runtime import Tag, current_role
 from pipeline.scoring.metrics import Tested
 from pipeline.scoring.overfitting import TRAINING_ROWS, generalisation_gap
@@ -97,6 +98,8 @@ class FitBatch(BatchResult):
 
     observed: Counter[Observation] = field(default_factory=Counter)  # seconds
     warnings: list[str] = field(default_factory=list)
+    part: Part | None = None  # the fits' rows, if they are not the experiment's
+    begun: Any = None  # by an assignment
 
     def observe(self, stage: str, tag: Tag, library: str, on_gpu: bool, started: float) -> None:
         worker, gpu = whereabouts()
@@ -116,6 +119,24 @@ def prepare(experiment: Experiment, plan: ChainPlan, fits: Sequence[Fit]) -> Fit
     return batch
 
 
+def result_of(experiment: Experiment, plan: ChainPlan, fit: Fit, outcome: FitOutcome) -> FitResult:
+    return FitResult(
+        experiment.chains[plan.chain].name,
+        fit.split,
+        fit.by,
+        key="",
+        n_train=len(fit.train),
+        test=fit.test,
+        prediction=outcome.prediction,
+        engine="+".join(dict.fromkeys(outcome.engines)) or plan.engine,
+        error=outcome.error,
+        curves=outcome.curves,
+        artifact=outcome.artifact,
+        gap=outcome.gap,
+        shuffled=outcome.shuffled,
+    )
+
+
 Work = Callable[[FitBatch, StageKind, FitContext, list[FitState], Experiment], list[FitState]]
 
 
@@ -128,7 +149,8 @@ def work_through(
     work: Work, before: FitBatch, experiment: Experiment, plan: ChainPlan, index: int, after_oom: bool = False
 ) -> FitBatch:
     """Apply `work` to the fits that have not failed, as many at once as the stage's engine takes."""
-    batch = FitBatch(list(before.results), before.seconds, before.observed.copy(), list(before.warnings))
+    experiment = experiment.on(before.part)
+    batch = replace(before, results=[*before.results], observed=before.observed.copy(), warnings=[*before.warnings])
     planned, stage = plan.stages[index], experiment.chains[plan.chain].stages[index]
     kind = kind_named(planned.kind)
     kind.start(stage, experiment.settings.backend, planned.choice)

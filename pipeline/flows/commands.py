@@ -40,6 +40,8 @@ class Inputs:
 
 NO_INPUTS = Inputs()
 _TO_FIT = ("pipeline.execution.inspection", "pipeline.execution.stacks", "pipeline.stages.dense")
+_TO_SCORE = {Cv: "pipeline.flows.cv.scoring", Train: "pipeline.flows.train.groups"}
+_TO_SCORE[Retrain] = "pipeline.flows.retrain.evidence"
 
 
 def cv(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> "CvResult":
@@ -131,7 +133,7 @@ def _libraries_to_fit(settings: Fitting, chains: Sequence[Chain]) -> list[Librar
     stages = [stage for chain in chains for stage in chain.stages]
     if settings.engine in ("auto", "native"):
         stages = [stage for stage in stages if not stage.is_builtin(*NETWORKS)]
-    libraries = list(_TO_FIT)
+    libraries = [*_TO_FIT, _TO_SCORE[type(settings)]]
     if any(stage.uses_keras for stage in stages):
         libraries += ["keras", "pipeline.training.engines.select", "pipeline.training.serialization"]
         libraries.append("pipeline.training.footprint")

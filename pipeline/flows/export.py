@@ -16,6 +16,7 @@ from pipeline.data.parse import numbers
 from pipeline.data.parse.cells import MISSING_LABELS, MISSING_VALUES
 from pipeline.errors import InputError, RunError
 from pipeline.execution.session import Session
+from pipeline.files import patiently, remedy_for
 from pipeline.messages import nearest
 from pipeline.records import SUMMARY_FORMAT
 from pipeline.serving.predictor import Predictor
@@ -48,9 +49,9 @@ def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
         _write(draft, {"index.json": json.dumps(index, indent=1).encode(), "predict.py": script})
         if out.exists():
             out.rmdir()
-        draft.rename(out)
+        patiently(draft.rename, out)
     except OSError as error:
-        raise RunError(f"Cannot write {out} ({error}). Check its permissions and free space.") from None
+        raise RunError(f"Cannot write {out} ({error}). {remedy_for(error)}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return {"format": SUMMARY_FORMAT, "out": str(out), "version": version.number, "groups": len(groups)}

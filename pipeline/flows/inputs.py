@@ -1,6 +1,5 @@
 """From a table, or a caller's X and y, to an experiment."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,12 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pipeline.data.build import build_dataset, dataset_from_arrays, given_groups, target_frame
+from pipeline.data.arrays import dataset_from_arrays, given_groups, target_frame
+from pipeline.data.build import build_dataset
 from pipeline.data.dataset import Dataset, NamedInput, take
-from pipeline.data.frames import without_missing_codes
+from pipeline.data.frames import as_pandas, is_dask_frame, without_missing_codes
+from pipeline.data.io.locations import is_location
 from pipeline.data.io.precedent import NO_PRECEDENT, Precedent
 from pipeline.data.io.read import read_table
 from pipeline.data.named_inputs import inputs_of, side_by_side
+from pipeline.data.roles import NOT_FEATURES
 from pipeline.data.weights import given_weights
 from pipeline.errors import InputError
 from pipeline.execution.experiment import Experiment
@@ -26,7 +28,6 @@ from pipeline.models.chain import Chain, with_baseline
 from pipeline.spec.settings import Fitting, flag
 
 _COLUMN_SETTINGS = ("feature", "drop", "categorical", "raw", "by", "group", "time", "weight")
-_NOT_FEATURES = ("target", "by", "group", "time", "weight", "left out: --drop", "left out: not a --feature")
 
 
 def with_inputs(settings: dict[str, Any], x: Any, y: Any, groups: Any = None) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def with_inputs(settings: dict[str, Any], x: Any, y: Any, groups: Any = None) ->
     for argument, given, names in (("X", x, ["data"]), ("y", y, ["target"]), ("groups", groups, ["group", "time"])):
         if given is not None and (other := [name for name in names if settings.get(name) is not None]):
             raise InputError(f"{argument} and {other[0]}= cannot both be given. Remove one.")
-    implied = {"data": x} if isinstance(x, str | os.PathLike) else {}
+    implied = {"data": x} if is_location(x) else {}
     implied |= {"target": y} if _names_columns(x, y) else {}
     return settings | implied | ({"group": groups} if isinstance(groups, str) else {})
 
@@ -44,7 +45,7 @@ def _names_columns(x: Any, y: Any) -> bool:
         return isinstance(y, str | int)
     if not y or not all(isinstance(name, str) for name in y) or len(set(y)) < len(y):  # labels repeat
         return False
-    return isinstance(x, str | os.PathLike) or (isinstance(x, pd.DataFrame) and set(y) <= set(x))
+    return is_location(x) or ((isinstance(x, pd.DataFrame) or is_dask_frame(x)) and set(y) <= set(x.columns))
 
 
 @refusing_when_full("The table")
@@ -59,7 +60,7 @@ def load_experiment(
     precedent: Precedent = NO_PRECEDENT,
 ) -> tuple[Experiment, Any]:
     """The experiment, and its input as a table with the target in it or as an array."""
-    x = _demonstration() if inputs.demonstration else inputs.x
+    x = _demonstration() if inputs.demonstration else as_pandas(inputs.x)
     y, named = inputs.y, inputs_of(x) if isinstance(x, Mapping) else ()
     if x is not None and y is None and not settings.target:
         raise InputError("There is no target. Give y: the values, or the name of a column of X.")
@@ -69,7 +70,7 @@ def load_experiment(
             rows, settings = _with_target(rows, y, settings)
     else:
         rows = _as_array(side_by_side(x, named) if named else x, settings, chains)
-    chains = [replace(chain, raw=bool(named) or _takes_x_as_it_is(chain, rows, settings)) for chain in chains]
+    chains = [replace(chain, raw=bool(named) or takes_x_as_it_is(chain, rows, settings)) for chain in chains]
     encoded = bool(settings.data) or any(not (chain.raw or chain.is_baseline) for chain in chains)
     if named and settings.given("scale") and settings.scale:
         raise InputError("scale=True is for tables, and a dict of arrays is passed as it is. Give X as a data frame.")
@@ -88,7 +89,7 @@ def load_experiment(
     dataset, views, lost = (
         build_views(build, chains, settings, warn, session) if is_table else Views(build((), warn), {}, {})
     )
-    raw = take(_features_as_given(rows, dataset, settings), dataset.rows) if any(each.raw for each in chains) else None
+    raw = take(features_as_given(rows, dataset, settings), dataset.rows) if any(each.raw for each in chains) else None
     return Experiment(dataset, with_baseline(chains), settings, raw, views, lost), rows
 
 
@@ -119,17 +120,17 @@ def _demonstration() -> pd.DataFrame:
     return load_diabetes(as_frame=True, scaled=False).frame.rename(columns={"target": "progression"})
 
 
-def _features_as_given(rows: Any, dataset: Dataset, settings: Fitting) -> Any:
+def features_as_given(rows: Any, dataset: Dataset, settings: Fitting) -> Any:
     if not isinstance(rows, pd.DataFrame):
         return rows
     if any(getattr(settings, name) for name in _COLUMN_SETTINGS):
-        kept = [role not in _NOT_FEATURES for role in dataset.roles.values()]
+        kept = [role not in NOT_FEATURES for role in dataset.roles.values()]
     else:
         kept = [str(name) not in dataset.schema.targets and str(name) not in settings.target for name in rows]
     return without_missing_codes(rows.iloc[:, kept], settings.missing)
 
 
-def _takes_x_as_it_is(chain: Chain, rows: Any, settings: Fitting) -> bool:
+def takes_x_as_it_is(chain: Chain, rows: Any, settings: Fitting) -> bool:
     """Estimators get X as scikit-learn would give it, and users' functions get arrays as they are."""
     first = chain.stages[0]
     if first.source in ("builtin", "column") or settings.data:

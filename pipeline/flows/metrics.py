@@ -1,35 +1,72 @@
 """From `--metric`, or the metrics that a caller gives, to those of a run."""
 
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.cluster.batches import run_each
 from pipeline.cluster.jobs import Step, WorkerLost
+from pipeline.cluster.serialization import pack
 from pipeline.data.dataset import Dataset
-from pipeline.errors import InputError
+from pipeline.errors import InputError, describe
 from pipeline.execution.inspection import fetch_metric
 from pipeline.execution.session import Session
+from pipeline.messages import ignore
 from pipeline.models.chain import configure, parse_chain
-from pipeline.scoring.metric_set import MetricSet
+from pipeline.scoring.metric_set import MetricSet, PackedMetrics
+from pipeline.scoring.metrics import TargetTally
 from pipeline.spec.settings import Fitting
 from pipeline.spec.values import names_code
 
 
-def metrics_for(settings: Fitting, dataset: Dataset, own: Mapping[str, Any], session: Session) -> MetricSet:
+def metrics_for(
+    settings: Fitting, dataset: Dataset, own: Mapping[str, Any], session: Session, tally: TargetTally | None = None
+) -> MetricSet:
     requested = settings.metric
     if requested and names_code(requested):
         own, requested = _from_file(requested, settings, session), None
     if settings.interval and dataset.schema.classes:
         raise InputError("--interval is for regression, and this target holds classes. Use their probabilities.")
-    from_file, has_intervals = settings.data is not None, bool(settings.interval)
-    metrics = MetricSet(dataset, requested, own, from_file=from_file, has_intervals=has_intervals, warn=session.warn)
+    about = {"from_file": settings.data is not None, "has_intervals": bool(settings.interval)}
+    metrics = MetricSet(dataset, requested, own, **about, warn=session.warn, tally=tally)
     if names_code(settings.metric) and metrics.columns:
         session.warn(
             f"{metrics.columns[0]} is a plain function, so it only adds a column, and {metrics.headline} ranks the "
             "models. To rank by it, wrap it in sklearn.metrics.make_scorer, which says which way is better."
         )
     return metrics
+
+
+def for_workers(metrics: MetricSet, session: Session) -> PackedMetrics | None:
+    """None, with a notice, if a metric of the user's cannot get there."""
+    try:
+        return packed(metrics, session)
+    except InputError as error:
+        session.notify(f"{error} So this process scores every fit, which is slower.")
+        return None
+
+
+def packed(metrics: MetricSet, session: Session) -> PackedMetrics:
+    bare = metrics.on(None, ignore)
+    if not metrics.has_own:
+        return PackedMetrics(pickle.dumps(bare))
+    try:
+        sent = PackedMetrics(pack(bare))
+    except Exception as error:  # pickling runs the user's code, which may raise anything
+        raise InputError(f"A metric cannot be sent to the workers ({describe(error)}).") from None
+    [(_, problem)] = run_each(session.workers, [Step("metric", "PREP", "CPU", _obstacle, (sent,))], session.notify)
+    if problem:
+        raise InputError(f"A worker cannot load a metric ({getattr(problem, 'detail', problem)}).")
+    return sent
+
+
+def _obstacle(metrics: PackedMetrics) -> str:
+    try:
+        _ = metrics.unpacked
+    except Exception as error:
+        return describe(error)
+    return ""
 
 
 def _from_file(text: str, settings: Fitting, session: Session) -> dict[str, Any]:

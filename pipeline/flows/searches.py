@@ -13,9 +13,8 @@ from pipeline.execution.search import Outcome
 from pipeline.execution.session import Session
 from pipeline.limits import MAX_FITS
 from pipeline.messages import Warn, counted
-from pipeline.records import Searched
+from pipeline.records import Searched, jsonable
 from pipeline.scoring.statistics import number
-from pipeline.store.recipe import jsonable
 
 Outcomes = Mapping[str, Mapping[int, Outcome]]  # by model and split
 TRIAL_KEYS = ("model", "split", "trial", "score")

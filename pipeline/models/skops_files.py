@@ -98,7 +98,8 @@ def _list_column_names(estimator: Any) -> None:
 
     def listed(value: Any, is_list: bool) -> Any:
         if is_list and isinstance(value, pandas.Index | pandas.Series | pandas.api.extensions.ExtensionArray):
-            return value.tolist()
+            # scikit-learn takes NumPy's strings in an Index, and not in a list.
+            return [str(each) if isinstance(each, str) else each for each in value.tolist()]
         if type(value) in (list, tuple):
             return type(value)(listed(each, is_list) for each in value)
         if type(value) is dict:

@@ -105,7 +105,10 @@ def _pieces(path: Path, model: str, columns: Sequence[str]) -> Iterator[pa.Table
     with pq.ParquetFile(path) as file:
         for index in range(file.num_row_groups):
             names = file.metadata.row_group(index).column(0).statistics
-            if names is None or not names.has_min_max or names.min <= model <= names.max:
+            is_known = names is not None and names.has_min_max
+            if is_known and names.min == names.max == model:
+                yield file.read_row_group(index, list(columns))
+            elif not is_known or names.min <= model <= names.max:
                 piece = file.read_row_group(index, ["model", *columns])
                 yield piece.filter(pc.equal(piece["model"], model)).drop_columns("model")
 
@@ -116,7 +119,7 @@ def sample(path: Path, model: str, columns: Sequence[str], size: int) -> pa.Tabl
     kept, tickets = None, np.empty(0)
     for piece in _pieces(path, model, columns):
         tickets = np.concatenate([tickets, random.random(len(piece))])
-        drawn = np.argsort(tickets)[:size]
+        drawn = np.argpartition(tickets, min(size, len(tickets) - 1))[:size] if len(tickets) else np.empty(0, int)
         kept, tickets = (piece if kept is None else pa.concat_tables([kept, piece])).take(drawn), tickets[drawn]
     return kept if len(tickets) else None
 

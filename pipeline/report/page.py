@@ -1,13 +1,15 @@
-"""The report: one HTML file that needs no script and no network, and shows a bounded amount of any run."""
+"""The report: HTML that needs no script and no network, and shows a bounded amount of any run."""
 
-from collections.abc import Sequence
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jinja2 import Environment, FileSystemLoader
+from jinja2 import Environment, FileSystemLoader, Template
 
 from pipeline.files import atomically
 from pipeline.messages import figure, interval
@@ -32,27 +34,11 @@ _COLUMNS = 20  # whose importance is shown
 
 def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame, trials: pd.DataFrame | None = None) -> None:
     """Write report.html into a finished run's folder."""
-    ranked = ranking(summary["models"], summary["metric"], summary["higher_is_better"])
-    ranked += [name for name in summary["models"] if name not in ranked]
-    shown = [name for place, name in enumerate(ranked) if place < _MODELS or name == BASELINE]
+    ranked, shown = _ranked(summary)
     networks = [name for name in ranked if summary["models"][name]["engine"]]
     tuned = [name for name in shown if "searches" in summary["models"][name]]
     parameters = () if trials is None else searches.score_plots(summary, trials, tuned)
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent / "templates"),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"figure": figure, "whole": "{:,}".format, "percent": "{:.2%}".format}
-    environment.globals |= {
-        "WIDTH": WIDTH,
-        "HEIGHT": HEIGHT,
-        "BASELINE": BASELINE,
-        "winner": winner,
-        "interval": interval,
-    }
-    page = environment.get_template("report.html").render(
+    page = _template("report.html").render(
         run=summary,
         shown=shown,
         overfitted=[name for name in shown if has_overfitted(summary["models"][name].get("generalisation_gap"))],
@@ -68,6 +54,41 @@ def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame, trials:
     )
     with atomically(folder / REPORT) as draft:
         draft.write_text(page, encoding="utf-8")
+
+
+def scores_html(summary: CvSummary, scores: pd.DataFrame) -> str:
+    """The report's verdict and scores, for a notebook's cell."""
+    shown = _ranked(summary)[1]
+    return _template("notebook.html").render(run=summary, shown=shown, spread=_spread(summary, scores, shown))
+
+
+def _template(name: str) -> Template:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": figure, "whole": "{:,}".format, "percent": "{:.2%}".format, "spelled": _spelled}
+    environment.globals |= {
+        "WIDTH": WIDTH,
+        "HEIGHT": HEIGHT,
+        "BASELINE": BASELINE,
+        "winner": winner,
+        "interval": interval,
+    }
+    return environment.get_template(name)
+
+
+def _spelled(values: Mapping[str, Any]) -> dict[str, str]:
+    return {name: textwrap.shorten(json.dumps(value, ensure_ascii=False), 300) for name, value in values.items()}
+
+
+def _ranked(summary: CvSummary) -> tuple[list[str], list[str]]:
+    """All the models, the best first, and those of them that the tables show."""
+    ranked = ranking(summary["models"], summary["metric"], summary["higher_is_better"])
+    ranked += [name for name in summary["models"] if name not in ranked]
+    return ranked, [name for place, name in enumerate(ranked) if place < _MODELS or name == BASELINE]
 
 
 def _spread(summary: CvSummary, scores: pd.DataFrame, shown: Sequence[str]) -> dict[str, Any]:

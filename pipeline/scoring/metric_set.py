@@ -1,8 +1,11 @@
 """The metrics of one run: ours, those that the user adds, and the headline among them."""
 
+import copy
 import math
+import pickle
 from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,7 +15,7 @@ from pipeline.errors import InputError, describe
 from pipeline.messages import Warn, counted, ignore, nearest
 from pipeline.results import Prediction
 from pipeline.scoring import intervals, metrics
-from pipeline.scoring.metrics import ON_REQUEST, Tested
+from pipeline.scoring.metrics import ON_REQUEST, TargetTally, Tested
 from pipeline.scoring.scorers import NoAnswer, OwnMetric
 
 KEY_COLUMNS = ("model", "split", "by", "error")  # of the scores
@@ -23,7 +26,7 @@ _TRIAL_ROWS = 2_000
 class MetricSet:
     """The headline is the first scorer among `own`, else the `requested` name, else one that suits the target.
 
-    `from_file` says that the labels were text because the file was.
+    `from_file` says that the labels were text because the file was. A `tally` is for a dataset of only some rows.
     """
 
     def __init__(
@@ -35,16 +38,35 @@ class MetricSet:
         from_file: bool = False,
         has_intervals: bool = False,
         warn: Warn = ignore,
+        tally: TargetTally | None = None,
     ) -> None:
+        tally = tally or TargetTally.of(dataset)
         self._dataset, self._warn, self._of_intervals = dataset, warn, intervals.METRICS * has_intervals
         self._ours = metrics.metric_names(dataset.schema)
         if taken := [name for name in own if name in (*self._ours, *self._of_intervals, *KEY_COLUMNS)]:
             raise InputError(f"The scores already have a column {taken[0]!r}. Give your metric another name.")
         self._own = {name: OwnMetric(name, each, _labels(dataset, from_file)) for name, each in own.items()}
-        self.headline = next((name for name, each in self._own.items() if each.ranks), None) or self._find(requested)
+        scorer = next((name for name, each in self._own.items() if each.ranks), None)
+        self.headline = scorer or (self._find(requested) if requested is not None else tally.default_metric)
         self.names = list(dict.fromkeys([*self._ours, *self._of_intervals, *self._own, self.headline]))
         self.columns = [name for name, each in self._own.items() if not each.ranks]  # which rank nothing
-        self._check()
+        self._check(tally)
+
+    @property
+    def has_own(self) -> bool:
+        return bool(self._own)
+
+    def on(self, dataset: Any, warn: Warn) -> Self:
+        """The same metrics, for other rows of the same table."""
+        other = copy.copy(self)
+        other._dataset, other._warn = dataset, warn
+        return other
+
+    def without_columns(self) -> Self:
+        other = copy.copy(self)
+        other._own = {name: each for name, each in self._own.items() if each.ranks}
+        other.names, other.columns = [name for name in self.names if name not in self.columns], []
+        return other
 
     @property
     def higher_is_better(self) -> bool:
@@ -93,9 +115,7 @@ class MetricSet:
     def _on_request(self) -> list[str]:
         return [name for name, task in ON_REQUEST.items() if task == self._dataset.schema.task]
 
-    def _find(self, requested: str | None) -> str:
-        if requested is None:
-            return metrics.default_metric(self._dataset)
+    def _find(self, requested: str) -> str:
         ours = [*self._ours, *self._on_request]
         if alike := [name for name in ours if name.casefold() == requested.casefold()]:
             return requested if requested in alike else alike[0]
@@ -152,22 +172,38 @@ class MetricSet:
         certain = (actual[:, None] == np.arange(classes)).astype(float)
         return tested._replace(prediction=Prediction(actual, certain, 1e6 * (2 * certain - 1)))
 
-    def _check(self) -> None:
+    def _check(self, tally: TargetTally) -> None:
         """Before any fit."""
         y, weights = self._dataset.y, self._dataset.weights
         counted_rows = np.arange(len(y)) if weights is None else np.flatnonzero(weights)
-        if self.headline == "poisson_deviance" and self.headline not in self._own and y[counted_rows].min() < 0:
+        if self.headline == "poisson_deviance" and self.headline not in self._own and tally.negative:
             raise InputError(
                 "poisson_deviance is for counts and rates, and the target has negative values. Choose another --metric."
             )
-        if self.headline == "mape" and (zeros := int((y[counted_rows] == 0).any(axis=1).sum())):
+        if self.headline == "mape" and (zeros := tally.zero):
             self._warn(f"mape divides by the target, which is 0 in {counted(zeros, 'row')}. Those will swamp it.")
         if self._own:
             rows = counted_rows[:_TRIAL_ROWS]
-            if self._dataset.schema.classes:
-                rows = np.union1d(rows, counted_rows[np.unique(y[counted_rows], return_index=True)[1]])
+            actual = np.append(y[rows], np.flatnonzero(tally.classes)) if self._dataset.schema.classes else y[rows]
+            tested = Tested(
+                actual, Prediction(actual), None if weights is None else np.resize(weights[rows], len(actual))
+            )
             for own in (each for each in self._own.values() if each.ranks or weights is not None):
-                self._insisting(own, self._perfect(Tested.of(self._dataset, rows, Prediction(y[rows]))))
+                self._insisting(own, self._perfect(tested))
+
+
+class PackedMetrics:
+    """Metrics on their way to a worker: without their rows, and with the user's functions by value."""
+
+    def __init__(self, packed: bytes) -> None:
+        self._packed = packed
+
+    def on(self, dataset: Dataset, warn: Warn) -> MetricSet:
+        return self.unpacked.on(dataset, warn)
+
+    @cached_property
+    def unpacked(self) -> MetricSet:
+        return pickle.loads(self._packed)
 
 
 def _labels(dataset: Dataset, from_file: bool) -> np.ndarray | None:

@@ -163,7 +163,9 @@ def _why_spoiled(groups: Mapping[str | None, Evidence], own: Mapping[str | None,
 
 def _in_spoiled_table(group: Evidence, own: Judgement, among: int) -> Judgement:
     """Some of many groups pass by luck. A lead shows nothing about a few new rows."""
-    has_proved_itself = group.lead and group.lead.stands_out(among) and (group.is_new or group.is_mostly_unseen)
+    lead, before = group.lead, group.before.share if group.before else 0
+    is_as_ever = lead and lead.share > max(_HARM, before / 2) and lead.stands_out(among)
+    has_proved_itself = is_as_ever and (group.is_new or group.is_mostly_unseen)
     if not own.promote or (has_proved_itself and not group.oddity):
         return own
     return Judgement(False, "table", "the table looks spoiled, and this group's result may be luck")

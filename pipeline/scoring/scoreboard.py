@@ -11,8 +11,9 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.splits import SplitKind
 from pipeline.messages import listing
 from pipeline.records import Figures, ModelSummary, Scores
-from pipeline.results import FitResult, Prediction
+from pipeline.results import FitResult
 from pipeline.scoring import small_splits
+from pipeline.scoring.fit_scores import FitScores, scores_of
 from pipeline.scoring.groups import describe_groups, pooling_warnings
 from pipeline.scoring.metric_set import KEY_COLUMNS, MetricSet
 from pipeline.scoring.metrics import BASELINE
@@ -21,17 +22,8 @@ from pipeline.scoring.statistics import ALL_PAIRS_UP_TO, compare, corrected_t, n
 from pipeline.scoring.verdict import best_model, far_splits, verdict
 
 
-class _FitScores(NamedTuple):
-    scores: np.ndarray  # one for each metric
-    error: str
-    engine: str | None
-    reused: bool
-    too_small: bool
-    gap: float | None
-
-
 class _SplitScores(NamedTuple):
-    scores: np.ndarray  # with groups: of all their test rows together
+    scores: Sequence[float]  # with groups: of all their test rows together
     n_train: int
     n_test: int
     too_small: bool
@@ -59,26 +51,24 @@ class Scoreboard:
         self._split_kind, self._grids, self._groups, self._reread = split_kind, grids, groups, reread
         self._names, self._metric = metrics.names, metrics.headline
         self._needing_rows = small_splits.needing_several_rows(dataset, metrics.names)
-        self._undefined = np.full(len(self._names), np.nan)
-        self._fits: dict[str, dict[tuple[str, int], _FitScores]] = {model: {} for model in models}
+        self._fits: dict[str, dict[tuple[str, int], FitScores]] = {model: {} for model in models}
         self._splits: dict[str, dict[int, _SplitScores]] = {model: {} for model in models}
         self._waiting: dict[tuple[str, int], list[FitResult]] = defaultdict(list)
 
     def add(self, result: FitResult) -> None:
-        scores = self._undefined if result.prediction is None else self._score(result.test, result.prediction)
-        fit = _FitScores(
-            scores, result.error, result.engine, result.reused, self._is_too_small(result.test), result.gap
-        )
-        self._fits[result.model][result.by or "", result.split] = fit
+        scores = scores_of(self._dataset, self._metrics, result)
+        self.enter(result.model, result.split, result.by, scores, lambda: result)
+
+    def enter(self, model: str, split: int, by: str | None, fit: FitScores, result: Callable[[], FitResult]) -> None:
+        """A fit that has been scored. Its `result` is asked for only if there are groups to pool."""
+        self._fits[model][by or "", split] = fit
         if not self._dataset.schema.by:
-            self._splits[result.model][result.split] = _SplitScores(
-                scores, result.n_train, len(result.test), fit.too_small
-            )
+            self._splits[model][split] = _SplitScores(*fit[:4])
             return
-        waiting = self._waiting[result.model, result.split]
-        waiting.append(result)
+        waiting = self._waiting[model, split]
+        waiting.append(result())
         if len(waiting) == self._groups:
-            self._pool(self._waiting.pop((result.model, result.split)))
+            self._pool(self._waiting.pop((model, split)))
 
     def scores(self) -> pd.DataFrame:
         """One row for each fit."""
@@ -133,9 +123,6 @@ class Scoreboard:
             summary["warnings"] += pooling_warnings(summary)
         summary["verdict"] = verdict(summary, self._dataset, self._grids)
         return summary
-
-    def _is_too_small(self, test: np.ndarray) -> bool:
-        return small_splits.is_too_small(self._dataset, test)
 
     def _pooled_scores(self, model: str, results: Sequence[FitResult]) -> dict[str, float]:
         """The metrics that need several rows, on all these fits' predictions together."""
@@ -214,27 +201,23 @@ class Scoreboard:
                 test |= dict.fromkeys(("low", "high", "low_adjusted", "high_adjusted", "p", "p_adjusted"))
         return tests
 
-    def _score(self, test: np.ndarray, prediction: Prediction) -> np.ndarray:
-        return np.array(list(self._metrics.score(test, prediction).values()))
-
     def _pool(self, results: list[FitResult]) -> None:
         """Score one split's groups together. If any failed there is no figure: it may be the hard one."""
-        test, scores = np.concatenate([result.test for result in results]), self._undefined
+        first, n_train = results[0], sum(result.n_train for result in results)
+        test, prediction = np.concatenate([result.test for result in results]), None
         if all(result.prediction is not None for result in results):
-            scores = self._score(*small_splits.together(results))
-        n_train = sum(result.n_train for result in results)
-        self._splits[results[0].model][results[0].split] = _SplitScores(
-            scores, n_train, len(test), self._is_too_small(test)
-        )
+            test, prediction = small_splits.together(results)
+        pooled = FitResult(first.model, first.split, None, "", n_train, test, prediction)
+        self._splits[first.model][first.split] = _SplitScores(*scores_of(self._dataset, self._metrics, pooled)[:4])
 
     def _by_split(self, numbers: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The scores, (models, metrics, splits), and the training and test sizes, (models, splits)."""
         values = np.full((len(self._models), len(self._names), len(numbers)), np.nan)
         n_train, n_test = np.zeros((2, len(self._models), len(numbers)))
-        for row, model in enumerate(self._models):
-            for column, split in enumerate(numbers):
-                if split in self._splits[model]:
-                    values[row, :, column], n_train[row, column], n_test[row, column], _ = self._splits[model][split]
+        for row, splits in enumerate(self._splits.values()):
+            if columns := [column for column, split in enumerate(numbers) if split in splits]:
+                own = zip(*(splits[numbers[column]] for column in columns), strict=True)
+                values[row, :, columns], n_train[row, columns], n_test[row, columns], _ = own
         return values, n_train, n_test
 
     def _describe(self, model: str, values: np.ndarray, n_train: np.ndarray, n_test: np.ndarray) -> ModelSummary:

@@ -9,7 +9,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.messages import figure, interval, listing
 from pipeline.records import Scores
 from pipeline.scoring.groups import leads_over_baseline
-from pipeline.scoring.metrics import BASELINE, is_imbalanced
+from pipeline.scoring.metrics import BASELINE, TargetTally
 from pipeline.scoring.statistics import LEVEL
 
 
@@ -101,7 +101,7 @@ def _against_rivals(summary: Scores, best: str, tests: Mapping[str, Any]) -> Ite
 
 
 def _rare_classes(summary: Scores, best: str, dataset: Dataset) -> Iterator[str]:
-    recall = _mean(summary, best, "recall") if is_imbalanced(dataset) else None
+    recall = _mean(summary, best, "recall") if TargetTally.of(dataset).is_imbalanced else None
     if recall is None:
         return
     found = f"{figure(recall)}, with precision {figure(_mean(summary, best, 'precision'))}"

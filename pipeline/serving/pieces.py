@@ -1,6 +1,7 @@
 """Predicting the pieces of a table on the workers."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,14 +28,14 @@ def predict_in_order(
 
     A network may get a GPU only if the caller says about how many `rows` there are.
     """
-    pieces = itertools.chain([next(pieces)], pieces)  # an unreadable table is reported before waiting for workers
+    first = next(pieces)  # an unreadable table is reported before waiting for workers
+    pieces = itertools.chain([first], pieces)
     workers = session.workers
     tag: Tag = "TRAIN" if needs_keras(predictor.version.manifest) else "ESTIMATE"
     device = _place_network(session, predictor.version, rows) if tag == "TRAIN" and rows is not None else "CPU"
     groups = predictor.version.groups
     travels_whole = len(groups) == 1 or groups.size <= _SENT_WHOLE
     shared = workers.share(predictor if travels_whole else predictor.without_models())
-    window = 2 * workers.count(tag, device) + 1
     held: dict[int, Any] = {}  # by first row, as is `finished`
     finished: dict[int, Predictions] = {}
 
@@ -51,7 +52,10 @@ def predict_in_order(
         return [Step("predict", tag, device, Predictor.predict, (shared, piece, batch[0], blank_unknown, models))]
 
     batches: Batches[int] = Batches(workers, session.notify)
-    batches.add(Queue(first_rows(), steps, is_ready=lambda: len(held) < window))
+    expected = max(1, math.ceil((rows or 0) / max(1, first.shape[0])))
+    queue = Queue(first_rows(), steps, expected, is_ready=lambda: len(held) <= 2 * max(1, workers.count(tag, device)))
+    queue.progress = workers.progress["predict",]
+    batches.add(queue)
     for _, ended, _ in batches.run():
         for first_row, result in ended:
             if isinstance(result, WorkerLost):

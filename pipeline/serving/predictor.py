@@ -1,9 +1,11 @@
 """Predicting a table with one version of a store, on a worker or in the caller's own process."""
 
 import copy
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from pipeline.data.preprocessing import preprocess
 from pipeline.errors import InputError
 from pipeline.hashing import digest
 from pipeline.results import Prediction
+from pipeline.runtime import current_role
 from pipeline.serving.stored_chain import StoredChain
 from pipeline.spec.settings import Reading
 from pipeline.store.group_records import Groups
@@ -60,7 +63,10 @@ class Predictor:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the models that it has loaded, which may not pickle."""
-        return vars(self) | {"_shared": {}, "_chains": _chain_cache(), "_readings": {}}
+        return vars(self) | {"_shared": {}, "_chains": None, "_readings": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _chains=_chain_cache())
 
     def without_models(self) -> "Predictor":
         """One that is given them with each piece."""
@@ -87,10 +93,10 @@ class Predictor:
                 self._enter(predictions, members, chain.predict(own), recipe.schema.classes)
         return predictions
 
-    def obstacle(self, by: str | None) -> str:
+    def obstacle(self, by: str | None, models: Groups) -> str:
         """Why the group's model no longer loads; empty if it does."""
         try:
-            self._stored(self.version, by).load()
+            self._stored(self.version.with_groups(models), by).load()
         except InputError as error:
             return str(error)
         return ""
@@ -203,8 +209,9 @@ class Predictor:
 
 
 def _chain_cache() -> LRUCache[str | None, StoredChain]:
-    return LRUCache(_KEPT_BYTES, _size_in_cache)
+    most = min(_KEPT_BYTES, (current_role().memory or sys.maxsize) // 16)
+    return LRUCache(most, partial(_size_in_cache, most))
 
 
-def _size_in_cache(chain: StoredChain) -> int:
-    return min(_KEPT_BYTES, chain.size + _BYTES_OF_OBJECTS)
+def _size_in_cache(most: int, chain: StoredChain) -> int:
+    return min(most, chain.size + _BYTES_OF_OBJECTS)

@@ -9,7 +9,17 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from pipeline import limits
 from pipeline.spec.spaces import TRAINING_SETTINGS, Spaces
-from pipeline.spec.values import Grid, Listed, Location, Overrides, as_text, byte_size, lowercase, metric_name
+from pipeline.spec.values import (
+    Grid,
+    Listed,
+    Location,
+    Overrides,
+    PathOrUrl,
+    as_text,
+    byte_size,
+    lowercase,
+    metric_name,
+)
 
 Task = Literal["regression", "classification"]
 Engine = Literal["keras", "compiled", "stacked", "native"]  # from the safest to the boldest
@@ -59,7 +69,7 @@ class Output(Settings):
 class Reading(Settings):
     """Reading the table"""
 
-    data: Location | None = _about("The table: CSV, TSV, Parquet (a file or a folder) or Excel.")
+    data: PathOrUrl | None = _about("The table's path or URL: CSV, TSV, Parquet (a file or a folder) or Excel.")
     encoding: str | None = _about("The text encoding of the table, if it is not UTF-8.")
     separator: str | None = _about("The field separator, if the detected one is wrong; or 'whitespace'.")
     header: bool = _about("The first row names the columns. Without it they are column1, column2, ...", True)
@@ -346,7 +356,13 @@ class Doctor(Placement):
     model: Names = _about("Start the workers that this model would get.", ("mlp",))
 
 
-class Cluster(Output, Doctor):
+class Joining(Doctor):
+    """Joining a scheduler"""
+
+    host: str | None = _about("With --scheduler: where the workers listen. Default: the address that reaches it.")
+
+
+class Cluster(Output, Joining):
     """The cluster"""
 
     port: int = _about("The scheduler's port on loopback. Default: a free one.", 0, ge=0, le=65535)

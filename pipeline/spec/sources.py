@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pipeline.errors import InputError, no_such_file
 from pipeline.messages import nearest
 from pipeline.spec.settings import Cv, Predict, Retrain, Settings, flag
-from pipeline.spec.values import names_code
+from pipeline.spec.values import is_url, may_hold_a_secret, names_code
 
 S = TypeVar("S", bound=Settings)
 
@@ -39,13 +39,15 @@ def _explain(kind: type[Settings], problem: Any) -> str:
         return f"There is no setting {name!r}. {nearest(IN_OUR_WORDS.get(name, name), kind.model_fields)}"
     if problem["type"] == "missing":
         return f"{flag(name)} is required. {kind.model_fields[name].description}"
+    if is_url(given := str(problem["input"])) and may_hold_a_secret(given):
+        return f"{flag(name)} {text}."
     return f"{flag(name)} {text} (it is {problem['input']!r:.100})."
 
 
 def from_command_line(kind: type[S], flags: Mapping[str, Any], notify: Callable[[str], None]) -> tuple[S, Path]:
     """The settings, and the folder that their models' paths are relative to. Flags override a flow file."""
     source = Path(flags.get("data", ""))
-    if source.suffix.lower() != ".toml":
+    if source.suffix.lower() != ".toml" or is_url(flags["data"]):
         return validate(kind, flags), Path()
     values = read_flow_file(source)
     if "data" not in values:
@@ -87,7 +89,7 @@ def read_flow_file(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} has an unknown key {key!r}. {nearest(name, sorted(_FLOW_KEYS))}")
         if name in values:
             raise InputError(f"{path} sets {name!r} twice. Remove one.")
-        is_path = name in _PATH_KEYS and isinstance(value, str)
+        is_path = name in _PATH_KEYS and isinstance(value, str) and not is_url(value)
         values[name] = path.parent / os.path.expanduser(value) if is_path else value
         if name == "metric" and names_code(value):
             values[name] = str(path.parent / os.path.expanduser(value))

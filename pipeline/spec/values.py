@@ -8,7 +8,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    PlainSerializer,
+    TypeAdapter,
+    ValidationError,
+    WrapValidator,
+)
 
 
 def lowercase(value: Any) -> Any:
@@ -36,6 +44,8 @@ def usable_path(value: Any) -> Any:
     """`~` is the home folder, whether or not a shell has seen it."""
     if not isinstance(value, str | os.PathLike):
         return value
+    if is_url(value) or _is_remote(value):
+        raise ValueError("is a URL, which only the table may be. Give a local path, and copy what is there yourself")
     path = os.path.expanduser(value)
     if "\0" in path:
         raise ValueError("has a NUL character, which no path may have")
@@ -45,6 +55,39 @@ def usable_path(value: Any) -> Any:
         if error.errno == errno.ENAMETOOLONG or any(len(part) > 255 for part in Path(path).parts):
             raise ValueError("is longer than the file system allows. Use a shorter name") from None
     return path
+
+
+def is_url(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.match(r"[A-Za-z][\w+.-]+:(//|:)", value))
+
+
+def _is_remote(value: Any) -> bool:
+    return getattr(value, "protocol", "") not in ("", "file", "local")
+
+
+def may_hold_a_secret(url: str) -> bool:
+    """Azure's `container@account` has no colon."""
+    return bool(re.search(r"://[^/@]*:[^@]*@|https?://[^/]*@|\?", url, re.IGNORECASE))
+
+
+def _path_or_url(value: Any, as_path: Callable[[Any], Path]) -> Any:
+    """A URL becomes a path of universal-pathlib, which has the methods of a local one."""
+    is_remote = _is_remote(value)
+    if not (is_remote or is_url(value)):
+        return as_path(usable_path(value))
+    if may_hold_a_secret(str(value)):
+        raise ValueError(
+            "has a password or a query in its URL, which would be written into summaries and messages. "
+            "Put credentials in the storage library's own configuration, such as ~/.aws/credentials"
+        )
+    from upath import UPath
+
+    try:
+        url = value if is_remote else UPath(value)
+        _ = url.fs
+    except (ImportError, ValueError, NotImplementedError) as error:
+        raise ValueError(f"cannot be opened: {str(error).rstrip('.')}") from None
+    return Path(url.path) if url.protocol in ("file", "local") else url
 
 
 def _several(value: Any) -> Any:
@@ -111,5 +154,6 @@ def _lists_only(grid: dict[str, Any]) -> dict[str, Any]:
 
 Listed = BeforeValidator(_several)
 Location = Annotated[Path, BeforeValidator(usable_path)]
+PathOrUrl = Annotated[Path, WrapValidator(_path_or_url), PlainSerializer(str)]
 Overrides = Annotated[dict[str, Any], BeforeValidator(_parameters)]
 Grid = Annotated[Overrides, AfterValidator(_lists_only)]

@@ -2,7 +2,7 @@
 
 import io
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -11,9 +11,8 @@ import numpy as np
 from pipeline.files import write_bytes, write_json
 from pipeline.hashing import digest
 from pipeline.records import Manifest, PackEntry, Provenance
-from pipeline.results import FitArtifact
 from pipeline.store.checked_files import CheckedFiles, checksums_in
-from pipeline.store.group_records import PARTS, GroupModel, History, encode_history, encode_model, network_file
+from pipeline.store.group_records import GroupModel, PackedModel
 from pipeline.store.model_store import DRAFT_PACK, FORMAT, MANIFEST, Store, now
 from pipeline.store.model_version import SEARCHED, TRIALS, KeptSearch, Version
 from pipeline.store.packs import Packs, PackWriter, Remainder
@@ -37,18 +36,13 @@ class Draft:
         self._pack, self._base = pack, base
         self._keys: dict[Recipe, str] = {}
 
-    def add(self, by: str | None, recipe: Recipe, artifact: FitArtifact, rows: int, content: int) -> None:
-        needs_code = any(stage.needs_code for stage in artifact.stages)
-        self._enter(GroupModel(by, self._key(recipe), rows, self.number, needs_code), recipe, artifact, content)
-        self._pack.write(by, "models", encode_model(artifact))
+    def add(self, by: str | None, recipe: Recipe, model: PackedModel, history: bytes, rows: int, content: int) -> None:
+        group = GroupModel(by, self._key(recipe), rows, self.number, model.needs_code)
+        self._enter(group, recipe, model, history, content)
         self.trained.append(by)
 
-    def finish(
-        self, history: Callable[[str | None], History], provenance: Provenance, search: KeptSearch | None
-    ) -> Version:
+    def finish(self, provenance: Provenance, search: KeptSearch | None) -> Version:
         """Write the rest. Returns the version with one new model, as read back from its files."""
-        for by in self.trained:
-            self._pack.write(by, "histories", encode_history(history(by)))
         shared = self._share()
         self._pack.finish()
         if search:
@@ -81,17 +75,16 @@ class Draft:
 
     def _copy(self, base: Version, by: str | None, content: int) -> None:
         recipe = base.recipe(by)
-        self._enter(base.groups[by]._replace(recipe=self._key(recipe)), recipe, base.artifact(by), content)
-        for part in PARTS:
-            self._pack.write(by, part, base.groups.record(by, part))
+        group = base.groups[by]._replace(recipe=self._key(recipe))
+        model = PackedModel.of(base.artifact(by), base.groups.record(by, "models"))
+        self._enter(group, recipe, model, base.groups.record(by, "histories"), content)
 
-    def _enter(self, group: GroupModel, recipe: Recipe, artifact: FitArtifact, content: int) -> None:
-        """The group's line of the index, and the files that it shares with others."""
-        self._pack.add(group, content, " ".join(sorted({stage.kind for stage in artifact.stages})))
-        for stage in artifact.stages:
-            if stage.architecture:
-                self._pack.put(network_file(stage.about), stage.architecture)
-        for code in (stage.code for stage in recipe.stages if stage.code and group.needs_code):
+    def _enter(self, group: GroupModel, recipe: Recipe, model: PackedModel, history: bytes, content: int) -> None:
+        """The group's records, and the files that it shares with others."""
+        self._pack.add(group, content, model.kinds, (model.record, history))
+        for name, architecture in model.networks:
+            self._pack.put(name, architecture)
+        for code in (stage.code for stage in recipe.stages if stage.code) if group.needs_code else ():
             for name, source in code.files.items():
                 self._pack.put(f"code/{code.digest}/{name}", source.encode())
 
@@ -109,14 +102,14 @@ class Draft:
         if base:
             packs += [base.manifest["packs"][each.pack] for each in shared]
             recipes += [base.recipes[key] for each in shared for key in sorted(each.recipes)]
-        kinds = {entry["kinds"] for entry in entries}.union(*(each.kinds for each in shared))
+        kinds = {entry.kinds for entry in entries}.union(*(each.kinds for each in shared))
         return {
             "format": FORMAT,
             "version": self.number,
             "created": now(),
             **provenance,
             "groups": len(entries) + sum(len(each.groups) for each in shared),
-            "needs_code": any(entry["needs_code"] for entry in entries) or any(each.needs_code for each in shared),
+            "needs_code": any(entry.group.needs_code for entry in entries) or any(each.needs_code for each in shared),
             # Shared groups may need a library that the new ones, which come first, do not.
             "libraries": dict(ChainMap(*(recipe.libraries for recipe in recipes))),
             "kinds": sorted(set(" ".join(kinds).split())),

@@ -37,6 +37,23 @@ class History:
     spread: list[float] = field(default_factory=list)  # of each target: its mean distance from its median
 
 
+class PackedModel(NamedTuple):
+    """A model's record, and what a pack keeps beside it."""
+
+    record: bytes
+    needs_code: bool
+    kinds: str  # of its stages
+    networks: tuple[tuple[str, bytes], ...]  # the file of each architecture, with its name
+
+    @classmethod
+    def of(cls, artifact: FitArtifact, record: bytes = b"") -> "PackedModel":
+        stages = artifact.stages
+        kinds = " ".join(sorted({stage.kind for stage in stages}))
+        networks = {network_file(stage.about): stage.architecture for stage in stages if stage.architecture}
+        needs_code = any(stage.needs_code for stage in stages)
+        return cls(record or encode_model(artifact), needs_code, kinds, tuple(networks.items()))
+
+
 class Groups(Mapping[str | None, GroupModel]):
     """A version's groups, whose records are read one at a time."""
 

@@ -12,7 +12,16 @@ from typing import Any, Self, cast
 from filelock import FileLock, Timeout
 
 from pipeline.errors import InputError, RunError
-from pipeline.files import atomically, is_unread, marked_as_read, sync_folder, write_json
+from pipeline.files import (
+    atomically,
+    is_unread,
+    marked_as_read,
+    patiently,
+    remedy_for,
+    require_replaceable,
+    sync_folder,
+    write_json,
+)
 from pipeline.records import Manifest
 
 FORMAT = 2
@@ -71,6 +80,7 @@ class Store:
                 held.enter_context(FileLock(path / _LOCK).acquire(timeout=0))
                 if not (path / MARKER).exists():
                     write_json(path / MARKER, {"format": FORMAT})
+                require_replaceable(path / "current")
                 store = cls(path)
                 for abandoned in path.glob("versions/.draft-*"):
                     shutil.rmtree(abandoned, ignore_errors=True)
@@ -92,7 +102,7 @@ class Store:
     def current(self) -> int | None:
         """The version that serves, if one has been promoted."""
         try:
-            return int((self.path / "current").read_bytes())
+            return int(patiently((self.path / "current").read_bytes))
         except FileNotFoundError:
             return None
         except ValueError:
@@ -163,10 +173,10 @@ class Store:
         pack = self.pack(version)
         pack.parent.mkdir(exist_ok=True)
         shutil.rmtree(pack, ignore_errors=True)  # of a run that was killed just below
-        (draft / DRAFT_PACK).rename(pack)
+        patiently((draft / DRAFT_PACK).rename, pack)
         for folder in (pack.parent, self.path):
             sync_folder(folder)
-        draft.rename(self.folder(version))
+        patiently(draft.rename, self.folder(version))
         sync_folder(draft.parent)
 
     def remove(self, version: int) -> bool:
@@ -176,7 +186,7 @@ class Store:
             with is_unread(self.folder(version) / MANIFEST) as is_free:
                 if not is_free:
                     return False
-                self.folder(version).rename(gone)
+                patiently(self.folder(version).rename, gone)
             sync_folder(gone.parent)
             shutil.rmtree(gone)
         return True
@@ -244,4 +254,4 @@ def _lists_packs(manifest: Mapping[str, Any]) -> bool:
 
 
 def _cannot_write(path: Path, error: OSError) -> str:
-    return f"Cannot write to the store {path} ({error}). Check its free space and permissions."
+    return f"Cannot write to the store {path} ({error}). {remedy_for(error)}"

@@ -26,28 +26,38 @@ _COLUMNS = pa.schema(
 )
 
 
+class Entry(NamedTuple):
+    group: GroupModel
+    content: int
+    kinds: str
+    spans: list[int]  # of each record in turn
+
+
 class PackWriter:
     """Records go to disk as they are added."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
         self.folder = folder
-        self.entries: dict[str | None, dict[str, Any]] = {}  # of the index
+        self.entries: dict[str | None, Entry] = {}  # of the index
+        self._shared: set[str] = set()
         self.recipes: dict[str, Any] = {}
         self._exit = ExitStack()
         self._files = {part: self._exit.enter_context((folder / f"{part}.bin").open("wb")) for part in PARTS}
 
-    def add(self, group: GroupModel, content: int, kinds: str) -> None:
-        self.entries[group.by] = {**group._asdict(), "content": content, "kinds": kinds}
-
-    def write(self, by: str | None, part: Part, record: bytes) -> None:
-        span = self._files[part].tell(), len(record), zlib.crc32(record)
-        self.entries[by] |= {f"{part} {name}": value for name, value in zip(_SPAN, span, strict=True)}
-        self._files[part].write(record)
+    def add(self, group: GroupModel, content: int, kinds: str, records: Sequence[bytes]) -> None:
+        """With a record for each of `PARTS`."""
+        spans: list[int] = []
+        for file, record in zip(self._files.values(), records, strict=True):
+            spans += file.tell(), len(record), zlib.crc32(record)
+            file.write(record)
+        self.entries[group.by] = Entry(group, content, kinds, spans)
 
     def put(self, name: str, data: bytes) -> None:
         """A file that several groups may need."""
-        if not (path := self.folder / name).exists():
+        if name not in self._shared:
+            self._shared.add(name)
+            path = self.folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             write_bytes(path, data)
 
@@ -56,7 +66,8 @@ class PackWriter:
             file.flush()
             os.fsync(file.fileno())
         self.close()
-        index, table = pa.BufferOutputStream(), pa.Table.from_pylist(list(self.entries.values()), _COLUMNS)
+        lines = ((*group, content, kinds, *spans) for group, content, kinds, spans in self.entries.values())
+        index, table = pa.BufferOutputStream(), pa.table(list(zip(*lines, strict=True)), schema=_COLUMNS)
         pq.write_table(table, index, compression="zstd", use_dictionary=["recipe", "kinds"], store_schema=False)
         write_bytes(self.folder / INDEX, index.getvalue().to_pybytes())
         write_json(self.folder / RECIPES, self.recipes)

@@ -1,6 +1,5 @@
 """What the fits of one training run share."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -9,11 +8,7 @@ from pipeline.data.dataset import Schema
 from pipeline.data.drift import Profile
 from pipeline.models.chain import Stage
 from pipeline.models.user_code import Code
-
-
-def jsonable(value: Any) -> Any:
-    """`value` as strict JSON holds it: what JSON lacks becomes text."""
-    return json.loads(json.dumps(value, default=str), parse_constant=str)
+from pipeline.records import jsonable
 
 
 @dataclass(frozen=True, eq=False)

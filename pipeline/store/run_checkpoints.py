@@ -4,7 +4,8 @@ import json
 import math
 import sqlite3
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from pipeline.results import Curve, FitResult, Prediction
 
 _SHUFFLED = ("shuffled values", "shuffled probabilities", "shuffled decisions")
 _LATER = ("decisions", "bounds", *_SHUFFLED)  # come last and under keys of their own, so the format is as it was
+
+_DECODER = json.JSONDecoder()
+_AFTER_THE_FIT = b', "stages": '  # in a header. No text can hold it, since JSON escapes quotes
 
 
 class Checkpoints:
@@ -40,7 +44,9 @@ class Checkpoints:
 
     def save(self, results: Sequence[FitResult]) -> None:
         """Save the successful fits among `results`: all of them or, if interrupted, none."""
-        new = {fit.key: _encode(fit) for fit in results if fit.prediction is not None and fit.key not in self.keys}
+        self.put({fit.key: encode_fit(fit) for fit in results if fit.prediction and fit.key not in self.keys})
+
+    def put(self, new: Mapping[str, bytes]) -> None:
         if not new:
             return
         with self._database:
@@ -50,7 +56,7 @@ class Checkpoints:
 
     def load(self, key: str) -> FitResult:
         (fit,) = self._database.execute("SELECT fit FROM fits WHERE key = ?", (key,)).fetchone()
-        return _decode(key, fit)
+        return decode_fit(key, fit, reused=True)
 
     def close(self) -> None:
         self._database.close()
@@ -60,6 +66,7 @@ class Checkpoints:
         # A commit to the write-ahead log survives a kill without waiting for the disk. Held exclusively,
         # the log needs no shared memory, which network filesystems lack.
         self._database.executescript("""
+            PRAGMA page_size = 32768;
             PRAGMA locking_mode = EXCLUSIVE;
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = NORMAL;
@@ -92,10 +99,11 @@ def _checksum(key: bytes, fit: bytes) -> int:
     return zlib.crc32(fit, zlib.crc32(key))
 
 
-def _encode(result: FitResult) -> bytes:
+def encode_fit(result: FitResult) -> bytes:
     """A line of JSON, then the bytes of the arrays that it describes."""
     assert result.prediction is not None
-    arrays = [result.test, result.prediction.values, result.prediction.probabilities]
+    test = result.test.astype(np.min_scalar_type(result.test.max(initial=0)))  # or they are half of a small fit
+    arrays = [test, result.prediction.values, result.prediction.probabilities]
     arrays += [losses for curve in result.curves.values() for losses in (curve.loss, curve.validation_loss)]
     later = {"decisions": result.prediction.decisions, "bounds": result.prediction.bounds}
     later |= dict(zip(_SHUFFLED, vars(result.shuffled).values(), strict=False)) if result.shuffled else {}
@@ -113,23 +121,28 @@ def _encode(result: FitResult) -> bytes:
     return b"".join([json.dumps(header).encode(), b"\n", *(array.tobytes() for array in arrays if array is not None)])
 
 
-def _decode(key: str, fit: bytes) -> FitResult:
-    offset = fit.index(b"\n") + 1
-    header = json.loads(fit[:offset])
-    arrays: list[Any] = []
-    for layout in [*header["arrays"], *map(header.get, _LATER)]:
-        array = None if layout is None else _read_array(fit, offset, *layout)
-        offset += 0 if array is None else array.nbytes
-        arrays.append(array)
-    test, values, probabilities, *losses = arrays[: -len(_LATER)]
+def decode_fit(key: str, fit: bytes, *, reused: bool = False) -> FitResult:
+    """Its arrays share one copy of the bytes."""
+    middle, end = fit.index(_AFTER_THE_FIT), fit.index(b"\n")
+    model, split, by, n_train, engine = _DECODER.raw_decode(fit[:middle].decode(), len('{"fit": '))[0]
+    stages, gap, layouts = _described(fit[middle + 1 : end])
+    buffer = bytearray(memoryview(fit)[end + 1 :])
+    arrays: list[Any] = [layout and np.ndarray(layout[0], layout[1], buffer, layout[2]) for layout in layouts]
     decisions, bounds, *shuffled = arrays[-len(_LATER) :]
-    model, split, by, n_train, engine = header["fit"]
-    curves = dict(zip(header["stages"], map(Curve, losses[::2], losses[1::2]), strict=True))
-    prediction = Prediction(values, probabilities, decisions, bounds)
-    result = FitResult(model, split, by, key, n_train, test, prediction, engine, curves=curves, reused=True)
-    result.gap, result.shuffled = header.get("gap"), None if shuffled[0] is None else Prediction(*shuffled)
+    test, prediction = arrays[0].astype(np.intp), Prediction(arrays[1], arrays[2], decisions, bounds)
+    result = FitResult(model, split, by, key, n_train, test, prediction, engine, reused=reused, gap=gap)
+    if stages:
+        result.curves = dict(zip(stages, map(Curve, arrays[3::2], arrays[4::2]), strict=False))
+    if shuffled[0] is not None:
+        result.shuffled = Prediction(*shuffled)
     return result
 
 
-def _read_array(fit: bytes, offset: int, dtype: str, shape: list[int]) -> np.ndarray:
-    return np.frombuffer(fit, dtype, math.prod(shape), offset).reshape(shape).copy()
+@lru_cache(maxsize=256)
+def _described(common: bytes) -> tuple[list[str], float | None, list[Any]]:
+    """The rest of a header, which most fits share: the stages, the gap, and each array's shape, type and offset."""
+    header, layouts, offset = json.loads(b"{" + common), list[Any](), 0
+    for each in [*header["arrays"], *map(header.get, _LATER)]:
+        layouts.append(each and (tuple(each[1]), np.dtype(each[0]), offset))
+        offset += np.dtype(each[0]).itemsize * math.prod(each[1]) if each else 0
+    return header["stages"], header.get("gap"), layouts

@@ -5,7 +5,6 @@ import shutil
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from pipeline.data.dataset import Dataset
 from pipeline.errors import InputError, RunError
-from pipeline.files import write_json
+from pipeline.files import remedy_for, require_replaceable, write_json
 from pipeline.messages import Warn
 from pipeline.records import CvSummary
 from pipeline.results import FitResult
@@ -62,10 +61,18 @@ class RunFolder:
             self.save([result])  # if it is not already: the outputs are streamed from the saved fits
             self._recorded.setdefault(result.model, []).append((result.by, result.split, result.key))
 
+    def keep(self, model: str, fits: Sequence[tuple[str | None, int, str, bytes]]) -> None:
+        """Save and record a batch of packed fits: each one's group, split, key and checkpoint."""
+        with _writing(self.path, RunError):
+            self._checkpoints.put({key: checkpoint for _, _, key, checkpoint in fits})
+        self._recorded.setdefault(model, []).extend(each[:3] for each in fits)
+
     def recorded(self, model: str) -> Iterator[FitResult]:
         """This run's successful fits of a model, by group and split."""
         for by, split, key in sorted(self._recorded.get(model, ())):
-            yield replace(self._checkpoints.load(key), model=model, by=by, split=split)
+            result = self._checkpoints.load(key)
+            result.model, result.by, result.split = model, by, split
+            yield result
 
     def finish(self, summary: CvSummary, scores: pd.DataFrame, others: Mapping[str, pd.DataFrame] = {}) -> None:
         """Write the outputs, each whole or not at all, and the summary last. `others` are tables by file name."""
@@ -136,6 +143,8 @@ def _claim(path: Path) -> None:
     if not (path / MARKER).exists():
         write_json(path / MARKER, {"format": FORMAT})
     for name in _OUTPUTS:
+        require_replaceable(path / name)  # all, before any is lost
+    for name in _OUTPUTS:
         for leftover in (path / name, *path.glob(f".{name}.*.part")):
             leftover.unlink(missing_ok=True)
 
@@ -146,6 +155,5 @@ def _writing(path: Path, kind: type[Exception]) -> Iterator[None]:
         yield
     except (OSError, sqlite3.DatabaseError) as error:
         raise kind(
-            f"Cannot write to the run folder {path} ({error}). Check its permissions and free space, "
-            "or give --out another folder."
+            f"Cannot write to the run folder {path} ({error}). {remedy_for(error)} Or give --out another folder."
         ) from error

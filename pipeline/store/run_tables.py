@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,8 @@ from pipeline.spreadsheets import inert
 BOUNDS = ("predicted_low", "predicted_high")
 _PIECE_CELLS = 500_000  # written at a time
 _PIECE_FITS = 2_000
+_REPEATED, _CODED = ("model", "by", "target"), pa.dictionary(pa.int32(), pa.string())
+_ALWAYS_FILLED = ("model", "split", "row", "target", "actual")
 _LOSSES = pa.list_(pa.float32())
 _CURVES = pa.schema(
     {
@@ -58,14 +61,20 @@ def write_fits(predictions: Path, curves: Path, dataset: Dataset, fits: Iterable
     fits = iter(fits)
     first = list(islice(fits, 1))
     columns = _columns(dataset, first)
+    coded = pa.schema(field.with_type(_CODED) if field.name in _REPEATED else field for field in columns)
+    coded = pa.schema(field.with_nullable(field.name not in _ALWAYS_FILLED) for field in coded)  # quicker to write
+    quickly: dict[str, Any] = {"use_dictionary": [field.name for field in columns if field.type != pa.float64()]}
+    # Predictions are all but random bits.
+    quickly["compression"] = {name: "none" if name.startswith("predicted") else "snappy" for name in columns.names}
+    quickly |= {"write_statistics": ["model"], "store_schema": False}  # so that the coded are read back as text
     with (
         atomically(predictions) as predictions_draft,
         atomically(curves) as curves_draft,
-        pq.ParquetWriter(predictions_draft, columns) as predictions_file,
+        pq.ParquetWriter(predictions_draft, coded, **quickly) as predictions_file,
         pq.ParquetWriter(curves_draft, _CURVES) as curves_file,
     ):
         for piece in _pieces(chain(first, fits), len(columns) * len(dataset.schema.targets)):
-            predictions_file.write_table(_predictions(dataset, piece, columns))
+            predictions_file.write_table(_predictions(dataset, piece, coded))
             if any(fit.curves for fit in piece):
                 curves_file.write_table(_curves(piece))
 
@@ -103,13 +112,15 @@ def _predictions(dataset: Dataset, fits: Sequence[FitResult], layout: pa.Schema)
     if not fits:
         return layout.empty_table()
     test = np.concatenate([fit.test for fit in fits])
-    owner = np.repeat(np.arange(len(fits)), [len(fit.test) * targets for fit in fits])
+    sizes = [len(fit.test) * targets for fit in fits]
     columns = {
-        "model": pa.array([fit.model for fit in fits]).take(owner),
-        "split": pa.array([fit.split for fit in fits]).take(owner),
-        "by": pa.array([fit.by for fit in fits], pa.string()).take(owner),
+        "model": _repeated([fit.model for fit in fits], sizes),
+        "split": np.repeat([fit.split for fit in fits], sizes),
+        "by": _repeated([fit.by for fit in fits], sizes) if schema.by else None,
         "row": np.repeat(dataset.rows[test], targets),
-        "target": pa.array(schema.targets).take(np.tile(np.arange(targets), len(test))),
+        "target": pa.DictionaryArray.from_arrays(
+            np.tile(np.arange(targets, dtype=np.int32), len(test)), schema.targets
+        ),
         "actual": dataset.y[test].ravel(),
         "predicted": np.concatenate([fit.prediction.values.ravel() for fit in fits if fit.prediction]),
     }
@@ -124,6 +135,11 @@ def _predictions(dataset: Dataset, fits: Sequence[FitResult], layout: pa.Schema)
     if dataset.weights is not None:
         columns["weight"] = np.repeat(dataset.weights[test], targets)
     return pa.table(columns, schema=layout)
+
+
+def _repeated(names: Sequence[str | None], counts: Sequence[int]) -> pa.Array:
+    coded = pa.array(names, _CODED)
+    return pa.DictionaryArray.from_arrays(np.repeat(coded.indices.to_numpy(), counts), coded.dictionary, safe=False)
 
 
 def _probabilities(fit: FitResult, classes: int) -> np.ndarray:

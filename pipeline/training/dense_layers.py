@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import keras
@@ -157,11 +158,21 @@ def _takes_flat_rows(layer: keras.Layer) -> bool:
     return bool(shapes) and all(len(shape) == 2 for shape in shapes)
 
 
+@cache
+def _plain_dropout_call() -> dict[str, Any]:
+    """An older Keras records `training=False` for it, and overrules that in training."""
+    rows = keras.Input((1,), name="rows")
+    model = keras.Model(rows, keras.layers.Dropout(0.5, seed=0, name="dropout")(rows), name="plain")
+    return model.get_config()["layers"][1]["inbound_nodes"][0]["kwargs"]
+
+
 def _only_source(step: dict[str, Any]) -> str:
     """The name of the layer that feeds this one, in a functional model's configuration."""
     calls: Sequence[dict[str, Any]] = step["inbound_nodes"]
     require(len(calls) == 1, "a layer that is used twice")
     arguments, keywords = calls[0]["args"], calls[0]["kwargs"]
     require(len(arguments) == 1 and isinstance(arguments[0], dict), f"a {step['class_name']} of several inputs")
-    require(all(value is None for value in keywords.values()), f"a {step['class_name']} called with arguments")
+    is_plain = all(value is None for value in keywords.values())
+    is_plain = is_plain or (step["class_name"] == "Dropout" and keywords == _plain_dropout_call())
+    require(is_plain, f"a {step['class_name']} called with arguments")
     return arguments[0]["config"]["keras_history"][0]

@@ -21,7 +21,10 @@ from pipeline.files import cache_folder
 from pipeline.installed import installed_version
 from pipeline.runtime import current_role, importing
 
-_REMEDIES = {"tensorflow": "pip install tensorflow", "jax": "pip install jax"}
+_REMEDIES = {
+    "tensorflow": "Run `pip install tensorflow`. Where that has no wheel, `pip install jax` and use --backend jax.",
+    "jax": "Run `pip install jax`, or change --backend.",
+}
 
 _loaded: set[str] = set()
 
@@ -47,7 +50,7 @@ def load_keras(backend: str) -> None:
     if backend not in _REMEDIES:
         raise InputError(f"There is no backend {backend!r}. Choose from {' and '.join(_REMEDIES)}.")
     if find_spec(backend) is None:
-        raise InputError(f"The {backend} backend is not installed. Run `{_REMEDIES[backend]}`, or change --backend.")
+        raise InputError(f"This network needs {backend}, which is not installed. {_REMEDIES[backend]}")
     if visit := _visit.get():
         if not visit.has_keras:
             visit.exits.enter_context(borrowed_keras(backend))
@@ -108,7 +111,9 @@ def _cache_folder(backend: str) -> Path | None:
 
 def _start_tensorflow() -> None:
     flags = os.environ.get("TF_XLA_FLAGS", "")
-    if "tf_xla_persistent_cache_directory" not in flags and (cache := _cache_folder("tensorflow")):
+    cache = None if "tf_xla_persistent_cache_directory" in flags else _cache_folder("tensorflow")
+    # On Windows, TensorFlow garbles any other letter in this variable, and then cannot compile at all.
+    if cache and (sys.platform != "win32" or str(cache).isascii()):
         os.environ["TF_XLA_FLAGS"] = f'{flags} --tf_xla_persistent_cache_directory="{cache.as_posix()}"'
     started = "tensorflow" in sys.modules
     import tensorflow as tf

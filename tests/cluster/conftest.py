@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.cluster.workers import open_workers
+from pipeline.cluster.opening import open_workers
 from pipeline.spec.settings import Placement
 
 

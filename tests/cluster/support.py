@@ -30,6 +30,11 @@ def eventually(condition, seconds=60):
     return value
 
 
+def listening_addresses(processes):
+    pids = {process.pid for process in processes}
+    return {each.laddr.ip for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"}
+
+
 def alive(processes):
     running = []
     for process in processes:

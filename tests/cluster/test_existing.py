@@ -4,22 +4,26 @@ import gc
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 
 import dask
+import psutil
 import pytest
 from distributed import Client
 
 from pipeline.cluster import connection, pool
 from pipeline.cluster.jobs import WorkerLost
 from pipeline.cluster.map import map_items
+from pipeline.cluster.opening import open_workers, standing_cluster
 from pipeline.cluster.worker_process import deadline, version, whereabouts
-from pipeline.cluster.workers import open_workers, standing_cluster
 from pipeline.errors import InputError, RunError
+from pipeline.runtime import current_role
 from pipeline.spec.settings import Placement
-from tests.cluster.support import ROOT, cpu, eventually, python, run_all
+from tests.cluster.support import ROOT, cpu, eventually, listening_addresses, python, run_all
 
 QUIET = {"stderr": subprocess.DEVNULL}
 
@@ -62,7 +66,7 @@ def test_untagged_workers_serve_as_cpu_workers_with_one_notice(plain):
         assert map_items(workers, lambda n: n + 1, range(50), device="cpu", notify=print) == list(range(1, 51))
         assert (workers.count("TRAIN", "CPU"), len(notices)) == (1, 1)
         assert workers.place(["TRAIN"]) == {"TRAIN": "CPU"}
-    assert "python -m pipeline cluster --scheduler" in notices[0]
+    assert "manyfit cluster --scheduler" in notices[0]
     assert "no GPU worker" in notices[1]
 
 
@@ -204,3 +208,40 @@ def test_a_scheduler_that_is_slow_to_greet_is_waited_for(bare, monkeypatch):
     monkeypatch.setattr(connection, "CONNECT_SECONDS", 1)
     with connection.connect(bare.scheduler) as client:
         assert client.status == "running"
+
+
+@pytest.mark.parametrize("host", [None, "127.0.0.2"] if sys.platform == "linux" else [None])
+def test_joined_workers_listen_on_one_address_and_end_well_with_their_scheduler(tmp_path, host):
+    flags = "--cpu-workers", 1, "--gpus", "none", "--model", "ridge", *(("--host", host) if host else ())
+    with (
+        scheduler(tmp_path) as (address, stock),
+        python("-m", "pipeline", "cluster", "--scheduler", address, *flags, stderr=subprocess.PIPE) as joined,
+    ):
+        assert any("cpu-0" in line for line in joined.stderr)
+        family = psutil.Process(joined.pid).children(recursive=True)
+        assert listening_addresses(family) == {host or "127.0.0.1"}
+        stock.terminate()
+        assert "The scheduler has gone" in joined.communicate(timeout=60)[1]
+        assert joined.returncode == 0
+
+
+def test_a_stock_worker_keeps_its_libraries_to_its_own_threads(plain):
+    with open_workers(plain, notify=print) as workers:
+        assert run_all(workers, cpu(current_role))[0].threads == 2
+
+
+def test_the_end_of_the_last_worker_is_not_blamed_on_memory_or_tags(bare, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "REPLACEMENT_SECONDS", 0.5)
+    notices = []
+
+    def end_the_job(_):
+        os.kill(os.getppid(), signal.SIGKILL)
+        os._exit(1)
+
+    with (
+        worker(bare.scheduler, tmp_path),
+        open_workers(bare, notify=print) as workers,
+        pytest.raises(RunError, match="The scheduler has no workers"),
+    ):
+        map_items(workers, end_the_job, [0], device="cpu", notify=notices.append)
+    assert "has left the cluster" in notices[0]

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from pipeline.cluster.jobs import Job, WorkerLost
-from pipeline.cluster.workers import open_workers
+from pipeline.cluster.opening import open_workers
 from pipeline.errors import InputError, RunError
 from pipeline.spec.settings import Placement
 from tests.cluster.support import alive, cpu, eventually, python, run_all
@@ -23,7 +23,7 @@ ONE = Placement(cpu_workers=1, gpus="none")
 # It has no main guard, on purpose.
 DRIVER = """
 import ctypes, pathlib, signal, subprocess, sys
-from pipeline.cluster.workers import open_workers
+from pipeline.cluster.opening import open_workers
 from pipeline.cluster.jobs import Step
 from pipeline.spec.settings import Placement
 

@@ -11,8 +11,8 @@ import pytest
 from pipeline.cluster.gpus import GIB, survey
 from pipeline.cluster.jobs import Step, WorkerLost
 from pipeline.cluster.map import MapError, map_items
+from pipeline.cluster.opening import open_workers
 from pipeline.cluster.worker_process import whereabouts
-from pipeline.cluster.workers import open_workers
 from pipeline.errors import InputError
 from pipeline.runtime import current_role
 from pipeline.spec.settings import Placement

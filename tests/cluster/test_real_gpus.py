@@ -8,8 +8,8 @@ import pytest
 from pipeline.cluster.gpus import GIB, survey
 from pipeline.cluster.jobs import Step
 from pipeline.cluster.map import map_items
+from pipeline.cluster.opening import open_workers
 from pipeline.cluster.worker_process import whereabouts
-from pipeline.cluster.workers import open_workers
 from pipeline.errors import is_out_of_memory
 from pipeline.spec.settings import Placement
 from tests.cluster.support import cpu

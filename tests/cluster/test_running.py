@@ -17,7 +17,7 @@ from pipeline.cluster import pool
 from pipeline.cluster.jobs import Job, Step, WorkerLost
 from pipeline.cluster.worker_process import deadline, whereabouts
 from pipeline.errors import InputError, RunError
-from tests.cluster.support import cpu, eventually, python, run_all
+from tests.cluster.support import cpu, eventually, listening_addresses, python, run_all
 
 
 def fail(error):
@@ -168,8 +168,7 @@ def test_the_dashboard_loads_and_everything_listens_on_loopback(workers):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(workers.dashboard_link) as page:
         assert b"Bokeh.embed" in page.read()
     host = psutil.Process(workers.describe()[0].pid).parent()
-    sockets = [found for process in [host, *host.children()] for found in process.net_connections()]
-    assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert listening_addresses([host, *host.children()]) == {"127.0.0.1"}
 
 
 def test_the_caller_gets_no_default_client(workers):

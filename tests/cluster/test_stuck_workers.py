@@ -15,9 +15,9 @@ import pytest
 
 from pipeline.cluster import watchdog
 from pipeline.cluster.jobs import LongWait, WorkerLost
+from pipeline.cluster.opening import open_workers
 from pipeline.cluster.supervisor import log
 from pipeline.cluster.worker_process import deadline
-from pipeline.cluster.workers import open_workers
 from pipeline.errors import InputError
 from pipeline.memory import Room
 from pipeline.spec.settings import Placement

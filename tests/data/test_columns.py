@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from pipeline import limits
-from pipeline.data.build import dataset_from_arrays, given_groups
+from pipeline.data.arrays import dataset_from_arrays, given_groups
 from pipeline.data.dataset import Schema
 from pipeline.errors import InputError
 from tests.data.tables import build, cycled, measurements, read

@@ -1,6 +1,7 @@
 """The manual's commands and the files in flows/ run as they are."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -9,8 +10,9 @@ import pandas as pd
 import pytest
 
 import pipeline
+from pipeline.api.session import warm_cluster
 from pipeline.spec.settings import Cluster, Cv, Export, Predict, Prune, Retrain
-from tests.flows.support import ROOT, command
+from tests.flows.support import ROOT, command, predictions_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -21,7 +23,13 @@ def blocks(page, language):
 
 def commands_on_examples(page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
-    return [shlex.split(line)[1:] for line in lines if line.startswith("manyfit ")]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("manyfit ")]
+    # The tests' own cluster stands in for the one that a page starts.
+    return [
+        each[: each.index("--scheduler")] if "--scheduler" in each else each
+        for each in commands
+        if each[0] != "cluster"
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -35,19 +43,33 @@ def test_a_pages_commands_run(cli, page):
         assert cli(*arguments, as_json=False).out.strip()
 
 
-def test_the_python_examples_run(cluster, capsys):
-    first, second = blocks(ROOT / "docs/from-a-loop.md", "python")
-    warm = {"CLUSTER": cluster, "__name__": "example"}
-    exec(first.replace("splits=20", "splits=20, client=CLUSTER"), warm)
-    assert 2500 < float(capsys.readouterr().out.split()[-1]) < 3600
-    exec(second, warm)
-    assert capsys.readouterr().out.endswith("[0, 1, 4, 9, 16]\n")
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("README.md", [r"build +5\d\.\d.* beats the baseline"]),
+        ("docs/from-a-loop.md", [r"\n(2[5-9]|3[0-5])\d\d\.\d+\n$", "predicted_high.*promoted", r"\[0, 1, 4, 9, 16\]"]),
+        ("docs/scikit-learn.md", [r"} 0\.[45]"]),
+        ("docs/pytorch.md", ["beats the baseline"]),
+    ],
+)
+def test_a_pages_python_runs(cluster, capsys, monkeypatch, tmp_path, page, expected):
+    monkeypatch.chdir(tmp_path)
+    for number, (example, pattern) in enumerate(zip(blocks(ROOT / page, "python"), expected, strict=True)):
+        (script := tmp_path / f"example{number}.py").write_text(example, encoding="utf-8")
+        token = warm_cluster.set(cluster)
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        finally:
+            warm_cluster.reset(token)
+        assert re.search(pattern, capsys.readouterr().out, re.DOTALL)
 
 
-def test_the_search_example_runs(capsys):
-    [example] = blocks(ROOT / "docs/scikit-learn.md", "python")
-    exec(example, {})
-    assert float(capsys.readouterr().out.split()[-1]) > 0.4
+def test_the_example_finds_the_rows_that_a_model_gets_most_wrong(cli, capsys):
+    page = ROOT / "docs/run-folders.md"
+    cli(*commands_on_examples(page)[0])
+    exec(*blocks(page, "python"), {})
+    found = predictions_of("runs/sales", "ridge")
+    assert int(capsys.readouterr().out.split()[1]) == found.row[(found.predicted - found.actual).abs().idxmax()]
 
 
 @pytest.mark.slow
@@ -82,12 +104,12 @@ def test_the_example_flows_models_and_schedules_run(cli):
     summary = cli("cv", "flows/sales.csv", *classify, "--splits", 2).summary
     assert summary["models"]["m"]["metrics"]["accuracy"]["mean"] > 0.8
     statuses = []
-    for name in ("crontab", "manyfit-retrain.service", "cronjob.yaml"):
+    for name in ("crontab", "manyfit-retrain.service", "cronjob.yaml", "task-scheduler.xml"):
         text = re.sub(r'[",]', "", Path("flows/schedules", name).read_text()).replace("/opt/manyfit/", "")
         ran = cli(*re.search(r"manyfit (retrain .*) --json", text)[1].split())
         statuses.append(ran.summary["status"])
         assert not ran.err
-    assert statuses == ["promoted", "unchanged", "unchanged"]
+    assert statuses == ["promoted", "unchanged", "unchanged", "unchanged"]
 
 
 def test_the_numba_example_runs_in_the_simulator(tmp_path):
@@ -108,5 +130,6 @@ def test_links_lead_somewhere_and_flags_exist(page):
     known = {name for kind in (Cv, Retrain, Predict, Export, Cluster, Prune) for name in kind.model_fields} | {
         "json",
         "help",
+        "version",
     }
     assert {name.replace("-", "_") for name in re.findall(r"`--(?:no-)?([a-z][a-z-]*)", text)} <= known

@@ -14,6 +14,7 @@ from xgboost import XGBClassifier, XGBRegressor
 
 import pipeline
 from tests.flows.support import command, predictions_of, regression_table, scores_of, splits_of
+from tests.libraries import skip_before
 
 FRAME = regression_table()
 X, Y = FRAME[["a", "b", "c"]], FRAME.y
@@ -275,6 +276,8 @@ def test_a_positive_label_is_never_taken_for_a_code(cluster):
     ],
 )
 def test_ensembles_and_nested_splitters_match_scikit_learn(cluster, model, groups):
+    if "SequentialFeatureSelector" in repr(model):
+        skip_before("scikit-learn", "1.8", "its selector may drop the groups")
     outer = model_selection.KFold(2) if groups is None else GroupKFold(2)
     found = pipeline.cross_validate(model, X, Y, cv=outer, groups=groups, client=cluster).scores.r2
     with sklearn.config_context(enable_metadata_routing=groups is not None):

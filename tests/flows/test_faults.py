@@ -133,11 +133,11 @@ def test_a_grids_networks_are_compiled_as_they_are_needed(cli, table, monkeypatc
     monkeypatch.setattr("pipeline.execution.planner.WAVE", 1)
     flags = "--model", "mlp", "--grid", "mlp.hidden=[[2],[3]]", "--epochs", 1, "--splits", 2
     events = []
-    select, submit = Planner._with_engines, FitRunner.submit
+    select, submit = Planner._with_engines, FitRunner.assign
     monkeypatch.setattr(
         Planner, "_with_engines", lambda *args, **more: events.append("select") or select(*args, **more)
     )
-    monkeypatch.setattr(FitRunner, "submit", lambda *args: events.append("submit") or submit(*args))
+    monkeypatch.setattr(FitRunner, "assign", lambda *args: events.append("submit") or submit(*args))
     done = cli("cv", "table.csv", "--target", "y", *flags)
     assert events == ["select", "submit", "select", "submit", "submit"]
     assert [model["fits"] - model["failed"] for model in done.summary["models"].values()] == [2, 2, 2]

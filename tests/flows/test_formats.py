@@ -12,8 +12,10 @@ import pipeline
 from pipeline.installed import installed_version
 from pipeline.store.model_store import Store
 from tests.flows.support import command, regression_table
+from tests.libraries import skip_before
 
 FORMAT_1, FORMAT_2 = (Path(__file__).with_name(name) for name in ("format1", "format2"))
+NEWER_FILES = "the fixture's files are newer than their reader"
 RETRAIN = ("retrain", "table.csv", "--target", "y", "--store", "store")
 
 
@@ -26,11 +28,14 @@ def assert_predicts_as_it_did(store, **options):
 
 @pytest.mark.parametrize("name", ["groups", "chain", "code"])
 def test_stores_of_format_1_predict_what_they_did(name):
+    skip_before("keras", "3.16", NEWER_FILES)
     assert_predicts_as_it_did(FORMAT_1 / name, trust_code=name == "code")
 
 
 @pytest.mark.parametrize("name", ["trees", "ensemble", "inputs", "xgboost"])
 def test_stores_of_format_2_predict_what_they_did(name):
+    if writer := {"inputs": ("keras", "3.16"), "xgboost": ("xgboost", "3.2")}.get(name):
+        skip_before(*writer, NEWER_FILES)
     assert_predicts_as_it_did(FORMAT_2 / name)
 
 
@@ -59,6 +64,7 @@ def test_a_forest_of_an_old_scikit_learn_is_exported_as_one_of_this(cli):
 
 
 def test_a_store_of_format_1_still_recognises_its_rows(cli):
+    skip_before("keras", "3.16", NEWER_FILES)
     shutil.copytree(FORMAT_1 / "groups", "store")
     pd.concat([pd.read_csv(FORMAT_1 / "groups.csv").iloc[:, :-2], regression_table(30).assign(shop="new")]).to_csv(
         "table.csv", index=False

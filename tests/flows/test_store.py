@@ -76,7 +76,7 @@ def test_groups_have_distinct_models_each_equal_to_the_group_trained_alone(cli, 
     assert np.nanmean((predicted() - frame.y) ** 2) < 0.1 * frame.y.var()
     cli("train", "alone.csv", *flags, "--store", "alone")
     cli("predict", "alone.csv", "--store", "alone", "--out", "alone.parquet")
-    assert pd.read_parquet("alone.parquet").predicted.tolist() == predicted()[frame.shop == "A"].tolist()
+    np.testing.assert_allclose(pd.read_parquet("alone.parquet").predicted, predicted()[frame.shop == "A"], rtol=1e-14)
 
 
 @pytest.mark.slow

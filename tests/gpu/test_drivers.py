@@ -7,7 +7,7 @@ import pytest
 
 from pipeline.cluster.gpus import GIB
 from pipeline.cluster.jobs import Step
-from pipeline.cluster.workers import open_workers
+from pipeline.cluster.opening import open_workers
 from pipeline.runtime import current_role
 from pipeline.spec.settings import Placement
 from tests.cluster.support import ROOT, python

@@ -11,6 +11,7 @@ from pipeline.errors import InputError
 from pipeline.results import Prediction
 from pipeline.scoring.metric_set import MetricSet
 from pipeline.scoring.metrics import higher_is_better
+from tests.libraries import is_older
 from tests.scoring.samples import classification, dataset_of
 
 SCORERS = {
@@ -59,6 +60,8 @@ class Case:
 def test_every_metric_equals_scikit_learns_and_its_row_losses_average_to_it(classes, names, weighted):
     case = Case(classes, weighted)
     for name in names:
+        if name == "brier" and classes > 2 and is_older("scikit-learn", "1.7"):  # whose own takes two classes
+            continue
         metrics, scorer = MetricSet(case.dataset, name), (SCORERS | (OF_TWO if classes == 2 else OF_THREE))[name]
         expected = case.theirs(scorer) * (1 if higher_is_better(name) else -1)
         assert case.ours(metrics) == pytest.approx(expected), name

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.libraries import skip_before
 from tests.training.helpers import BACKEND
 
 HERE = Path(__file__).parent
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.skipif(BACKEND == "jax" or not find_spec("jax"), reason
 
 
 def run_on_jax(*arguments):
+    skip_before("keras", "3.12", "the extra `jax` does not install")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *map(str, arguments)]
     environment = os.environ | {"KERAS_BACKEND": "jax"}
     done = subprocess.run(command, cwd=HERE.parent.parent, env=environment, capture_output=True, text=True)

@@ -35,7 +35,7 @@ def test_keras_cannot_switch_backends():
 
 def test_a_missing_backend_is_named_with_its_remedy():
     done = run("import sys; sys.modules['jax'] = None; from pipeline.training.keras_setup import *; load_keras('jax')")
-    assert "InputError: The jax backend is not installed. Run `pip install jax`" in done.stderr
+    assert "InputError: This network needs jax, which is not installed. Run `pip install jax`" in done.stderr
 
 
 def test_without_a_gpu_the_check_says_why():

@@ -27,6 +27,7 @@ from pipeline.runtime import Tag
 if TYPE_CHECKING:
     from pipeline.spec.settings import Placement
 
+_WINDOWS_FLAGS = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0) | getattr(subprocess, "CREATE_NO_WINDOW", 0)
 _MODULE = "pipeline.cluster.supervisor.process"
 REPLY_SECONDS = 300
 LOG_TAIL_BYTES = 3000
@@ -58,7 +59,7 @@ def check_dashboard(placement: "Placement", notify: Notify) -> None:
 
 def cannot_listen(host: str, port: int) -> str:
     try:
-        socket.create_server((host, port)).close()
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
         return str(error)
     return ""
@@ -82,7 +83,7 @@ class Supervisor:
                 env=os.environ | thread_environment(1) | {"PYTHONPATH": path},
                 # A group of its own, so that Ctrl-C reaches the driver alone.
                 start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+                creationflags=_WINDOWS_FLAGS,
             )
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._read_replies, name="manyfit-supervisor", daemon=True).start()

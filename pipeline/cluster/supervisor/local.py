@@ -13,12 +13,14 @@ from typing import Any
 
 import dask
 import pynvml
-from distributed import LocalCluster, Nanny, Scheduler, Worker, WorkerPlugin
+from distributed import LocalCluster, Nanny, Worker, WorkerPlugin
+from distributed.comm import unparse_host_port
 from distributed.utils import format_dashboard_link
 
 from pipeline.cluster.gpus import Gpu
 from pipeline.cluster.jobs import Library
 from pipeline.cluster.supervisor import fork_server
+from pipeline.cluster.supervisor.dashboard import mount_on_demand
 from pipeline.cluster.supervisor.nanny import WatchfulNanny
 from pipeline.cluster.supervisor.preload import preload
 from pipeline.cluster.worker_specs import Request, WorkerSpec, plan_gpus
@@ -28,9 +30,9 @@ from pipeline.runtime import Tag
 DASK_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.allowed-failures": 0,  # the driver decides what is retried
     "distributed.scheduler.work-stealing": False,  # and where it runs
-    "distributed.scheduler.active-memory-manager.start": False,
     "distributed.scheduler.worker-ttl": None,  # a fit may hold the GIL for hours
     "distributed.scheduler.idle-timeout": None,
+    "distributed.worker.use-file-locking": False,  # the folder is ours alone, and Windows cannot remove a held lock
     "distributed.deploy.lost-worker-timeout": "365 days",  # a slow restart must not lose the worker for good
     "distributed.worker.daemon": False,  # daemons cannot have children, which joblib and data loaders start
     "distributed.worker.lifetime.duration": None,
@@ -107,7 +109,14 @@ class LocalWorkers:
             "env": spec.environment,
             "memory_limit": 0,  # a paused worker would wait for ever, since its memory is not Dask's to spill
             "plugins": [Startup(libraries, self.request.backend)],
-        }
+        } | self._addresses
+
+    @property
+    def _addresses(self) -> dict[str, str]:
+        """Left to itself, a worker listens on every interface, and so does its HTTP server."""
+        if not (host := self.request.host):
+            return {}
+        return {"host": host, "dashboard_address": unparse_host_port(host, 0)}
 
     def _start(self) -> Any:
         workers = [(spec, self._options(spec)) for spec in self.cpu_specs]
@@ -123,7 +132,7 @@ class LocalWorkers:
         }
         cluster = self._cuda_cluster(workers, options) or _CpuCluster(workers, options)
         if self.request.dashboard:
-            cluster.scheduler.http_application.add_application(_DashboardOnDemand(cluster.scheduler))
+            mount_on_demand(cluster.scheduler)
         return cluster
 
     def _cuda_cluster(self, workers: list[tuple[WorkerSpec, dict[str, Any]]], options: dict[str, Any]) -> Any:
@@ -174,21 +183,6 @@ class _Joined:
             return await asyncio.gather(*(start(own) for _, own in workers), return_exceptions=True)
 
         return asyncio.run_coroutine_threadsafe(start_all(), self._loop).result()
-
-
-class _DashboardOnDemand:
-    """Builds the dashboard when someone first opens it, which keeps Bokeh's import out of every run's start."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-
-    def find_handler(self, request: Any, **kwargs: Any) -> Any:
-        from distributed.dashboard.scheduler import connect
-
-        application = self._scheduler.http_application
-        application.applications.remove(self)
-        connect(application, self._scheduler.http_server, self._scheduler, prefix="/")
-        return application.find_handler(request, **kwargs)
 
 
 _PR_SET_PDEATHSIG = 1

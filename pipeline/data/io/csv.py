@@ -9,7 +9,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -38,9 +38,13 @@ def read_delimited(path: Path, settings: Reading, warn: Warn) -> Iterator[pa.Tab
         "".encode(encoding)
     except LookupError:
         raise InputError(f"There is no text encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
-    opener = COMPRESSIONS.get(path.suffix.lower(), open)
+    unpacked = COMPRESSIONS.get(path.suffix.lower(), nullcontext)
     try:
-        with opener(path, "rb") as raw, io.TextIOWrapper(_ShortLines(raw), encoding, newline="") as text:
+        with (
+            path.open("rb") as file,
+            unpacked(file) as raw,
+            io.TextIOWrapper(_ShortLines(raw), encoding, newline="") as text,
+        ):
             spaced = (settings.separator or "").lower() in _WHITESPACE
             yield from _blocks(_TabSeparated(text) if spaced else text, settings, warn)
     except UnicodeError as error:
@@ -253,18 +257,18 @@ def _not_text(error: UnicodeError) -> InputError:
     )
 
 
-def _open_zip(path: Path, mode: str) -> IO[bytes]:
-    with zipfile.ZipFile(path) as archive:  # an open member keeps the file open
+def _open_zip(file: IO[bytes]) -> IO[bytes]:
+    with zipfile.ZipFile(file) as archive:
         members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
         if len(members) != 1:
             raise InputError(f"The archive holds {len(members)} files. Extract the table and give its path.")
         return archive.open(members[0])
 
 
-COMPRESSIONS: dict[str, Callable[[Path, str], Any]] = {
+COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zip": _open_zip,
-    ".zst": lambda path, mode: io.BufferedReader(pa.input_stream(str(path), compression="zstd")),
+    ".zst": lambda file: io.BufferedReader(pa.input_stream(file, compression="zstd")),
 }

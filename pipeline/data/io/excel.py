@@ -1,5 +1,6 @@
 """A sheet of an Excel workbook, as blocks of the text that it would have in a CSV file."""
 
+import io
 import json
 import re
 import warnings
@@ -31,7 +32,7 @@ Row = Sequence[Any]  # of openpyxl's cells
 def read_excel(path: Path, settings: Reading, warn: Warn, precedent: Precedent) -> Iterator[pa.Table]:
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
-            workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
+            workbook = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
         with closing(workbook):
             sheet = _sheet(workbook, settings.sheet, warn)
             sheet.reset_dimensions()  # some writers record a wrong size, which would cut the table short

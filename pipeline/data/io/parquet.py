@@ -2,52 +2,97 @@
 
 import base64
 import json
-import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.data.io.headers import column_names
+from pipeline.data.io.locations import Stamp, files_in, is_remote, stamp_of
 from pipeline.errors import InputError
 from pipeline.messages import Warn, listed
 
 _BLOCK_ROWS = 65_536
+_CELL_BYTES = 8  # once it is encoded
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _MAGIC = b"PAR1"
 # Tables whose folder keeps the files of deleted and replaced rows. Only their log says which files count.
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 
 
-def read_parquet(path: Path, warn: Warn, int96_unit: str) -> Iterator[pa.Table]:
-    """Files are read one at a time: a dataset scan reads ahead of its consumer without bound.
+class File(NamedTuple):
+    path: Path
+    keys: Mapping[str, str | None]  # its `key=value` folders
+    stamp: Stamp | None
 
-    The first block's metadata lists the columns that were saved as categories.
-    """
-    files = _parts(path, warn) if path.is_dir() else {path: {}}
-    schemas = {file: _schema(file, keys, int96_unit) for file, keys in files.items()}
+
+class RowGroup(NamedTuple):
+    file: File
+    number: int
+    rows: int
+    size: int  # about, in memory
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a table's files have in common. The schema's metadata lists the columns that were saved as categories."""
+
+    schema: pa.Schema
+    stored: Mapping[str, str]  # each column's name in the files
+    int96_unit: str
+
+    def blocks(self, file: File, row_groups: Sequence[int], names: Sequence[str]) -> Iterator[pa.Table]:
+        """A row group is read at a time: a dataset scan reads ahead of its consumer without bound."""
+        schema, wanted = pa.schema(map(self.schema.field, names)), [self.stored[name] for name in names]
+        with _opened(file.path, self.int96_unit) as source:
+            own = source.schema_arrow.names
+            columns = None if set(own) <= set(wanted) else [name for name in wanted if name in own]
+            for number in row_groups:
+                for batch in source.iter_batches(_BLOCK_ROWS, [number], columns, use_threads=False):
+                    block = pa.Table.from_batches([batch])
+                    for name in [name for name in wanted if name not in own]:
+                        block = block.append_column(
+                            name, pa.repeat(pa.scalar(file.keys[name], pa.string()), len(batch))
+                        )
+                    if block.column_names != wanted:
+                        block = block.select(wanted)
+                    yield block.rename_columns(names).cast(schema)
+
+
+def read_parquet(path: Path, warn: Warn, int96_unit: str) -> Iterator[pa.Table]:
+    layout, files = open_parquet(path, warn, int96_unit)
+    yield layout.schema.empty_table()
+    for row_groups in filter(None, files):
+        yield from layout.blocks(row_groups[0].file, range(len(row_groups)), layout.schema.names)
+
+
+def open_parquet(path: Path, warn: Warn, int96_unit: str) -> tuple[Layout, list[list[RowGroup]]]:
+    """With each file's row groups. Only the footers are read."""
+    schemas, files, categories = dict[Path, pa.Schema](), [], set[str]()
+    for found, keys in (_parts(path, warn) if path.is_dir() else {path: {}}).items():
+        file = File(found.absolute(), keys, stamp_of(found))
+        with _opened(found, int96_unit) as source:
+            categories = categories if schemas else _categorical(source.metadata)
+            schemas[found] = _schema(source.schema_arrow, keys)
+            files.append(_row_groups(file, source.metadata))
     first = next(iter(schemas.values()))
-    for file, schema in schemas.items():
+    for found, schema in schemas.items():
         if different := set(schema.names) ^ set(first.names):
-            raise InputError(f"{file} and the folder's other files differ in {listed(sorted(different))}. Move it out.")
+            raise InputError(
+                f"{found} and the folder's other files differ in {listed(sorted(different))}. Move it out."
+            )
     unified = pa.unify_schemas(list(schemas.values()), promote_options="permissive") if len(files) > 1 else first
-    named = pa.schema(zip(column_names(unified.names, warn), unified.types, strict=True))
-    saved_as_categories = _categorical(next(iter(files)))
-    categorical = [name for name, own in zip(named.names, unified.names, strict=True) if own in saved_as_categories]
-    yield named.with_metadata({"categorical": json.dumps(categorical)}).empty_table()
-    for file, keys in files.items():
-        with _open(file, int96_unit) as source:
-            for batch in source.iter_batches(_BLOCK_ROWS, use_threads=False):
-                block = pa.Table.from_batches([batch])
-                for name in [name for name in keys if name not in block.column_names]:
-                    block = block.append_column(name, pa.repeat(pa.scalar(keys[name], pa.string()), len(block)))
-                if block.column_names != unified.names:
-                    block = block.select(unified.names)
-                yield block.rename_columns(named.names).cast(named)
+    stored = dict(zip(column_names(unified.names, warn), unified.names, strict=True))
+    categorical = json.dumps([name for name, own in stored.items() if own in categories])
+    named = pa.schema(zip(stored, unified.types, strict=True), {"categorical": categorical})
+    return Layout(named, stored, int96_unit), files
 
 
 def is_parquet(file: Path) -> bool:
@@ -61,37 +106,34 @@ def is_parquet(file: Path) -> bool:
     return start.startswith(_MAGIC) and start[len(_MAGIC) :] < b" " and not start.endswith((b"\t", b"\r", b"\n"))
 
 
-def files_in(folder: Path) -> list[Path]:
-    """The files that are not hidden, at any depth and through links. part.2 comes before part.10."""
-    import pyarrow.dataset
-
-    root = folder.absolute()
-    discovered = pyarrow.dataset.dataset(root, schema=pa.schema([]), format="parquet", ignore_prefixes=["."])
-    once = {os.path.realpath(file): Path(file).relative_to(root) for file in sorted(discovered.files, reverse=True)}
-    found = [folder / file for file in once.values() if not _is_hidden(file)]
-    return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.as_posix()))
-
-
-def _is_hidden(path: Path) -> bool:
-    """Arrow's own rule for `_` would also hide a partition such as `_day=1`."""
-    return any(name.startswith("_") and "=" not in name for name in path.parts)
+@contextmanager
+def _opened(file: Any, int96_unit: str) -> Iterator[pq.ParquetFile]:
+    """From an object store, the columns of a row group are fetched together."""
+    is_far = is_remote(file)
+    with (
+        file.open("rb", cache_type="none") if is_far else pa.OSFile(str(file)) as raw,
+        pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=is_far, coerce_int96_timestamp_unit=int96_unit) as source,
+    ):
+        yield source
 
 
-def _open(file: Path, int96_unit: str) -> pq.ParquetFile:
-    return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit)
+def _row_groups(file: File, metadata: pq.FileMetaData) -> list[RowGroup]:
+    found, width = [], _CELL_BYTES * (metadata.num_columns + len(file.keys))
+    for number in range(metadata.num_row_groups):
+        own = metadata.row_group(number)
+        found.append(RowGroup(file, number, own.num_rows, max(own.total_byte_size, own.num_rows * width)))
+    return found
 
 
-def _schema(file: Path, keys: dict[str, str | None], int96_unit: str) -> pa.Schema:
-    with _open(file, int96_unit) as source:
-        stored = source.schema_arrow
+def _schema(stored: pa.Schema, keys: Mapping[str, str | None]) -> pa.Schema:
     types = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in stored.types]
     partitions = [(name, pa.string()) for name in keys if name not in stored.names]
     return pa.schema([*zip(stored.names, types, strict=True), *partitions])
 
 
-def _categorical(file: Path) -> set[str]:
+def _categorical(metadata: pq.FileMetaData) -> set[str]:
     """Arrow gives categories of numbers back as plain numbers. Only the schema that it saved still tells."""
-    saved = (pq.read_metadata(file).metadata or {}).get(b"ARROW:schema")
+    saved = (metadata.metadata or {}).get(b"ARROW:schema")
     fields = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(saved))) if saved else ()
     return {field.name for field in fields if pa.types.is_dictionary(field.type)}
 

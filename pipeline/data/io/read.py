@@ -3,7 +3,6 @@
 import csv
 import json
 import lzma
-import stat
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,9 +13,10 @@ import pandas as pd
 import pyarrow as pa
 
 from pipeline.data.io.csv import COMPRESSIONS, read_delimited
-from pipeline.data.io.parquet import files_in, is_parquet, read_parquet
+from pipeline.data.io.locations import Stamp, files_in, forget_listings, is_remote, reaching, require, stamp_of
+from pipeline.data.io.parquet import is_parquet, read_parquet
 from pipeline.data.io.precedent import NO_PRECEDENT, Precedent
-from pipeline.errors import InputError, no_such_file
+from pipeline.errors import InputError
 from pipeline.memory import own_room, refusing_when_full
 from pipeline.messages import Warn
 from pipeline.spec.settings import Reading, flag
@@ -33,7 +33,10 @@ def read_table(settings: Reading, warn: Warn, precedent: Precedent = NO_PRECEDEN
         size += block.nbytes
         if size > room.size // 2:
             raise InputError(f"{settings.data} does not fit in half of {room}. Use fewer rows or columns.")
-    table = pa.concat_tables(blocks)
+    return as_frame(pa.concat_tables(blocks))
+
+
+def as_frame(table: pa.Table) -> pd.DataFrame:
     frame = table.to_pandas(types_mapper=pd.ArrowDtype, use_threads=False)
     metadata = table.schema.metadata or {}
     frame.attrs["separator"] = metadata.get(b"separator", b"").decode()
@@ -65,22 +68,39 @@ def _blocks(settings: Reading, warn: Warn, precedent: Precedent) -> Iterator[pa.
     path = settings.data
     if path is None:
         raise InputError("No table was given. Name a CSV, Parquet or Excel file.")
-    try:
-        if not path.exists():
-            raise no_such_file(path)
+    with reading(path):
+        require(path)
         with _unchanged(path), refusing_when_full(str(path)):
             yield from _by_format(path, settings, warn, precedent)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Words the errors of a file that is damaged or out of reach."""
+    try:
+        with reaching(path):
+            yield
     except _DAMAGE as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise InputError(f"Cannot read {path}: {reason}. Check that it is whole, and what its name says.") from None
 
 
+def is_read_as_parquet(path: Path, settings: Reading) -> bool:
+    if not (path.is_dir() or is_parquet(path)):
+        return False
+    _refuse_unused(settings, "Parquet", "encoding", "separator", "skip_rows", "sheet")
+    if not settings.header:
+        raise InputError("--no-header would do nothing for Parquet, which names its columns. Remove it.")
+    return True
+
+
+def changed(path: Path) -> InputError:
+    return InputError(f"{path} changed while it was being read. Run again once it is no longer being written.")
+
+
 def _by_format(path: Path, settings: Reading, warn: Warn, precedent: Precedent) -> Iterator[pa.Table]:
     suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
-    if path.is_dir() or is_parquet(path):
-        _refuse_unused(settings, "Parquet", "encoding", "separator", "skip_rows", "sheet")
-        if not settings.header:
-            raise InputError("--no-header would do nothing for Parquet, which names its columns. Remove it.")
+    if is_read_as_parquet(path, settings):
         return read_parquet(path, warn, precedent.int96_unit)
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         from pipeline.data.io.excel import read_excel  # openpyxl is slow to import
@@ -104,7 +124,7 @@ def _unchanged(path: Path) -> Iterator[None]:
         # A file that was replaced or deleted stays whole for as long as we have it open.
         replaced = not path.is_dir() and after.keys() != before.keys()
         if after != before and not replaced:
-            raise InputError(f"{path} changed while it was being read. Run again once it is no longer being written.")
+            raise changed(path)
 
     before = _stamps(path)
     try:
@@ -115,13 +135,13 @@ def _unchanged(path: Path) -> Iterator[None]:
     check()
 
 
-def _stamps(path: Path) -> dict[tuple[Path, int], tuple[int, int]]:
-    """The size and time of each file, by its path and inode. A pipe has none."""
+def _stamps(path: Path) -> dict[tuple[Path, int], Stamp | None]:
+    """Of each file, by its path and inode."""
+    forget_listings(path)
     stamps = {}
     for file in files_in(path) if path.is_dir() else [path]:
         with suppress(FileNotFoundError):
-            if stat.S_ISREG((found := file.stat()).st_mode):
-                stamps[file, found.st_ino] = found.st_size, found.st_mtime_ns
+            stamps[file, 0 if is_remote(file) else file.stat().st_ino] = stamp_of(file)
     return stamps
 
 

@@ -3,6 +3,7 @@
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,15 @@ MISSING_VALUES = MISSING_LABELS | {"none", "nil", "missing", ".", "-", "--", "â€
 MISSING_VALUES |= {"#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"}
 
 
+class Tally(NamedTuple):
+    """For cells that stand for a longer column: each is one of its different values, in the row where it first is."""
+
+    counts: np.ndarray  # of the rows that have each value
+    rows: int  # in the column
+    share: float  # of its different values that are among the cells
+    is_irregular: bool = False  # the cells may look like a row counter, and the whole column is none
+
+
 @dataclass(frozen=True, eq=False)
 class Cells:
     """A column's values. Text is examined through its distinct values, so that long columns cost little."""
@@ -27,6 +37,28 @@ class Cells:
     array: pa.Array
     rows: np.ndarray  # each cell's 0-based data row, for messages
     missing_numbers: tuple[float, ...] = ()  # from --missing
+    tally: Tally | None = None
+
+    @property
+    def size(self) -> int:
+        """The column's rows."""
+        return self.tally.rows if self.tally else len(self.rows)
+
+    @property
+    def counts(self) -> np.ndarray | None:
+        """How many rows each cell stands for, unless that is one."""
+        return self.tally.counts if self.tally else None
+
+    def count(self, chosen: np.ndarray) -> int:
+        """The rows that the `chosen` cells stand for."""
+        return int(self.tally.counts[chosen].sum() if self.tally else np.count_nonzero(chosen))
+
+    def after(self, whole: "Cells") -> "Cells":
+        """A piece of a column, behind the cells that stand for all of it. Its spelling is then judged as theirs is."""
+        assert whole.tally
+        array = pa.concat_arrays([whole.array, self.array.cast(whole.array.type)])
+        tally = whole.tally._replace(counts=np.append(whole.tally.counts, np.zeros(len(self.rows), int)))
+        return Cells(self.name, array, np.append(whole.rows, self.rows), self.missing_numbers, tally)
 
     def take(self, places: np.ndarray) -> "Cells":
         if len(places) == len(self.rows):
@@ -65,7 +97,7 @@ class Cells:
 
     def mostly(self, chosen: np.ndarray) -> bool:
         """Whether the `chosen` distinct values are half of the cells that hold anything, or of many values."""
-        counts = np.bincount(self.distinct[1], minlength=len(chosen))
+        counts = np.bincount(self.distinct[1], self.counts, len(chosen))
         most_values = chosen.sum() >= max(10, (~self.missing).sum() / 2)
         return bool(chosen.any() and (most_values or 2 * counts[chosen].sum() >= counts[~self.missing].sum()))
 
@@ -136,7 +168,8 @@ def _simplified(array: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
             raise InputError(
                 f"Column {name!r} holds {kind}, not numbers, text or dates. Flatten it, or leave it out with --drop."
             ) from None
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    return pa.concat_arrays([array]) if array.offset else array  # pyarrow 18's `if_else` garbles a slice of text
 
 
 def _text(value: object) -> str:

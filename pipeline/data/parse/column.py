@@ -1,7 +1,7 @@
 """Deciding whether a column is numbers, dates or labels."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -75,8 +75,25 @@ class Interpreter:
         return bool(pc.any(pc.match_substring_regex(cells.array[:2000], r"\.(\d\d?|\d{4,})$")).as_py())
 
 
-def without_infinities(name: str, values: np.ndarray, warn: Warn) -> np.ndarray:
+class Settled(Interpreter):
+    """Reads pieces of some columns as the whole columns were read."""
+
+    def __init__(self, parsed: Mapping[str, Parsed]) -> None:
+        super().__init__((), None)
+        self._parsed = {name: replace(each, values=np.empty(0)) for name, each in parsed.items()}
+
+    def parse(self, cells: Cells, remedy: str, *, codes: bool = True) -> Parsed:
+        parsed = self._parsed[cells.name]
+        if parsed.kind == "date":
+            return replace(parsed, values=parse_dates(cells, parsed.date_format))
+        if parsed.kind == "number":
+            return replace(parsed, values=parse_numbers(cells, parsed.spelling, remedy))
+        return parsed
+
+
+def without_infinities(name: str, values: np.ndarray, warn: Warn, counts: np.ndarray | None = None) -> np.ndarray:
     if not (infinite := np.isinf(values)).any():
         return values
-    warn(f"Column {name!r} has {counted(int(infinite.sum()), 'infinite value')}, treated as missing.")
+    count = int(np.sum(infinite if counts is None else counts[infinite]))
+    warn(f"Column {name!r} has {counted(count, 'infinite value')}, treated as missing.")
     return np.where(infinite, np.nan, values)

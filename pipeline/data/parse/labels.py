@@ -21,10 +21,12 @@ TRUTHS = {"false": 0.0, "true": 1.0}
 class Labels:
     names: list[str]  # distinct, in order of appearance
     codes: np.ndarray  # each cell's place in `names`
+    repeats: np.ndarray | None = None  # the rows that each cell stands for
 
     @property
     def counts(self) -> dict[str, int]:
-        return dict(zip(self.names, np.bincount(self.codes, minlength=len(self.names)).tolist(), strict=True))
+        counts = np.bincount(self.codes, self.repeats, len(self.names)).astype(int)
+        return dict(zip(self.names, counts.tolist(), strict=True))
 
     def coded(self, order: Sequence[str]) -> np.ndarray:
         """Each cell's place in `order`, or -1."""
@@ -34,7 +36,7 @@ class Labels:
     def renamed(self, names: Iterable[str]) -> "Labels":
         places: dict[str, int] = {}
         merged = np.array([places.setdefault(name, len(places)) for name in names], np.int32)
-        return Labels(list(places), merged[self.codes])
+        return Labels(list(places), merged[self.codes], self.repeats)
 
 
 def read_labels(cells: Cells) -> Labels:
@@ -43,7 +45,7 @@ def read_labels(cells: Cells) -> Labels:
     for pattern, replacement in [(r"^(-?\d+)\.0+$", r"\1"), ("^(?i:true)$", "True"), ("^(?i:false)$", "False")]:
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     names = texts.to_pylist()
-    return Labels(names, codes).renamed(names)
+    return Labels(names, codes, cells.counts).renamed(names)
 
 
 def merge_gaps(labels: Labels) -> Labels:

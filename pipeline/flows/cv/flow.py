@@ -1,8 +1,6 @@
 """Cross-validation: read, split, fit every model on every split, score, report."""
 
-import itertools
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,19 +11,19 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.splits import Splits, plan_splits, skipped_groups
 from pipeline.errors import InputError, RunError
 from pipeline.execution.cache import FitCache
-from pipeline.execution.experiment import ChainPlan, Experiment, Fit
-from pipeline.execution.runner import FitRunner
+from pipeline.execution.experiment import Experiment, Fit
 from pipeline.execution.session import Session
 from pipeline.flows.commands import Inputs
+from pipeline.flows.cv.fits import Fits, split_fit
 from pipeline.flows.cv.methods import Methods
 from pipeline.flows.cv.splitter import callers_splits
-from pipeline.flows.inputs import load_experiment
 from pipeline.flows.metrics import metrics_for
-from pipeline.hashing import derive_seed
+from pipeline.flows.opening import open_table
+from pipeline.flows.run_setup import setup_of
+from pipeline.flows.tables import HeldTable, Table
 from pipeline.limits import MAX_FITS
-from pipeline.memory import give_back_freed_memory
 from pipeline.models.chain import Chain
-from pipeline.records import CvSummary, Timings
+from pipeline.records import CvSummary
 from pipeline.report.page import write_report
 from pipeline.results import FitResult
 from pipeline.scoring.metric_set import MetricSet
@@ -40,30 +38,35 @@ class CvResult:
     scores: pd.DataFrame
     tables: dict[str, pd.DataFrame]  # the others, by the names of their files
     dataset: Dataset
-    fits: Sequence[FitResult]  # kept only for a caller in Python
+    fits: Callable[[], Iterable[FitResult]]  # kept only for a caller in Python
 
 
 def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs) -> CvResult:
     shuffled = inputs.cv is None and not (settings.time or settings.splits_file)
-    experiment, rows = load_experiment(settings, chains, inputs, session.warn, session, shuffled=shuffled)
+    table = open_table(settings, chains, inputs, session, shuffled=shuffled)
+    experiment = table.with_every_target()
     dataset = experiment.dataset
-    splits = (
-        plan_splits(dataset, settings, session.warn) if inputs.cv is None else callers_splits(inputs, dataset, rows)
-    )
-    del rows  # as text, it is many times the size of the dataset
-    give_back_freed_memory()
+    if inputs.cv is not None and isinstance(table, HeldTable):
+        splits = callers_splits(inputs, dataset, table.given)
+    else:
+        splits = plan_splits(dataset, settings, session.warn)
+    table.release()
     _check_size(experiment, splits, session)
     metrics = metrics_for(settings, dataset, inputs.metrics, session)
 
     with _run_folder(settings, dataset, session) as folder:
-        cache = FitCache(experiment, folder, in_memory=inputs.x is not None or not folder)
+        cache = FitCache(experiment, folder, table.fingerprint, in_memory=inputs.x is not None or not folder)
         board = _scoreboard(experiment, splits, metrics, cache)
         session.observer.columns(len(dataset), dataset.schema.task, dataset.roles)
-        methods = Methods(session, experiment, splits, metrics, partial(_fits, experiment, splits))
-        timings = _fit_all(session, experiment, splits, methods, cache, board)
+        methods = Methods(session, experiment, splits, metrics, partial(_fits, table, splits))
+        fits = Fits(session, table, splits, cache, board)
+        fits.run(methods, metrics)
 
         figures, tables = board.summarise(), methods.tables()
         methods.describe(figures["models"], tables)
+        plans = fits.runner.planner.inspected
+        for plan in plans:
+            figures["models"][experiment.chains[plan.chain].name]["parameters"] = plan.parameters
         for warning in figures["warnings"]:
             session.warn(warning)
         summary: CvSummary = {
@@ -73,7 +76,8 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
             **figures,
             "columns": dataset.roles,
             "skipped_groups": splits.skipped,
-            **timings,
+            **setup_of(settings, chains, plans, has_own_splits=inputs.cv is not None),
+            **fits.runner.timings(),
             **session.closing_keys(),
         }
         if settings.interval:
@@ -85,66 +89,8 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
     return CvResult(summary, scores, tables, dataset, cache.results)
 
 
-def _fit_all(
-    session: Session, experiment: Experiment, splits: Splits, methods: Methods, cache: FitCache, board: Scoreboard
-) -> Timings:
-    """Put every fit of every chain on the board: those that are saved, and then the others as they complete."""
-    total = splits.count * len(splits.groups)
-    done: Counter[str] = Counter()
-
-    def enter(result: FitResult) -> None:
-        cache.record(result)
-        board.add(result)
-        done[result.model] += 1
-
-    def show(model: str) -> None:
-        session.observer.progress(model, done[model], total)
-
-    def fits(skipped: Collection[tuple[int, str | None]] = ()) -> Iterator[Fit]:
-        """Split by split, so that a split's groups finish together and can be pooled."""
-        pairs = itertools.product(splits.indices, splits.groups)
-        return (_fit(experiment, splits, index, by) for index, by in pairs if (index, by) not in skipped)
-
-    largest = max(splits.groups, key=lambda by: len(experiment.dataset.members[by]))
-    runner = FitRunner(session, experiment, _fit(experiment, splits, splits.indices[0], largest), splits.count)
-    methods.check(runner.planner.inspected)
-    for wave in runner.planner.waves():
-        for plan in filter(methods.apply_to, wave):
-            for result in methods.results(runner, plan, cache):
-                enter(result)
-        plans = list(itertools.filterfalse(methods.apply_to, wave))
-        if plans:
-            show(experiment.chains[plans[0].chain].name)
-        for plan in plans:
-            reused = set()
-            for _, result in cache.saved(plan, fits()):
-                reused.add((result.split, result.by))
-                enter(result)
-                show(result.model)
-            if cache.had_fits and not reused and _was_weighed_for_a_gpu(experiment, plan):
-                name = experiment.chains[plan.chain].name
-                session.notify(
-                    f"{name} runs on the GPU, so fits saved on the CPU do not serve. --gpus none reuses them."
-                )
-            runner.submit(plan, fits(reused), total - len(reused))
-        for finished in runner.as_completed():
-            for result in cache.save(finished):
-                enter(result)
-            show(finished[0][1].model)
-    return runner.timings()
-
-
-def _was_weighed_for_a_gpu(experiment: Experiment, plan: ChainPlan) -> bool:
-    return experiment.settings.gpus == "auto" and any(stage.device == "GPU" and stage.cost for stage in plan.stages)
-
-
-def _fits(experiment: Experiment, splits: Splits, index: int) -> list[Fit]:
-    return [_fit(experiment, splits, index, by) for by in splits.groups]
-
-
-def _fit(experiment: Experiment, splits: Splits, index: int, by: str | None) -> Fit:
-    split = splits.get(by, index)
-    return Fit(split.index, by, derive_seed(experiment.settings.seed, "fit", split.index, by), split.train, split.test)
+def _fits(table: Table, splits: Splits, index: int) -> list[Fit]:
+    return [split_fit(table, splits, index, by) for by in splits.groups]
 
 
 def _check_size(experiment: Experiment, splits: Splits, session: Session) -> None:

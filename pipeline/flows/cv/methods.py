@@ -12,8 +12,7 @@ from pipeline.errors import InputError
 from pipeline.execution.cache import FitCache
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.method import Method
-from pipeline.execution.rounds import Procedure, Rounds
-from pipeline.execution.runner import FitRunner
+from pipeline.execution.rounds import Procedure, Rounds, Runner
 from pipeline.execution.search import Outcome
 from pipeline.execution.session import Session
 from pipeline.flows import searches
@@ -68,7 +67,7 @@ class Methods:
             for index in self._splits.indices:
                 strictest.check(self._fits_of(index))
 
-    def results(self, runner: FitRunner, plan: ChainPlan, cache: FitCache) -> Iterator[FitResult]:
+    def results(self, runner: Runner, plan: ChainPlan, cache: FitCache) -> Iterator[FitResult]:
         """One for each split and group."""
         method, name = self._method(plan), self._experiment.chains[plan.chain].name
         rounds = Rounds(runner, plan, cache, self._session.observer, name, self._most_fits(method))

@@ -1,12 +1,14 @@
 """Batch prediction: read a piece, predict it on a worker, write it in its turn."""
 
-from pathlib import Path
 from typing import Any
 
 from pipeline.data.drift import Drift
-from pipeline.data.io.read import read_pieces
+from pipeline.data.io.locations import require
+from pipeline.data.io.parquet import open_parquet
+from pipeline.data.io.read import is_read_as_parquet, read_pieces, reading
 from pipeline.execution.session import Session
 from pipeline.flows.predict.writer import check_output, open_output
+from pipeline.messages import ignore
 from pipeline.records import SUMMARY_FORMAT
 from pipeline.serving.pieces import predict_in_order
 from pipeline.serving.predictor import Predictor
@@ -15,7 +17,7 @@ from pipeline.store.model_version import Version
 
 _PIECE_ROWS = 50_000
 _PIECE_CELLS = 4_000_000
-_BYTES_IN_A_CELL = 4  # of a file, roughly: rows are not counted before they are read
+_BYTES_IN_A_CELL = 4  # of a text file, roughly: its rows are not counted before they are read
 
 
 def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]:
@@ -28,7 +30,7 @@ def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]
     pieces = read_pieces(settings, session.warn, piece_rows, version.precedent)
     rows, blank, drift = 0, 0, Drift()
     with open_output(settings.out, session.warn) as write:
-        about = _size_on_disk(settings.data) // (_BYTES_IN_A_CELL * max(width, 1))
+        about = _estimated_rows(settings, max(width, 1))
         for piece, predictions in predict_in_order(session, predictor, pieces, settings.unknown == "blank", about):
             for warning in predictions.warnings:
                 session.warn(warning)
@@ -44,5 +46,11 @@ def run(settings: Predict, version: Version, session: Session) -> dict[str, Any]
     return {**done, **session.closing_keys()}
 
 
-def _size_on_disk(table: Path) -> int:
-    return sum(file.stat().st_size for file in (table, *table.rglob("*")) if file.is_file())
+def _estimated_rows(settings: Predict, width: int) -> int:
+    table = settings.data
+    assert table
+    with reading(table):
+        require(table)
+        if is_read_as_parquet(table, settings):
+            return sum(each.rows for file in open_parquet(table, ignore, "us")[1] for each in file)
+        return table.stat().st_size // (_BYTES_IN_A_CELL * width)

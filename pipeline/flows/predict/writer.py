@@ -13,7 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from pipeline.errors import InputError, RunError
-from pipeline.files import atomically
+from pipeline.files import atomically, remedy_for, require_replaceable
 from pipeline.spec.settings import Predict
 from pipeline.spreadsheets import FORMULA, NUMBER, inert
 
@@ -26,6 +26,10 @@ def check_output(settings: Predict) -> None:
         raise InputError(f"--out must name a .csv, .tsv or .parquet file, not {str(out)!r}.")
     if settings.data and out.resolve() == settings.data.resolve():
         raise InputError("--out is the input itself, which would be lost. Name another file.")
+    try:
+        require_replaceable(out)
+    except OSError as error:
+        raise InputError(f"Cannot write {out} ({error}). {remedy_for(error)}") from None
 
 
 def kept_names(names: Sequence[Any], added: Collection[str], warn: Callable[[str], None]) -> list[Any]:
@@ -61,7 +65,7 @@ def open_output(path: Path, warn: Callable[[str], None]) -> Iterator[Callable[[p
         with atomically(path) as draft, draft.open("wb") as file, ExitStack() as stack:
             yield write
     except OSError as error:
-        raise RunError(f"Cannot write {path} ({error}). Check its folder's permissions and free space.") from None
+        raise RunError(f"Cannot write {path} ({error}). {remedy_for(error)}") from None
 
 
 def _as_text_only(table: pa.Table, start: int) -> pa.Table:

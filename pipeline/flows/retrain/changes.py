@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pipeline.data.dataset import Dataset
+from pipeline.data.parts import Part
 from pipeline.data.row_hashes import places_among
 from pipeline.errors import InputError
 from pipeline.execution.experiment import Fit
-from pipeline.flows.train.candidate import HELD_SHARE, Candidate
+from pipeline.flows.train.trials import HELD_SHARE, TrialSplitter
 from pipeline.scoring.oddities import FEWEST_ROWS, Oddity, lost_rows, odd_features, odd_labels, repeated_rows
-from pipeline.store.group_records import History
+from pipeline.store.group_records import GroupModel, History
 from pipeline.store.recipe import Recipe
 
 
@@ -17,11 +19,16 @@ from pipeline.store.recipe import Recipe
 class Change:
     """`places` has, for each of the group's rows, its place among those that the model saw, or -1."""
 
-    by: str | None
+    group: GroupModel  # the current model
     members: np.ndarray
     recipe: Recipe  # of the current model
     history: History
-    places: np.ndarray | None  # None if its rows cannot be recognised
+    places: np.ndarray | None = None  # None if its rows cannot be recognised
+    digests: np.ndarray | None = None  # by which they were
+
+    @property
+    def by(self) -> str | None:
+        return self.group.by
 
     @property
     def unseen(self) -> np.ndarray:
@@ -40,19 +47,17 @@ class Change:
         return self.members[is_held], (np.cumsum(was_held) - 1)[self.places[is_held]]
 
 
-def change_in(candidate: Candidate, by: str | None, recipe: Recipe, history: History) -> Change:
+def recognised(change: Change, part: Part) -> Change:
     """Raises InputError if the table lacks a column by which the model knows its rows."""
-    members = candidate.dataset.members[by]
-    if not history.seen.any():  # format 1 has zeros for the rows of an array
+    if not change.history.seen.any():  # format 1 has zeros for the rows of an array
         raise InputError("It was trained on an array, and has no record of the rows.")
-    return Change(
-        by, members, recipe, history, places_among(candidate.rows.digests(recipe.identifying)[members], history.seen)
-    )
+    digests = part.digests_by(change.recipe.identifying)[change.members]
+    return replace(change, places=places_among(digests, change.history.seen), digests=digests)
 
 
-def oddity_in(candidate: Candidate, change: Change, loss_ratio: float) -> Oddity | None:
+def oddity_in(dataset: Dataset, change: Change, loss_ratio: float) -> Oddity | None:
     """The least likely one. `loss_ratio` is as for `lost_rows`."""
-    dataset, history, old = candidate.dataset, change.history, change.seen
+    history, old = change.history, change.seen
     schema, numbers = dataset.schema, dataset.features.numbers
     new = change.members if change.places is None else change.unseen
     new = new if dataset.times is None else new[np.argsort(dataset.times[new], kind="stable")]
@@ -62,45 +67,45 @@ def oddity_in(candidate: Candidate, change: Change, loss_ratio: float) -> Oddity
     ]
     if not schema.classes:
         found.append(odd_labels(schema.targets, dataset.y[old], dataset.y[new], history.spread))
-    if change.places is not None:
-        found.append(repeated_rows(history.seen, candidate.rows.digests(change.recipe.identifying)[new]))
+    if change.places is not None and change.digests is not None:
+        found.append(repeated_rows(history.seen, change.digests[change.places < 0]))
     return min(filter(None, found), key=lambda each: each.chance, default=None)
 
 
-def trial_on_new_rows(candidate: Candidate, change: Change) -> Fit | None:
+def trial_on_new_rows(splitter: TrialSplitter, change: Change) -> Fit | None:
     """If there are enough that the current model has not seen."""
-    new, dataset = change.unseen, candidate.dataset
+    new, dataset = change.unseen, splitter.dataset
     if dataset.groups is not None:  # --group: it has seen these rows' kin
         new = new[~np.isin(dataset.groups[new], dataset.groups[change.seen])]
-    new = new[~candidate.searched[new]]
+    new = new[~splitter.searched[new]]
     # The candidate gets half of the new rows at least, or it could not show that it has followed a drift.
     wanted = max(FEWEST_ROWS, min(len(new) / 2, HELD_SHARE * len(change.members)))
-    return candidate.hold_out(change.by, new, wanted) if len(new) > wanted else None
+    return splitter.hold_out(change.by, new, wanted) if len(new) > wanted else None
 
 
-def trial_on_same_split(candidate: Candidate, change: Change) -> Fit | None:
+def trial_on_same_split(splitter: TrialSplitter, change: Change) -> Fit | None:
     """It holds out what the current model's trial did, and a share of the new rows. So two trials can be paired."""
-    held, dataset = change.held[0], candidate.dataset
+    held, dataset = change.held[0], splitter.dataset
     if dataset.times is not None:
-        trial = candidate.hold_out(change.by, np.union1d(held, change.unseen))
+        trial = splitter.hold_out(change.by, np.union1d(held, change.unseen))
     else:
-        trial = candidate.trial_on(change.by, _with_new_rows(candidate, change, held))
+        trial = splitter.trial_on(change.by, _with_new_rows(splitter, change, held))
     if len(held) and trial and HELD_SHARE / 3 < len(trial.test) / len(change.members) < 2 * HELD_SHARE:
         return trial
-    return candidate.hold_out(change.by)
+    return splitter.hold_out(change.by)
 
 
-def _with_new_rows(candidate: Candidate, change: Change, held: np.ndarray) -> np.ndarray:
+def _with_new_rows(splitter: TrialSplitter, change: Change, held: np.ndarray) -> np.ndarray:
     """A new row's digest decides, so that no night's order of rows does. Kin stay together."""
     members, new = change.members, change.unseen
-    is_drawn = candidate.rows.digests()[new] % np.uint64(round(1 / HELD_SHARE)) == 0
-    if (units := candidate.dataset.groups) is None:
+    is_drawn = splitter.digests[new] % np.uint64(round(1 / HELD_SHARE)) == 0
+    if (units := splitter.dataset.groups) is None:
         held = np.union1d(held, new[is_drawn])
     else:
         own, first = np.unique(units[new], return_index=True)
         drawn = np.setdiff1d(own[is_drawn[first]], units[change.seen])
         held = members[np.isin(units[members], np.union1d(units[held], drawn))]
-    return held[~candidate.searched[held]]
+    return held[~splitter.searched[held]]
 
 
 def without_its_trial(change: Change) -> Change:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from pipeline.errors import InputError
@@ -9,9 +10,11 @@ from pipeline.execution.cache import build_digest
 from pipeline.execution.session import Session
 from pipeline.flows.commands import Inputs
 from pipeline.flows.retrain.challenge import WINNING, Challenge
-from pipeline.flows.retrain.incumbent import Incumbent
+from pipeline.flows.retrain.incumbent import obstacles_in
+from pipeline.flows.retrain.rival import Rival
 from pipeline.flows.train.candidate import Candidate
 from pipeline.flows.train.flow import Models, conclude, publish, read_candidate, train
+from pipeline.flows.train.groups import Training
 from pipeline.messages import listed, listing
 from pipeline.models.chain import Chain
 from pipeline.records import Decision, Status, TrainSummary
@@ -44,9 +47,10 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
     if settings.quiet:
         session.keep_quiet_about(current.manifest.get("warnings", ()))
     settings = _with_stored_settings(settings, current, session, inputs)
-    candidate = read_candidate(settings, chain, session, inputs, current.precedent)
-    incumbent = Incumbent(candidate, current, trust_code=settings.trust_code)
-    if (earlier := _earlier_decision(candidate, current, store)) and not incumbent.obstacles:
+    candidate = read_candidate(settings, chain, session, inputs, current)
+    rival = Rival(current, candidate.chain, settings)
+    obstacles = obstacles_in(current, rival, session)
+    if (earlier := _earlier_decision(candidate, current, store)) and not obstacles:
         decision: Decision = {"status": "unchanged", "reason": "same data, settings and code"}
         return _conclude(candidate, store, decision | {"alarm": earlier.get("alarm")}, candidate.models(()))
     _require_same_question(candidate, current)
@@ -54,13 +58,20 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
     _tell_what_is_gone(candidate, current)
 
     candidate.take_over(current.search)
-    challenge = Challenge(candidate, incumbent)
+    with closing(Challenge(candidate, current, rival, obstacles)) as challenge:
+        ruling, decisions, models = _contest(settings, candidate, challenge, current, store)
+    _warn_of_unloadable(current, obstacles, decisions, session)
+    return _conclude(candidate, store, _overall(ruling, decisions), models)
+
+
+def _contest(
+    settings: Retrain, candidate: Candidate, challenge: Challenge, current: Version, store: Store
+) -> tuple[Ruling, dict[str | None, Decision], Models]:
+    """Try the changed groups, and publish the winners."""
+    session = candidate.session
+    challenge.examine(store.next_version())
     for warning in challenge.drift().warnings("new rows"):
         session.alert(warning)
-    trials = challenge.trials()
-    candidate.prepare(challenge.changed, trials, store.next_version())
-    if trials:
-        candidate.fit(trials)
     ruling, decisions = challenge.decide()
     winners = [by for by, decision in decisions.items() if decision["status"] in WINNING]
     if sum(map(challenge.is_upended, winners)) > len(challenge.changed) / 2:
@@ -71,23 +82,20 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
     models = None
     if winners and not settings.dry_run:
         with drafting(store, current) as draft:
-            candidate.fit([], winners, draft)
-            models = publish(candidate, store, draft, challenge.history) if draft.trained else None
+            candidate.fit(Training(candidate.terms, tries=False), winners, draft, challenge.history)
+            models = publish(candidate, store, draft) if draft.trained else None
     for by, error in candidate.failures.items():
         decisions[by] = {"status": "kept", "reason": f"the candidate's fit failed: {error}", "test": "fit"}
-    _warn_of_unloadable(incumbent, decisions, session)
-    return _conclude(
-        candidate, store, _overall(ruling, decisions), models or candidate.models(winners or candidate.trials)
-    )
+    return ruling, decisions, models or candidate.models(winners or candidate.trials)
 
 
 def _first(settings: Retrain, candidate: Candidate, store: Store | None) -> TrainSummary:
     reason = "the store had no current model"
     if store and not settings.dry_run:
         return train(candidate, store, reason)
-    trials = [trial for trial in map(candidate.hold_out, candidate.groups) if trial]
-    candidate.prepare(candidate.groups, trials, 1)
-    candidate.fit(trials)
+    training = Training(candidate.terms, keeps=False)
+    candidate.prepare(training, len(candidate.groups), 1)
+    candidate.fit(training, candidate.groups, None)
     return conclude(candidate, store, {"status": "promoted", "reason": reason}, candidate.models(candidate.trials))
 
 
@@ -130,7 +138,7 @@ def _earlier_decision(candidate: Candidate, current: Version, store: Store) -> M
 
 
 def _require_same_question(candidate: Candidate, current: Version) -> None:
-    new, old = candidate.dataset.schema, current.newest_recipe.schema
+    new, old = candidate.schema, current.newest_recipe.schema
     for what, flag in (("targets", "--target"), ("task", "--task"), ("by_setting", "--by")):
         if getattr(new, what) != getattr(old, what):
             raise InputError(
@@ -140,7 +148,7 @@ def _require_same_question(candidate: Candidate, current: Version) -> None:
 
 
 def _warn_of_changed_units(candidate: Candidate, current: Version) -> None:
-    new, old = candidate.dataset.schema, current.newest_recipe.schema
+    new, old = candidate.schema, current.newest_recipe.schema
     shared = set.intersection(*({*each.targets, *each.scalable} for each in (new, old)))
     if changed := sorted((new.percentages ^ old.percentages) & shared):
         candidate.session.alert(
@@ -150,19 +158,21 @@ def _warn_of_changed_units(candidate: Candidate, current: Version) -> None:
 
 
 def _tell_what_is_gone(candidate: Candidate, current: Version) -> None:
-    session, dataset = candidate.session, candidate.dataset
-    if classes := sorted(set(current.newest_recipe.schema.classes) - set(dataset.schema.classes)):
+    session, sizes = candidate.session, candidate.inventory.sizes
+    if classes := sorted(set(current.newest_recipe.schema.classes) - set(candidate.schema.classes)):
         session.alert(f"No row has the class {listed(classes)} any more, so a new model will never predict it.")
-    if absent := sum(by not in dataset.members for by, _, _ in current.groups.contents()):
+    if absent := sum(by not in sizes for by in current.groups):
         session.notify(
             f"The table lacks {absent:,} of the {len(current.groups):,} stored groups. They keep their models."
         )
 
 
-def _warn_of_unloadable(incumbent: Incumbent, decisions: Mapping[str | None, Decision], session: Session) -> None:
-    if not (obstacles := incumbent.obstacles):
+def _warn_of_unloadable(
+    current: Version, obstacles: Mapping[str, str], decisions: Mapping[str | None, Decision], session: Session
+) -> None:
+    if not obstacles:
         return
-    broken = {by: obstacles[key] for by, key, _ in incumbent.version.groups.contents() if key in obstacles}
+    broken = {by: obstacles[key] for by, key, _ in current.groups.contents() if key in obstacles}
     if left := [by for by in broken if by not in decisions or decisions[by]["status"] not in WINNING]:
         which = "The current model" if left == [None] else f"The model of {listed(map(str, left), 4)}"
         session.alert(f"{which} no longer loads, and this table has not replaced it. {broken[left[0]]}")

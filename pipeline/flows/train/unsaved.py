@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+from pipeline.data.drift import profile_from, ranges_of
+from pipeline.data.frames import describe_frame
 from pipeline.data.splits import skipped_groups, trainable_groups
 from pipeline.errors import RunError
 from pipeline.execution.in_process import fit_in_process
 from pipeline.flows.commands import Inputs
 from pipeline.flows.inputs import load_experiment
-from pipeline.flows.train.recipe import final_fit, recipe_of
+from pipeline.flows.train.groups import final_fit
+from pipeline.flows.train.recipe import recipe_of
 from pipeline.hashing import seeded
 from pipeline.messages import Warn
 from pipeline.models.chain import Chain
@@ -32,4 +35,7 @@ def train_unsaved(settings: Fitting, chain: Chain, inputs: Inputs, warn: Warn) -
             raise RunError(f"The fit failed{f' for {by!r}' if by else ''}. {outcome.error.rstrip('.')}.")
         artifacts[by] = outcome.artifact
     curves = [] if settings.by else list(outcomes[0].curves.values())
-    return Version.unsaved(recipe_of(experiment), artifacts, settings.backend), curves[-1] if curves else None
+    dataset = experiment.dataset
+    profile = profile_from(ranges_of(experiment.raw if experiment.chains[0].raw else dataset.features, dataset.schema))
+    recipe = recipe_of(experiment, profile, lambda: describe_frame(experiment.raw))
+    return Version.unsaved(recipe, artifacts, settings.backend), curves[-1] if curves else None

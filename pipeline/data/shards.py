@@ -1,0 +1,187 @@
+"""What a worker does with a table that no process holds: it counts a piece's values, and encodes a shard.
+
+A *piece* is some rows as they lie in the table. A *shard* is all the rows of some groups.
+"""
+
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.data.census import Census
+from pipeline.data.dataset import MISSING, Dataset
+from pipeline.data.features import encode
+from pipeline.data.keys import group_codes, read_by, time_ranks
+from pipeline.data.parse.cells import Cells, Table
+from pipeline.data.parse.column import Settled
+from pipeline.data.parse.labels import Labels
+from pipeline.data.parse.missing import without_codes
+from pipeline.data.parts import Part, Runs, view_of
+from pipeline.data.roles import Named
+from pipeline.data.row_hashes import digests_by_columns
+from pipeline.data.target import Target
+from pipeline.data.weights import parse_weights
+from pipeline.messages import ignore
+from pipeline.spec.settings import Fitting
+
+
+class Piece(Protocol):
+    def read(self, names: Sequence[str]) -> pd.DataFrame: ...
+
+
+class Counted(NamedTuple):
+    censuses: dict[str, Census]
+    present: int = 0  # rows with a target
+    groups: pa.Table | None = None  # each one's `name`, and its `rows` that are kept
+
+
+@dataclass(frozen=True, eq=False)
+class Sieve:
+    """Keeps the rows that have a target and a --by value. Until the `target` is known, it keeps all."""
+
+    named: Named
+    missing: Sequence[str]
+    target: Target | None = None
+
+    def read(self, piece: Piece, first_row: int, names: Iterable[str]) -> pd.DataFrame:
+        """These columns and those that it goes by, indexed by data row."""
+        own = [*self.named.target, *self.named.by] if self.target else []
+        frame = piece.read(list(dict.fromkeys([*own, *names])))
+        return frame.set_axis(pd.RangeIndex(first_row, first_row + len(frame)))
+
+    def cells(self, frame: pd.DataFrame, name: str) -> Cells:
+        return without_codes(replace(Table(frame).cells(name), rows=frame.index.to_numpy()), self.missing)
+
+    def targets(self, frame: pd.DataFrame) -> np.ndarray:
+        assert self.target
+        return self.target.values([self.cells(frame, name) for name in self.named.target])
+
+    def keys(self, frame: pd.DataFrame) -> tuple[Labels, np.ndarray]:
+        """Each row's --by value, and whether it has a target."""
+        assert self.target
+        return read_by([self.cells(frame, name) for name in self.named.by]), self.target.present(self.targets(frame))
+
+    def places(self, frame: pd.DataFrame, groups: pa.Array) -> np.ndarray:
+        """Each row's place among `groups`, or -1 if it has none or is dropped."""
+        labels, has_target = self.keys(frame)
+        places = pc.index_in(pa.array(labels.names, pa.string()), groups).fill_null(-1).to_numpy()
+        return np.where(has_target, places[labels.codes], -1)
+
+    def count(self, ceilings: Mapping[str, int | None], first_row: int, piece: Piece) -> Counted:
+        """A census of each of these columns."""
+        frame = self.read(piece, first_row, ceilings)
+        if not self.target:
+            return Counted({name: Census.of(self.cells(frame, name), own) for name, own in ceilings.items()})
+        labels, has_target = self.keys(frame)
+        kept = _kept(labels, has_target)
+        censuses = {name: Census.of(self.cells(frame, name).take(kept), own) for name, own in ceilings.items()}
+        sizes = np.bincount(labels.codes[kept], minlength=len(labels.names))
+        groups = pa.table({"name": pa.array(labels.names, pa.string()), "rows": sizes})
+        return Counted(censuses, int(has_target.sum()), groups.filter(pc.field("name") != MISSING))
+
+    def numbers(self, name: str, settled: Settled, first_row: int, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
+        """A column's finite values, and their data rows."""
+        frame = self.read(piece, first_row, [name])
+        cells = self.cells(frame, name).take(_kept(*self.keys(frame)))
+        values = settled.parse(cells, f"Mend or empty the cell, or give --drop for {name!r}.").values
+        return values[np.isfinite(values)], cells.rows[np.isfinite(values)]
+
+
+def _kept(labels: Labels, has_target: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(has_target & (labels.coded([MISSING]) < 0))
+
+
+@dataclass(frozen=True, eq=False)
+class Dealer:
+    """Cuts pieces up for a shuffle. `shards` has the number of each group's."""
+
+    sieve: Sieve
+    names: Sequence[str]
+    groups: pa.Array
+    shards: np.ndarray
+
+    def __call__(self, first_row: int, piece: Piece) -> dict[int, bytes]:
+        frame = self.sieve.read(piece, first_row, self.names)
+        places = self.sieve.places(frame, self.groups)
+        kept = np.flatnonzero(places >= 0)
+        by_shard = pd.Series(kept).groupby(self.shards[places[kept]])
+        return {int(shard): pickle.dumps(frame.iloc[rows.to_numpy()], 5) for shard, rows in by_shard}
+
+
+def gathered(dealt: Iterable[bytes]) -> pd.DataFrame:
+    """A shard's rows, from what the `Dealer` made for it."""
+    return pd.concat(map(pickle.loads, dealt)).sort_index()
+
+
+class Shard(NamedTuple):
+    start: int  # its groups' places among the encoder's
+    stop: int
+    first_rows: Sequence[int] | None  # of the pieces that have its rows. None for a shuffled one, which is one piece
+
+
+@dataclass(eq=False)
+class Encoder:
+    """`like` has the schemas, and the columns of the caller's own X. A worker keeps the last shard that it encoded."""
+
+    sieve: Sieve
+    like: Part
+    settled: Settled
+    settings: Fitting
+    groups: pa.Array
+    names: Sequence[str]  # of the columns that are read
+    identifying: Sequence[Sequence[str]]  # the sets of columns by which rows get digests
+    samples: Mapping[str, Cells]  # which show how the whole table spells those
+    keeps_given: bool
+    _last: tuple[int, Part] | None = None
+
+    def take(self, groups: Sequence[str | None], shard: Shard, *pieces: Piece) -> Part:
+        return self.whole(shard, *pieces).take(groups)
+
+    def whole(self, shard: Shard, *pieces: Piece) -> Part:
+        if not self._last or self._last[0] != shard.start:
+            self._last = None
+            self._last = shard.start, self._encoded(*self.rows_of(shard, *pieces))
+        return self._last[1]
+
+    def rows_of(self, shard: Shard, *pieces: Piece) -> tuple[pd.DataFrame, Runs]:
+        """Group after group, each in the table's order."""
+        groups = self.groups[shard.start : shard.stop]
+        if shard.first_rows is None:
+            frame = pieces[0].read(self.names)
+        else:
+            frames = (self.sieve.read(*each, self.names) for each in zip(pieces, shard.first_rows, strict=True))
+            frame = pd.concat(each[self.sieve.places(each, groups) >= 0] for each in frames)
+        places = self.sieve.places(frame, groups)
+        sizes = np.bincount(places, minlength=len(groups)).tolist()
+        return frame.iloc[np.argsort(places, kind="stable")], Runs(dict(zip(groups.to_pylist(), sizes, strict=True)))
+
+    def _encoded(self, frame: pd.DataFrame, members: Runs) -> Part:
+        named, like, rows = self.sieve.named, self.like, frame.index.to_numpy()
+
+        def cells(names: Sequence[str]) -> Cells:
+            return self.sieve.cells(frame, names[0])
+
+        dataset = replace(
+            like.dataset,
+            features=encode(frame, like.dataset.schema, rows=rows),
+            y=self.sieve.targets(frame),
+            rows=rows,
+            groups=group_codes(cells(named.group), ignore) if named.group else None,
+            times=time_ranks(cells(named.time), self.settled) if named.time else None,
+            members=members,
+            weights=parse_weights(cells(named.weight), self.settled).values if named.weight else None,
+        )
+        views = {chain: self._view(dataset, view, frame) for chain, view in like.views.items()}
+        digests = digests_by_columns(frame, self.identifying, self.settings, np.arange(len(frame)), self.samples)
+        raw = None if like.raw is None else frame[list(like.raw)]
+        return Part(dataset, raw, views, digests, frame if self.keeps_given else None)
+
+    @staticmethod
+    def _view(dataset: Dataset, like: Dataset, frame: pd.DataFrame) -> Dataset:
+        is_same = like.schema == dataset.schema
+        return view_of(dataset, like, dataset.features if is_same else encode(frame, like.schema, rows=dataset.rows))

@@ -1,0 +1,3 @@
+"""The release. The build reads it from here."""
+
+__version__ = "0.2.0"

@@ -1,0 +1,74 @@
+"""A run says how it was set up."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import Ridge
+
+import manyfit
+from tests.flows.support import classification_table, scores_of
+from tests.report.test_report import MARKUP, Page
+
+
+def shrunk(strength=3.0, intercept=True):
+    return Ridge(alpha=strength, fit_intercept=intercept)
+
+
+def test_defaults_are_recorded_in_the_summary_and_the_report(cli, table):
+    flags = "--model", "mlp", "--model", "ridge", "--set", "mlp.hidden=[4]", "--grid", "ridge.alpha=[2,5]"
+    summary = cli("cv", "table.csv", "--target", "y", *flags, "--folds", 2, "--batch-size", 64, "--out", "run").summary
+    settings = summary["settings"]
+    assert [settings[name] for name in ("epochs", "batch_size", "folds", "seed")] == [100, 64, 2, 0]
+    assert not {"splits", "trials", "scheduler"} & set(settings)
+    mlp, *ridges, _ = (model["parameters"] for model in summary["models"].values())
+    assert mlp == {"mlp.hidden": [4], "mlp.activation": "relu", "mlp.dropout": 0.0, "mlp.learning_rate": 0.001}
+    assert [(each["ridge.alpha"], each["ridge.fit_intercept"]) for each in ridges] == [(2, True), (5, True)]
+    assert summary["libraries"]["scikit-learn"] == sklearn.__version__
+    assert {"python", "manyfit", "keras", "dask"} <= set(summary["libraries"])
+    text = Page(Path("run/report.html").read_text(encoding="utf-8")).text
+    for shown in ("epochs 100", "mlp.hidden [4]", f"scikit-learn {sklearn.__version__}"):
+        assert shown in text
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--splits", 3, "--seed", 4), ("--time", "b"), ("--tune", "ridge.alpha=[1,99]", "--interval", 0.8, "--folds", 2)],
+)
+def test_the_recorded_settings_repeat_the_run(cli, cluster, table, flags):
+    settings = cli("cv", "table.csv", "--target", "y", "--model", "ridge", *flags, "--out", "run").summary["settings"]
+    assert "epochs" not in settings
+    again = manyfit.cross_validate(settings.pop("model"), settings.pop("data"), client=cluster, **settings)
+    np.testing.assert_allclose(again.scores.rmse, scores_of("run", "ridge").rmse)
+    assert ("ridge.alpha" in again.summary["models"]["ridge"]["parameters"]) == ("--tune" not in flags)
+
+
+def test_a_store_records_a_functions_parameters(cluster, table, tmp_path):
+    summary = manyfit.train(shrunk, table, "y", store=tmp_path / "s", set={"shrunk.intercept": False}, client=cluster)
+    expected = {"shrunk.strength": 3.0, "shrunk.intercept": False}
+    assert summary["models"]["shrunk"]["parameters"] == expected
+    assert summary["settings"]["model"] == ["shrunk"]
+    assert json.loads((tmp_path / "s/versions/000001/manifest.json").read_text())["parameters"] == expected
+
+
+def test_parameters_that_json_lacks_are_recorded(cluster, tmp_path):
+    frame = classification_table().drop(columns="site")
+    y = pd.factorize(frame.pop("kind"))[0]
+    forest = RandomForestClassifier(np.int64(3), class_weight=dict(zip(np.unique(y), [1, 2, 3], strict=True)))
+    manyfit.cross_validate({"f": forest}, frame, y, cv=2, out=tmp_path, client=cluster)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    found = {name.partition(".")[2]: value for name, value in summary["models"]["f"]["parameters"].items()}
+    assert (found["n_estimators"], found["class_weight"]) == (3, {"0": 1, "1": 2, "2": 3})
+    assert "splits" not in summary["settings"]
+
+
+def test_a_notebook_shows_the_scores_as_a_table_and_a_plot(cluster, table):
+    result = manyfit.cross_validate({MARKUP: "ridge"}, table, "y", splits=7, client=cluster)
+    page = Page(result._repr_html_())
+    assert f"{MARKUP} {result.scores.rmse.mean():.4g}" in page.text
+    assert page.html.count("<circle") == 2 * 7
+    assert "onclick" not in page.attributes
