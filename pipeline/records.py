@@ -17,7 +17,8 @@ def jsonable(value: Any) -> Any:
         return {_json_key(key): jsonable(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return list(map(jsonable, value))
-    is_numpy_number = getattr(value, "shape", None) == () and getattr(value.dtype, "kind", "O") in "biuf"
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    is_numpy_number = kind in ("b", "i", "u", "f") and getattr(value, "shape", None) == ()
     return json.loads(json.dumps(value.item() if is_numpy_number else value, default=str), parse_constant=str)
 
 

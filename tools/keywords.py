@@ -7,7 +7,7 @@ from types import UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
 from pipeline.api.parameters import SETTINGS
-from pipeline.api.signatures import keyword_help
+from pipeline.api.signatures import keyword_default, keyword_help
 from pipeline.spec.settings import Cv, Fitting, Joining, Placement, Retrain
 
 TARGET = Path(__file__).parents[1] / "pipeline/api/keywords.py"
@@ -21,6 +21,7 @@ from typing import Any, Literal, TypedDict
 ACCEPTED = {
     "missing": "str | float | Iterable[str | float] | None",
     "positive": "str | int | None",
+    "scale": "bool | None",
     "gpus": "str | int | list[int] | tuple[int, ...]",
     "gpu_memory": "str | int | None",
     "dashboard": "str | int",
@@ -50,7 +51,9 @@ def spelled(annotation):
 
 
 def entry(name, field):
-    default = field.default[0] if isinstance(field.default, tuple) and field.default else field.default
+    default = keyword_default(name, field)
+    if isinstance(default, tuple) and default:
+        default = default[0]
     is_shown = isinstance(default, int | float | str) and "Default" not in field.description
     words = keyword_help(name, field) + f" Default: {default!r}." * is_shown
     return [f"{name}: {ACCEPTED.get(name) or spelled(field.annotation)}", *textwrap.wrap(f'"""{words}"""', 116)]

@@ -38,8 +38,9 @@ class _OneFit(TypedDict, total=False):
     """Stop after this many epochs without progress, and keep the best weights."""
     validation_size: float | None
     """The share of training rows held out for patience= and callbacks. Default: 0.1 when needed."""
-    scale: bool
-    """Standardise numeric features. Default: True."""
+    scale: bool | None
+    """Standardise the features. By default a table is, unless it goes to an estimator object, and an array only for a
+    built-in. True also does so for those."""
     scale_target: bool
     """Standardise the target for training. Scores stay in its own units. Default: False."""
     log_target: bool

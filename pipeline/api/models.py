@@ -13,6 +13,7 @@ from pipeline.models.chain import Chain, Stage, parse_chain
 from pipeline.models.source_capture import capture
 from pipeline.spec.settings import Task
 from pipeline.stages.isolation import sklearn_settings
+from pipeline.stages.parameters import placeholder
 
 
 def chains_from(model: Any, *, for_store: bool = False) -> list[Chain]:
@@ -48,9 +49,10 @@ def _chain(model: Any, for_store: bool) -> Chain:
         return parse_chain(str(model), Path())
     if isinstance(model, tuple) and model:
         parts = [_chain(part, for_store) for part in model]
-        return Chain("+".join(part.name for part in parts), tuple(stage for part in parts for stage in part.stages))
+        stages = tuple(stage for part in parts for stage in part.stages)
+        return Chain("+".join(part.name for part in parts), stages, spelling="+".join(part.spelling for part in parts))
     stage = _stage(model, for_store)
-    return Chain(stage.name, (stage,))
+    return Chain(stage.name, (stage,), spelling=placeholder(model))
 
 
 def _stage(model: Any, for_store: bool) -> Stage:

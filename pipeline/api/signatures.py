@@ -16,6 +16,8 @@ _UNLIKE_THE_FLAG = {
     "grid": "Try each value as a model of its own, such as {'ridge.alpha': [0.1, 1]}.",
     "tune": "Search inside the training rows: 'auto', or spaces such as {'ridge.alpha': '0.01..100:log'}.",
     "out": "Write a run folder here. Finished fits in it are reused.",
+    "scale": "Standardise the features. By default a table is, unless it goes to an estimator object, and an array "
+    "only for a built-in. True also does so for those.",
     "strict": "Raise RunError on an alarm or a failed fit.",
 }
 
@@ -29,7 +31,7 @@ def listing_keywords(kind: type[Settings], keywords: type) -> Callable[[F], F]:
         lines = [inspect.getdoc(function) or "", "", "Settings:"]
         for name, annotation in keywords.__annotations__.items():
             field = kind.model_fields[name]
-            keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+            keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=keyword_default(name, field))
             parameters.append(keyword.replace(annotation=annotation))
             lines += textwrap.wrap(f"{name}: {keyword_help(name, field)}", 116, subsequent_indent="    ")
         function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
@@ -37,6 +39,10 @@ def listing_keywords(kind: type[Settings], keywords: type) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+def keyword_default(name: str, field: FieldInfo) -> Any:
+    return None if name == "scale" else field.default  # leaving `scale` out is not the same as giving its default
 
 
 def keyword_help(name: str, field: FieldInfo) -> str:

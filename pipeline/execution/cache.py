@@ -43,6 +43,10 @@ def fit_key(model: str, fit: Fit) -> str:
     return digest(*parts, *filter(None, [fit.params, fit.shuffling and vars(fit.shuffling)]))
 
 
+def unpacked(results: Iterable[FitResult | bytes]) -> Iterator[FitResult]:
+    return (decode_fit("", each) if isinstance(each, bytes) else each for each in results)
+
+
 class FitCache:
     """The fits that a run folder has saved. Without a folder, nothing is ever found.
 
@@ -57,15 +61,11 @@ class FitCache:
         *,
         in_memory: bool = False,
     ) -> None:
-        self._results: list[FitResult | bytes] = []
+        self.results: list[FitResult | bytes] = []  # this run's, if they are kept `in_memory`
         self._in_memory = in_memory
         self._experiment, self._folder, self._fingerprint = experiment, folder, fingerprint
         self._digests: dict[str, str] = {}  # by model
         self.had_fits = bool(folder and folder.saved_keys())
-
-    def results(self) -> Iterator[FitResult]:
-        """This run's, if they are kept `in_memory`."""
-        return (decode_fit("", each) if isinstance(each, bytes) else each for each in self._results)
 
     def digests(self, plans: Sequence[ChainPlan]) -> dict[int, str]:
         """By chain, for `fit_key`."""
@@ -99,19 +99,19 @@ class FitCache:
         if self._folder:
             self._folder.record(result)
         if self._in_memory:
-            self._results.append(result)
+            self.results.append(result)
 
     def keep(self, model: str, fits: Sequence[tuple[str | None, int, str, bytes]]) -> None:
         """Save and record fits that a worker has packed: each one's group, split, key and checkpoint."""
         if self._folder:
             self._folder.keep(model, fits)
         if self._in_memory:
-            self._results += [checkpoint for *_, checkpoint in fits]
+            self.results += [checkpoint for *_, checkpoint in fits]
 
     def successes(self, model: str) -> Iterator[FitResult]:
         if self._folder:
             return self._folder.recorded(model)
-        return (result for result in self.results() if result.model == model and result.prediction)
+        return (result for result in unpacked(self.results) if result.model == model and result.prediction)
 
     def _digest(self, plan: ChainPlan) -> str:
         """What `retrain` compares too (recipe, builds and libraries), and the data, the devices and the engine."""

@@ -19,7 +19,6 @@ from pipeline.installed import installed_version
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
 from pipeline.models.spaces import Extent, Space, space_of
-from pipeline.records import jsonable
 from pipeline.runtime import Device, current_role
 from pipeline.spec.settings import Fitting
 from pipeline.stages import KINDS, kind_named
@@ -30,6 +29,7 @@ from pipeline.stages.parameters import values_in_use
 from pipeline.stages.sample import Sample, first_input
 from pipeline.training.keras_setup import load_keras
 from pipeline.training.spec import Choice
+from pipeline.version import __version__
 
 _SECONDS_TO_BUILD = 600.0  # without --fit-timeout: a builder that takes longer has hung
 _SECONDS_TO_COMPILE = {"CPU": 30.0, "GPU": 120.0}  # on top of --fit-timeout
@@ -96,7 +96,7 @@ def _inspect_candidate(experiment: Experiment, plan: ChainPlan, fit: Fit) -> Cha
         with _trying(stage, settings):
             planned = _inspect_stage(experiment.context(plan, index), sample)
             libraries = library_versions(sample.libraries - plan.libraries.keys())  # with the stage's own sys.path
-            values = jsonable(values_in_use(stage, experiment.dataset.schema.task))
+            values = values_in_use(stage, experiment.dataset.schema.task)
         fixed = {name: value for name, value in values.items() if name not in plan.params}
         if stage.code and (sources := user_code.other_sources(stage.code)):
             planned = replace(planned, build=digest(planned.build, sources))
@@ -166,7 +166,7 @@ def library_versions(names: set[str]) -> dict[str, str]:
     def version(name: str) -> str | None:
         return installed_version(name) or getattr(sys.modules.get(name), "__version__", None)
 
-    found = {name: version(name) for name in sorted({"manyfit", "numpy", *names})}
+    found = {name: version(name) for name in sorted({"manyfit", "numpy", *names})} | {"manyfit": __version__}
     return {name: str(each) for name, each in found.items() if each}
 
 

@@ -2,38 +2,68 @@
 
 import platform
 from collections.abc import Collection, Sequence
+from numbers import Integral
+from typing import Any
 
 from pipeline.execution.experiment import ChainPlan
 from pipeline.execution.inspection import library_versions
+from pipeline.flows.commands import Inputs
 from pipeline.models.chain import Chain
 from pipeline.records import Setup, jsonable
 from pipeline.spec.settings import Cv, Fitting, Searching, Splitting
+from pipeline.stages.neural import VALIDATION_SHARE
+from pipeline.stages.parameters import placeholder, recorded
 
 _NOT_ABOUT_THE_RESULT = {"quiet", "out", "fresh", "store", "dashboard", "scheduler", "cron"}
 _DRIVER_LIBRARIES = {"dask", "distributed", "pandas", "pyarrow", "scipy"}
 
 
-def setup_of(
-    settings: Fitting, chains: Sequence[Chain], plans: Sequence[ChainPlan], *, has_own_splits: bool = False
-) -> Setup:
+def setup_of(settings: Fitting, chains: Sequence[Chain], plans: Sequence[ChainPlan], inputs: Inputs) -> Setup:
     """Settings that are unset, or that play no part, are left out. The rest can be given again as they stand."""
+    idle = _idle(settings, chains, plans, inputs)
+    values = jsonable(_values(settings, chains) | _python_objects(inputs))
+    used = {name: value for name, value in values.items() if name not in idle and value not in (None, [], {})}
+    libraries = library_versions(_DRIVER_LIBRARIES | {"optuna"} if settings.tune else _DRIVER_LIBRARIES)
+    for plan in plans:
+        libraries |= plan.libraries
+    return {"settings": used, "libraries": {"python": platform.python_version(), **dict(sorted(libraries.items()))}}
+
+
+def _values(settings: Fitting, chains: Sequence[Chain]) -> dict[str, Any]:
+    spellings = {chain.family or chain.name: chain.spelling for chain in chains}
     values = dict(settings)
+    values["model"] = [name if name == each else f"{name}={each}" for name, each in spellings.items()]
+    values["set"] = recorded(settings.set)
+    if settings.patience:
+        values["validation_size"] = settings.validation_size or VALIDATION_SHARE
+    if isinstance(settings, Cv):
+        values["folds"] = settings.fold_count
+        values["grid"] = {name: [recorded(each, name) for each in axis] for name, axis in settings.grid.items()}
+    return values
+
+
+def _python_objects(inputs: Inputs) -> dict[str, Any]:
+    """Arguments that stand in for settings. Their values are data, unless they are a splitter or a number of folds."""
+    given = {"cv": inputs.cv, "groups": inputs.groups, "weight": inputs.weights, "metric": inputs.metrics or None}
+    found = {name: placeholder(value) for name, value in given.items() if value is not None}
+    if isinstance(inputs.cv, Integral) or hasattr(inputs.cv, "split"):
+        found["cv"] = recorded(inputs.cv)
+    return found
+
+
+def _idle(settings: Fitting, chains: Sequence[Chain], plans: Sequence[ChainPlan], inputs: Inputs) -> set[str]:
     idle = _NOT_ABOUT_THE_RESULT | Searching.model_fields.keys() - settings.method.keys()
     idle |= {name for plan in plans for name in plan.params} | set(settings.tune)
     if plans and not any(plan.has_epochs for plan in plans):
         idle |= {"engine", *settings.affecting("networks")} - {"backend"}
     if isinstance(settings, Cv):
-        values["folds"] = settings.fold_count
-        idle |= Splitting.model_fields.keys() - (() if has_own_splits else _splitting_in_use(settings))
-    if not settings.given("scale"):  # by default it depends on the model
+        idle |= Splitting.model_fields.keys() - (_splitting_in_use(settings) if inputs.cv is None else ())
+    # By default these two depend on the model.
+    if not settings.given("scale"):
         idle.add("scale")
-    if not settings.given("model"):
-        values["model"] = [chain.name for chain in chains]
-    used = {name: value for name, value in jsonable(values).items() if name not in idle and value not in (None, [], {})}
-    libraries = library_versions(_DRIVER_LIBRARIES | {"optuna"} if settings.tune else _DRIVER_LIBRARIES)
-    for plan in plans:
-        libraries |= plan.libraries
-    return {"settings": used, "libraries": {"python": platform.python_version(), **dict(sorted(libraries.items()))}}
+    if not settings.scale_target and any(stage.scales_target for chain in chains for stage in chain.stages):
+        idle.add("scale_target")
+    return idle
 
 
 def _splitting_in_use(settings: Cv) -> Collection[str]:

@@ -96,6 +96,7 @@ class Chain:
     stages: tuple[Stage, ...]
     raw: bool = False  # takes the caller's X as it is, without our preprocessing
     family: str | None = None  # the model whose grid point this is
+    spelling: str = ""  # as `--model` would take it here, without a name; a placeholder for a Python object
 
     @property
     def fingerprint(self) -> str:
@@ -116,7 +117,8 @@ def with_baseline(chains: Sequence[Chain]) -> tuple[Chain, ...]:
 def parse_chain(text: str, folder: Path) -> Chain:
     """`[NAME=]STAGE[+STAGE...]`, with files found from `folder`. A `+` or `=` in a folder's name is the path's."""
     if column := re.fullmatch(r"(?:([^=:]+)=)?\s*column:(.+)", text, re.IGNORECASE):
-        return Chain((column[1] or text).strip(), (Stage(column[2].strip(), "column"),))
+        stage = Stage(column[2].strip(), "column")
+        return Chain((column[1] or text).strip(), (stage,), spelling=f"column:{stage.name}")
     named = re.fullmatch(r"([^=/\\]+)=(.+)", text)
     parts: list[str] = []
     for piece in (named[2] if named else text).split("+"):
@@ -124,7 +126,13 @@ def parse_chain(text: str, folder: Path) -> Chain:
             parts[-1] += "+" + piece
         else:
             parts.append(piece)
-    return Chain(named[1].strip() if named else text, tuple(_parse_stage(part.strip(), folder) for part in parts))
+    parts = [part.strip() for part in parts]
+    stages = tuple(_parse_stage(part, folder) for part in parts)
+    spelling = "+".join(
+        part if stage.source == "builtin" else (folder / os.path.expanduser(part)).as_posix()
+        for part, stage in zip(parts, stages, strict=True)
+    )
+    return Chain(named[1].strip() if named else text, stages, spelling=spelling)
 
 
 def _parse_stage(text: str, folder: Path) -> Stage:

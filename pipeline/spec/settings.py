@@ -153,6 +153,12 @@ class Modelling(Settings):
     )
     fit_timeout: float | None = _about("Fail any fit that takes longer than this many seconds.", gt=0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_scale_unset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """In Python, what happens without `scale` depends on the model, so its keyword's default is None."""
+        return {name: value for name, value in values.items() if name != "scale" or value is not None}
+
 
 class Searching(Settings):
     """Search and uncertainty"""

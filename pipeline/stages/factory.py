@@ -85,6 +85,12 @@ def needs_categories(stage: Stage) -> bool:
     return bool(parameter and parameter.default is parameter.empty and "categories" not in stage.params)
 
 
+def has_own_categories(function: Callable[..., Any]) -> bool:
+    """Whether its argument `categories` has a default, and so is a parameter like any other."""
+    default = getattr(inspect.signature(function).parameters.get("categories"), "default", None)
+    return default is not None and default is not inspect.Parameter.empty
+
+
 def offered_arguments(input_shape: tuple[int, ...], schema: Schema, *, by_name: bool) -> dict[str, Any]:
     """What a model's function is given, where it has such a parameter. `by_name` if it takes the schema's inputs."""
     offered: dict[str, Any] = {}
@@ -101,9 +107,8 @@ def _arguments(function: Callable[..., Any], stage: Stage, offered: Mapping[str,
     parameters = inspect.signature(function).parameters.values()
     named = {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
     takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
-    default = getattr(named.get("categories"), "default", None)
-    if "categories" in stage.params or not (default is None or default is inspect.Parameter.empty):
-        offered = {key: value for key, value in offered.items() if key != "categories"}  # it is the user's own
+    if "categories" in stage.params or has_own_categories(function):
+        offered = {key: value for key, value in offered.items() if key != "categories"}
     for key in stage.params:
         if key in offered:
             raise InputError(f"{stage.name}.{key} comes from the data and cannot be set. Remove it.")

@@ -22,7 +22,7 @@ from pipeline.stages.target_transform import require_finite
 from pipeline.training.forms import agree, probe_rows
 from pipeline.training.spec import Choice, Footprint, Goal, Network, NetworkFacts, Replica, Rows, TrainingSettings
 
-_VALIDATION_SHARE = 0.1
+VALIDATION_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,7 +214,7 @@ def replica_of(context: FitContext, data: FitData) -> Replica:
     seed = derive_seed(data.seed, context.index)
     if not _validates(context, facts):
         return Replica(seed, rows)
-    share = settings.validation_size or _VALIDATION_SHARE
+    share = settings.validation_size or VALIDATION_SHARE
     counted = data.rows if weights is None else data.rows[weights > 0]  # rows of no weight show no progress
     _, validation = hold_out(context.dataset, counted, share, derive_seed(seed, "validation"))
     held = np.isin(data.rows, validation)

@@ -22,7 +22,8 @@ from pipeline.installed import installed_version
 from pipeline.runtime import current_role, importing
 
 _REMEDIES = {
-    "tensorflow": "Run `pip install tensorflow`. Where that has no wheel, `pip install jax` and use --backend jax.",
+    "tensorflow": "Run `pip install tensorflow`, or `pip install jax` and use --backend jax. Where neither has a "
+    "wheel, as on Intel Macs, the built-in `mlp` and scikit-learn's estimators still work.",
     "jax": "Run `pip install jax`, or change --backend.",
 }
 

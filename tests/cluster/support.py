@@ -31,8 +31,12 @@ def eventually(condition, seconds=60):
 
 
 def listening_addresses(processes):
-    pids = {process.pid for process in processes}
-    return {each.laddr.ip for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"}
+    """Each process is asked, since macOS lists the whole system's connections only for root."""
+    connections = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            connections += process.net_connections() if psutil.version_info >= (6,) else process.connections()
+    return {each.laddr.ip for each in connections if each.status == "LISTEN"}
 
 
 def alive(processes):

@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -235,7 +234,7 @@ def test_the_end_of_the_last_worker_is_not_blamed_on_memory_or_tags(bare, tmp_pa
     notices = []
 
     def end_the_job(_):
-        os.kill(os.getppid(), signal.SIGKILL)
+        psutil.Process(os.getppid()).kill()
         os._exit(1)
 
     with (

@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -43,7 +42,7 @@ def test_a_store_remembers_missing_codes(cli, table):
 
 
 def test_a_tilde_is_the_home_folder(cli, cluster, table, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(tmp_path / "home"))
     pipeline.train("ridge", table, "y", store="~/m", client=cluster)
     assert pipeline.load("~/m").version == cli("models", "list", "--store=~/m").summary["current"] == 1
     assert ((tmp_path / "home/m").is_dir(), Path("~").exists()) == (True, False)
@@ -81,7 +80,7 @@ def test_only_a_slip_gets_a_suggestion():
     ]
 
 
-@pytest.mark.skipif(not shutil.which("sh"), reason="needs a shell")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
 @pytest.mark.parametrize("redirection", ["2>&1 | head -1", "--json >&- 2>log"])
 def test_training_goes_on_when_nobody_reads_its_output(cluster, table, tmp_path, redirection):
     arguments = [

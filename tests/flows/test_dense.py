@@ -1,5 +1,6 @@
 """Dense networks from end to end: the built-ins and stored ones do without Keras."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -26,7 +27,7 @@ def without(tmp_path):
         (folder := tmp_path / "-".join(libraries)).mkdir(exist_ok=True)
         for name in libraries:
             (folder / f"{name}.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'a').write({name!r})\n1 / 0")
-        return {"PYTHONPATH": f"{folder}:{ROOT}"}
+        return {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
 
     yield environment
     assert not (tmp_path / "imported").exists(), (tmp_path / "imported").read_text()

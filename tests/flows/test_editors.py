@@ -30,7 +30,7 @@ def test_the_typed_keywords_follow_the_settings():
 def test_help_shows_every_setting_with_its_default():
     parameters = inspect.signature(manyfit.cross_validate).parameters
     assert Cv.model_fields.keys() - parameters.keys() == {"data"}
-    assert parameters["epochs"].default == 100
+    assert (parameters["epochs"].default, parameters["scale"].default) == (100, None)
     assert "epochs: Passes over the training rows." in manyfit.cross_validate.__doc__
     assert "--" not in manyfit.cross_validate.__doc__.partition("Settings:")[2]
 

@@ -1,6 +1,7 @@
 """A run says how it was set up."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,10 @@ import pandas as pd
 import pytest
 import sklearn
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import Ridge, RidgeCV
+from sklearn.model_selection import TimeSeriesSplit
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import manyfit
 from tests.flows.support import classification_table, scores_of
@@ -51,7 +55,7 @@ def test_a_store_records_a_functions_parameters(cluster, table, tmp_path):
     summary = manyfit.train(shrunk, table, "y", store=tmp_path / "s", set={"shrunk.intercept": False}, client=cluster)
     expected = {"shrunk.strength": 3.0, "shrunk.intercept": False}
     assert summary["models"]["shrunk"]["parameters"] == expected
-    assert summary["settings"]["model"] == ["shrunk"]
+    assert summary["settings"]["model"] == ["shrunk=<function>"]
     assert json.loads((tmp_path / "s/versions/000001/manifest.json").read_text())["parameters"] == expected
 
 
@@ -72,3 +76,58 @@ def test_a_notebook_shows_the_scores_as_a_table_and_a_plot(cluster, table):
     assert f"{MARKUP} {result.scores.rmse.mean():.4g}" in page.text
     assert page.html.count("<circle") == 2 * 7
     assert "onclick" not in page.attributes
+
+
+def test_the_recorded_models_are_the_ones_that_ran(cli, cluster, table):
+    Path("sub").mkdir()
+    Path("sub/m.py").write_text("from sklearn.linear_model import Lasso\ndef build(): return Lasso(0.5)")
+    models = '["m.py:build", "knn=ridge", "column:a"]'
+    Path("sub/f.toml").write_text(f'data="../table.csv"\ntarget="y"\nfolds=2\nmodel={models}\ngrid.ridge.alpha=[1,99]')
+    first = cli("cv", "sub/f.toml").summary
+    settings = first["settings"]
+    assert settings["model"] == ["m.py:build=sub/m.py:build", "knn=ridge", "column:a"]
+    again = manyfit.cross_validate(settings.pop("model"), settings.pop("data"), client=cluster, **settings).summary
+    assert list(again["models"]) == list(first["models"])
+    assert all(model["metrics"] == first["models"][name]["metrics"] for name, model in again["models"].items())
+
+
+@pytest.mark.parametrize(
+    ("cv", "expected"), [(2, 2), (TimeSeriesSplit(2, gap=7), "gap=7"), ([(range(60), range(60, 120))], "<list>")]
+)
+def test_python_objects_are_not_recorded_as_something_else(cluster, table, cv, expected):
+    result = manyfit.cross_validate({"forest": Ridge()}, table, "y", cv=cv, weight=table.b, client=cluster)
+    settings = result.summary["settings"]
+    assert (settings["model"], settings["weight"]) == (["forest=<Ridge>"], "<Series>")
+    assert str(expected) in str(settings["cv"])
+
+
+def test_secrets_and_data_stay_out_of_a_run(cluster, table, tmp_path):
+    def build(hub_token="s3cret", options=({"api_key": "s3cret"},), lookup=table, words=range(500), password=""):
+        return Ridge()
+
+    more = {"set": {"build.password": "s3cret"}, "out": tmp_path / "run", "client": cluster}
+    summary = manyfit.cross_validate(build, table, "y", splits=1, **more).summary
+    recorded = list(summary["models"]["build"]["parameters"].values())
+    assert recorded == ["<hidden>", [{"api_key": "<hidden>"}], "<DataFrame>", "<range>", "<hidden>"]
+    assert not [path for path in (tmp_path / "run").iterdir() if b"s3cret" in path.read_bytes()]
+
+
+def test_a_pipelines_parts_are_recorded_without_their_addresses(cluster, table):
+    encoder = OneHotEncoder(dtype=np.dtype("f4"), handle_unknown="ignore")
+    model = make_pipeline(FunctionTransformer(np.round), encoder, RidgeCV(alphas=np.array([0.5, 2])))
+    summary = manyfit.cross_validate({"p": model}, table, "y", splits=1, client=cluster).summary
+    found = {name.partition(".")[2]: value for name, value in summary["models"]["p"]["parameters"].items()}
+    names = "functiontransformer__func", "onehotencoder__dtype", "ridgecv__alphas", "ridgecv"
+    assert [found[name] for name in names] == ["round", "float32", [0.5, 2], "<RidgeCV>"]
+
+
+def test_defaults_that_depend_on_the_run_are_true(cluster, table):
+    result = manyfit.cross_validate("mlp", table, "y", splits=1, patience=1, scale=None, client=cluster)
+    settings = result.summary["settings"]
+    assert settings["validation_size"] == 0.1
+    assert not {"scale", "scale_target"} & set(settings)
+
+
+def test_a_result_can_be_pickled(cluster, table, tmp_path):
+    result = manyfit.cross_validate("ridge", table, "y", splits=2, out=tmp_path / "run", client=cluster)
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(result)).predictions, result.predictions)

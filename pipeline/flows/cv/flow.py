@@ -10,7 +10,7 @@ import pandas as pd
 from pipeline.data.dataset import Dataset
 from pipeline.data.splits import Splits, plan_splits, skipped_groups
 from pipeline.errors import InputError, RunError
-from pipeline.execution.cache import FitCache
+from pipeline.execution.cache import FitCache, unpacked
 from pipeline.execution.experiment import Experiment, Fit
 from pipeline.execution.session import Session
 from pipeline.flows.commands import Inputs
@@ -76,7 +76,7 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
             **figures,
             "columns": dataset.roles,
             "skipped_groups": splits.skipped,
-            **setup_of(settings, chains, plans, has_own_splits=inputs.cv is not None),
+            **setup_of(settings, chains, plans, inputs),
             **fits.runner.timings(),
             **session.closing_keys(),
         }
@@ -86,7 +86,7 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
         if folder:
             folder.finish(summary, scores, tables)
             write_report(folder.path, summary, scores, tables.get(TRIALS))
-    return CvResult(summary, scores, tables, dataset, cache.results)
+    return CvResult(summary, scores, tables, dataset, partial(unpacked, cache.results))
 
 
 def _fits(table: Table, splits: Splits, index: int) -> list[Fit]:

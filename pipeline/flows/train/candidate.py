@@ -1,7 +1,7 @@
 """A model on its way into a store: tried on held-out rows, and fitted on all. The workers do both."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from pipeline.data.splits import skipped_groups, usable
 from pipeline.execution.assignments import Lost
 from pipeline.execution.cache import build_digest
 from pipeline.execution.session import Session
+from pipeline.flows.commands import Inputs
 from pipeline.flows.metrics import metrics_for, packed
 from pipeline.flows.tables import Table
 from pipeline.flows.train.fitter import Fitter, GroupAssignment
@@ -26,18 +27,17 @@ from pipeline.store.model_version import KeptSearch, Version
 
 
 class Candidate:
-    """`own_metrics` are the caller's. A `rival` will be asked to recognise and to predict the table's rows."""
+    """A `rival` will be asked to recognise and to predict the table's rows."""
 
-    def __init__(
-        self, session: Session, table: Table, own_metrics: Mapping[str, Any], rival: Version | None = None
-    ) -> None:
+    def __init__(self, session: Session, table: Table, inputs: Inputs, rival: Version | None = None) -> None:
         experiment = table.experiment
         self.session, self.table, self.settings = session, table, experiment.settings
         self.chain, self.schema, self.roles = experiment.chains[0], experiment.dataset.schema, experiment.dataset.roles
         theirs = [recipe.identifying for recipe in rival.recipes.values()] if rival else []
         self.inventory = table.inventory([identifying_columns(experiment), *theirs], keeps_given=bool(rival))
         self.rows = sum(self.inventory.sizes.values())
-        self.metrics = metrics_for(self.settings, experiment.dataset, own_metrics, session, self.inventory.targets)
+        self.metrics = metrics_for(self.settings, experiment.dataset, inputs.metrics, session, self.inventory.targets)
+        self.inputs = inputs
         self.metric = self.metrics.headline
         self.groups, self.skipped = usable(self.inventory.obstacles, self.inventory.sizes)
         if self.skipped:

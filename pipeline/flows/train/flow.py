@@ -30,7 +30,7 @@ def read_candidate(
 ) -> Candidate:
     precedent = rival.precedent if rival else NO_PRECEDENT
     table = open_table(settings, [chain], inputs, session, shuffled=not settings.time, precedent=precedent)
-    return Candidate(session, table, inputs.metrics, rival)
+    return Candidate(session, table, inputs, rival)
 
 
 def train(candidate: Candidate, store: Store, reason: str = "trained on request") -> TrainSummary:
@@ -90,7 +90,7 @@ def conclude(candidate: Candidate, store: Store | None, decision: Decision, mode
         "columns": candidate.roles,
         "skipped_groups": candidate.skipped,
         "failed_groups": {by: error for by, error in candidate.failures.items() if by is not None},
-        **setup_of(settings, [candidate.chain], candidate.fitter.plans if has_fitted else ()),
+        **setup_of(settings, [candidate.chain], candidate.fitter.plans if has_fitted else (), candidate.inputs),
         **(candidate.fitter.runner.timings() if has_fitted else Timings(stages=[], gpus=[])),
         **session.closing_keys(),
     }
