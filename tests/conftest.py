@@ -10,3 +10,9 @@ def pytest_configure(config: pytest.Config):
     if "MANYFIT_CACHE" not in os.environ:
         os.environ["MANYFIT_CACHE"] = folder = tempfile.mkdtemp(prefix="compiled-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Most tests wait for a process to start, so two at a time nearly halves the time. A GPU cannot be shared."""
+    return 0 if shutil.which("nvidia-smi") else 2

@@ -179,6 +179,7 @@ np.savez("answers", x=x, y=y, predicted=pipeline.load("store", trust_code=True).
 """
 
 
+@pytest.mark.slow
 def test_a_notebooks_custom_layer_and_loss_train_and_load_in_another_process(cluster, tmp_path):
     from jupyter_client.manager import start_new_kernel
 

@@ -127,6 +127,7 @@ def test_an_estimator_gets_its_own_types_from_every_container(cli, cluster, tmp_
     assert_predicts_alike(cli, monkeypatch, "store", later, save(later, tmp_path), expected, "--trust-code")
 
 
+@pytest.mark.slow
 def test_a_model_and_its_export_keep_the_files_own_spellings(cli, tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     mass, y = random.uniform(1, 3000, 40).round(3), random.choice(["=1+1", "-1", "+"], 40)
