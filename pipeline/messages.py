@@ -62,13 +62,13 @@ def misspelled(name: str, choices: Iterable[str]) -> str | None:
     return None
 
 
-def nearest(name: str, choices: Iterable[str]) -> str:
+def nearest(name: str, choices: Iterable[str], opening: str = "Choose from") -> str:
     """A sentence offering the choice closest to a mistyped `name`, or else listing the choices."""
     by_folded = {choice.casefold(): choice for choice in choices}
     if close := misspelled(name.casefold(), by_folded):
         return f"Did you mean {by_folded[close]!r}?"
     listed = [repr(choice) for choice in by_folded.values()]
-    return f"Choose from {', '.join(listed[:15])}{', ...' if len(listed) > 15 else ''}." if listed else ""
+    return f"{opening} {', '.join(listed[:15])}{', ...' if len(listed) > 15 else ''}." if listed else ""
 
 
 def gigabytes(size: float) -> str:

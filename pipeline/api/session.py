@@ -27,8 +27,11 @@ def in_python_terms(message: str) -> str:
         name = (match[1] or "").replace("-", "_")
         if name.startswith("no_") and name.removeprefix("no_") in Cv.model_fields:
             return f"{name.removeprefix('no_')}=False"
-        if not any(name in kind.model_fields for kind in (Cv, Predict, Retrain)):
+        fields = [kind.model_fields[name] for kind in (Cv, Predict, Retrain) if name in kind.model_fields]
+        if not fields:
             return match[0]
+        if fields[0].annotation is bool:
+            return f"{name}=True{match[0].removeprefix(f'--{match[1]}')}"
         return f"{name}={match[2]!r}" if match[2] else f"{name}="
 
     choices = "regression|classification|balanced|blank|whitespace|all|none|auto"

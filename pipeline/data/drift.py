@@ -91,12 +91,17 @@ class Drift:
             found.append(f"All of these {rows} are empty in {listed(empty, _MOST_NAMED)}, unlike those of training.")
         return found
 
+    def beyond_training(self) -> list[str]:
+        """The columns that mostly lie outside training's range. A season does that too, so this is only a clue."""
+        return [name for name in self.profile if self.counts[name, "outside"] > self.counts[name, "numbers"] / 2]
+
     def _look_at_numbers(self, name: str, values: np.ndarray, low: float, high: float) -> None:
         reach = _RANGES_AWAY * (high - low)
         is_far = (values < low - reach) | (values > high + reach)
         if low > 0:  # a smaller unit moves them less than a range
             is_far |= (values > 0) & (values < min(low / 10, high / 50))
         self.counts.update({(name, "numbers"): len(values), (name, "far"): int(is_far.sum())})
+        self.counts[name, "outside"] += int(((values < low) | (values > high)).sum())
         if is_far.any():
             self.examples.setdefault(name, float(values[is_far][0]))
 

@@ -20,8 +20,8 @@ _DRIVER_LIBRARIES = {"dask", "distributed", "pandas", "pyarrow", "scipy"}
 
 def setup_of(settings: Fitting, chains: Sequence[Chain], plans: Sequence[ChainPlan], inputs: Inputs) -> Setup:
     """Settings that are unset, or that play no part, are left out. The rest can be given again as they stand."""
-    idle = _idle(settings, chains, plans, inputs)
-    values = jsonable(_values(settings, chains) | _python_objects(inputs))
+    idle = _idle(settings, plans, inputs)
+    values = jsonable(_values(settings, chains) | _scaling(settings, chains, plans) | _python_objects(inputs))
     used = {name: value for name, value in values.items() if name not in idle and value not in (None, [], {})}
     libraries = library_versions(_DRIVER_LIBRARIES | {"optuna"} if settings.tune else _DRIVER_LIBRARIES)
     for plan in plans:
@@ -42,6 +42,17 @@ def _values(settings: Fitting, chains: Sequence[Chain]) -> dict[str, Any]:
     return values
 
 
+def _scaling(settings: Fitting, chains: Sequence[Chain], plans: Sequence[ChainPlan]) -> dict[str, bool | None]:
+    """What was done, which by default depends on the models. `scale` is None where no one value would say it."""
+    models = [chain for chain in chains if not chain.is_baseline] or chains
+    scaled = {settings.scale and not chain.raw for chain in models}
+    is_mixed = len(scaled) > 1 or any(plan.unscaled for plan in plans)
+    return {
+        "scale": None if is_mixed and not settings.given("scale") else any(scaled),
+        "scale_target": settings.scale_target or all(stage.scales_target for each in models for stage in each.stages),
+    }
+
+
 def _python_objects(inputs: Inputs) -> dict[str, Any]:
     """Arguments that stand in for settings. Their values are data, unless they are a splitter or a number of folds."""
     given = {"cv": inputs.cv, "groups": inputs.groups, "weight": inputs.weights, "metric": inputs.metrics or None}
@@ -51,18 +62,13 @@ def _python_objects(inputs: Inputs) -> dict[str, Any]:
     return found
 
 
-def _idle(settings: Fitting, chains: Sequence[Chain], plans: Sequence[ChainPlan], inputs: Inputs) -> set[str]:
+def _idle(settings: Fitting, plans: Sequence[ChainPlan], inputs: Inputs) -> set[str]:
     idle = _NOT_ABOUT_THE_RESULT | Searching.model_fields.keys() - settings.method.keys()
     idle |= {name for plan in plans for name in plan.params} | set(settings.tune)
     if plans and not any(plan.has_epochs for plan in plans):
         idle |= {"engine", *settings.affecting("networks")} - {"backend"}
     if isinstance(settings, Cv):
         idle |= Splitting.model_fields.keys() - (_splitting_in_use(settings) if inputs.cv is None else ())
-    # By default these two depend on the model.
-    if not settings.given("scale"):
-        idle.add("scale")
-    if not settings.scale_target and any(stage.scales_target for chain in chains for stage in chain.stages):
-        idle.add("scale_target")
     return idle
 
 

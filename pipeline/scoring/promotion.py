@@ -127,7 +127,7 @@ def _lost_lead(group: Evidence, among: int) -> Judgement | None:
 
 def _by_significance(found: Shortfall, test: Test, against: str, among: int) -> Judgement:
     is_worse = found.p < CLEARLY and found.ratio > NOTICEABLY
-    reason = f"the candidate is {'' if is_worse else 'not '}clearly worse than {against}"
+    reason = f"the candidate is {'' if is_worse else 'not '}clearly worse than {against} ({_figures(found)})"
     return Judgement(not is_worse, test, reason, found.p, found.p < SURELY / among and found.ratio > MUCH)
 
 

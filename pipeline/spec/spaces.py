@@ -3,17 +3,18 @@
 import math
 import re
 from collections.abc import Mapping
+from numbers import Real
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
 
 from pipeline import limits
-from pipeline.spec.values import assignments, toml_value
+from pipeline.spec.values import PARAMETER_FORM, assignments, toml_value
 
 AUTO = "auto"
 TRAINING_SETTINGS = {"epochs": limits.MAX_EPOCHS, "batch_size": limits.MAX_COUNT}  # with their greatest values
 _NUMBER = r"[+-]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[+-]?\d+)?"
-_FORMS = "a list such as [1,2], a range such as 0.1..0.5, or a logarithmic one such as 1e-4..1:log"
+_FORMS = "a list such as [1,2], a range such as '0.1..0.5', or a logarithmic one such as '1e-4..1:log'"
 
 
 class Range(NamedTuple):
@@ -63,7 +64,7 @@ def _spaces(value: Any) -> dict[str, Any]:
             spaces |= {AUTO: True} if space else {}
             continue
         if name not in TRAINING_SETTINGS and not all(name.partition(".")):
-            raise ValueError(f"has {name!r}, which must be epochs, batch_size or STAGE.PARAM, such as ridge.alpha")
+            raise ValueError(f"has {name!r}, which must be epochs, batch_size or {PARAMETER_FORM}")
         try:
             spaces[name] = _checked(name, space)
         except ValueError as error:
@@ -76,6 +77,9 @@ def _written(text: str) -> Any:
 
 
 def _checked(name: str, space: Any) -> str | list[Any]:
+    if isinstance(space, tuple) and len(space) == 2 and all(isinstance(each, Real) for each in space):
+        low, high = space
+        raise ValueError(f"is ambiguous. Write '{low}..{high}' for a range, or [{low}, {high}] for these two values")
     space = space.tolist() if hasattr(space, "tolist") else space
     if isinstance(space, str):
         space = "".join(space.lower().split())

@@ -18,6 +18,11 @@ from pydantic import (
     WrapValidator,
 )
 
+PARAMETER_FORM = (
+    "STAGE.PARAM. STAGE is the name of the built-in, your function or your estimator's class, as in ridge.alpha, "
+    "build.width or Pipeline.step__alpha"
+)
+
 
 def lowercase(value: Any) -> Any:
     """Choices are not case-sensitive."""
@@ -140,7 +145,7 @@ def _parameters(value: Any) -> dict[str, Any]:
     found = assignments(value, "STAGE.PARAM=VALUE, such as ridge.alpha=0.5")
     for key in found:
         if not all(key.partition(".")):
-            raise ValueError(f"has {key!r}, which must be STAGE.PARAM, such as ridge.alpha")
+            raise ValueError(f"has {key!r}, which must be {PARAMETER_FORM}")
     return found
 
 

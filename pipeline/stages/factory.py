@@ -10,10 +10,10 @@ from typing import Any
 from pipeline.data.dataset import FEATURES, Schema
 from pipeline.data.io.headers import folded
 from pipeline.errors import InputError
-from pipeline.messages import nearest
+from pipeline.messages import listed, nearest
 from pipeline.models import user_code
 from pipeline.models.chain import NETWORKS, Stage
-from pipeline.models.estimators import make_estimator
+from pipeline.models.estimators import make_estimator, params_of
 from pipeline.spec.settings import Task
 from pipeline.stages.isolation import precision_of, set_precision
 
@@ -53,6 +53,7 @@ def maker(
             if stage.params:
                 raise InputError(f"{stage.name} has no get_params, so nothing can be set. Build it in a function.")
             return lambda: copy.deepcopy(given_object(stage))
+        _require_params(stage)
         return lambda: clone(given_object(stage)).set_params(**stage.params)
     if stage.source == "builtin" and stage.name not in NETWORKS:
         return lambda: make_estimator(stage.name, stage.params, task, offered["n_outputs"], seed=seed, gpu=gpu)
@@ -69,6 +70,14 @@ def maker(
         return function(**arguments)
 
     return make
+
+
+def _require_params(stage: Stage) -> None:
+    """Point from a part's parameter to its full name. Other names are the estimator's to judge: XGBoost takes any."""
+    known = params_of(given_object(stage)) if stage.params else {}
+    for key in stage.params.keys() - known.keys():
+        if full := [f"{stage.name}.{name}" for name in known if name.endswith("__" + key.replace(".", "__"))]:
+            raise InputError(f"{stage.name} has no parameter {key!r}. Did you mean {listed(full)}?")
 
 
 def function_of(stage: Stage) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from pipeline.stages.neural import (
     NeuralKind,
     check_probe,
     explaining_the_width,
+    input_scale_warnings,
     leave_unscaled,
     network_input,
     rebuilding,
@@ -222,7 +223,7 @@ def weights_in(saved: SavedStage) -> list[np.ndarray]:
 
 def suit_inputs(context: FitContext, model: Any, sample: Sample) -> None:
     """Stop standardising the columns that the network preprocesses by itself, and check its codes."""
-    from pipeline.training.raw_inputs import check_codes, looked_up, may_scale_itself, raw_columns
+    from pipeline.training.raw_inputs import check_codes, looked_up, may_scale_itself, raw_columns, starts_with_dense
 
     settings, first = context.settings, context.index == 0
     sample.libraries |= {"keras", settings.backend}
@@ -237,6 +238,8 @@ def suit_inputs(context: FitContext, model: Any, sample: Sample) -> None:
                 "answers nearly the same for all standardised rows, so it may scale its input by itself. "
                 "If it does, add --no-scale; if not, --scale silences this."
             )
+    if first and not sample.is_preprocessed and not settings.given("scale") and starts_with_dense(model):
+        sample.warnings += input_scale_warnings(sample.x)
     coded = sample.coded_columns() if first else {}
     if coded and (places := looked_up(model, list(coded), sample.x.shape[1])):
         name = coded[places[0]].name

@@ -194,6 +194,15 @@ def explaining_the_width(context: FitContext, sample: Sample) -> Iterator[None]:
         raise InputError(f"{error} {context.dataset.explain_width()}".strip()) from None
 
 
+def input_scale_warnings(x: Any) -> Iterator[str]:
+    """For a caller's array, which a network gets as it is. A loop's StandardScaler is easily left behind."""
+    if isinstance(x, np.ndarray) and x.ndim == 2 and (size := np.abs(network_input(x)).mean(axis=0).max()) > 100:
+        yield (
+            f"gets the array X as it is, with a column of values around {size:.4g}. Networks learn slowly that far "
+            "from unit scale. Add --scale to standardise it, or --no-scale if you mean this."
+        )
+
+
 def target_scale_warnings(context: FitContext, sample: Sample, facts: NetworkFacts) -> Iterator[str]:
     if facts.goal != "regression" or not facts.trainable or context.stage.scales_target:
         return

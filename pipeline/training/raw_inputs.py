@@ -125,6 +125,11 @@ def _takes_integers_alone(model: keras.Model) -> bool:
     return not given_inputs(model) and "int" in getattr(declared_input(model), "dtype", "")
 
 
+def starts_with_dense(model: keras.Model) -> bool:
+    """Then nothing in the network can bring its input to unit scale."""
+    return _learns_at_once(model) and isinstance(model.layers[0], layers.Dense)
+
+
 def _learns_at_once(model: keras.Model) -> bool:
     """The usual network, whose first layer is one of Keras's own with weights."""
     first = model.layers[0] if type(model) is keras.Sequential and model.layers else None

@@ -108,7 +108,7 @@ def test_classes_that_are_swapped_or_gone_are_told(cli):
     frame.assign(kind=frame.kind.map(dict(zip(classes, np.roll(classes, 1), strict=True)))).to_csv(
         "table.csv", index=False
     )
-    assert "meaning of the labels has changed" in cli(*retrain, "--dry-run", "--quiet").err
+    assert "a column's unit or meaning" in cli(*retrain, "--dry-run", "--quiet").err
     frame[frame.kind != classes[0]].to_csv("table.csv", index=False)
     assert f"No row has the class '{classes[0]}'" in cli(*retrain, "--dry-run", "--quiet").err
 
@@ -174,3 +174,20 @@ def test_a_worse_classifier_is_kept_out_on_a_night_of_one_row(cli):
         statuses.append(cli("retrain", "table.csv", "--target", "kind", *model, "--store", "store").summary["status"])
     assert statuses == ["promoted", "kept", "promoted"]
     assert json.loads(Path("store/versions/000002/manifest.json").read_text())["data"]["rows"] == 301
+
+
+def test_settings_that_a_retrain_forgets_are_named(cli, table):
+    common = "table.csv", "--target", "y", "--store", "store"
+    flags = "--model", "ridge", "--interval", 0.9, "--drop", "c", "--no-scale"
+    cli("train", *common, *flags)
+    assert not cli("retrain", *common, *flags, "--quiet").err
+    told = cli("retrain", *common, "--dry-run", "--quiet").summary["warnings"][0]
+    assert "trained with --model, --no-scale, --drop and --interval, which this run leaves out" in told
+
+
+def test_a_feature_in_a_nearby_unit_is_named_when_it_upends_the_model(cli, table):
+    retrain = "retrain", "table.csv", "--target", "y", "--model", "forest", "--store", "store"
+    cli(*retrain)
+    new = regression_table(60, seed=1)
+    pd.concat([table, new.assign(a=new.a + 8)]).to_csv("table.csv", index=False)
+    assert "outside training's range in 'a'." in " ".join(cli(*retrain, "--quiet").summary["warnings"])

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import manyfit
-from tests.flows.support import classification_table, scores_of
+from tests.flows.support import NETWORKS, classification_table, scores_of
 from tests.report.test_report import MARKUP, Page
 
 
@@ -124,8 +124,20 @@ def test_a_pipelines_parts_are_recorded_without_their_addresses(cluster, table):
 def test_defaults_that_depend_on_the_run_are_true(cluster, table):
     result = manyfit.cross_validate("mlp", table, "y", splits=1, patience=1, scale=None, client=cluster)
     settings = result.summary["settings"]
-    assert settings["validation_size"] == 0.1
-    assert not {"scale", "scale_target"} & set(settings)
+    assert (settings["validation_size"], settings["scale"], settings["scale_target"]) == (0.1, True, True)
+    settings = manyfit.cross_validate(Ridge(), table, "y", splits=1, client=cluster).summary["settings"]
+    assert (settings["scale"], settings["scale_target"]) == (False, False)
+
+
+def test_a_network_that_gets_a_large_array_as_it_is_is_told(cluster, table):
+    def warnings(**more):
+        x, y = table[["a", "b"]].to_numpy() * 20, table.a.to_numpy()
+        found = manyfit.cross_validate(f"{NETWORKS}:tiny", x, y, splits=1, epochs=1, client=cluster, **more)
+        return [each for each in found.summary["warnings"] if "array X" in each]
+
+    with pytest.warns(UserWarning, match="Add scale=True to standardise it, or scale=False if"):
+        assert len(warnings()) == 1
+    assert warnings(scale=True) == warnings(scale=False) == []
 
 
 def test_a_result_can_be_pickled(cluster, table, tmp_path):

@@ -317,3 +317,16 @@ def test_few_groups_and_an_ensemble_of_equal_classifiers_get_warnings(cli):
     classification_table(100).to_csv("kinds.csv", index=False)
     ran = cli("cv", "kinds.csv", "--target", "kind", "--model", "logistic", "--folds", 2, "--ensemble", 2)
     assert "same under every seed" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("tune", "remedy"),
+    [
+        ({"ridge__alpha": [1, 2]}, "Pipeline.step__alpha"),
+        ({"Pipeline.alpha": [1, 2]}, "Did you mean 'Pipeline.ridge__alpha'"),
+        ({"Pipeline.ridge__alpha": (0.01, 100)}, "Write '0.01..100' for a range"),
+    ],
+)
+def test_a_mistaken_space_for_a_pipeline_gets_its_remedy(cluster, table, tune, remedy):
+    with pytest.raises(pipeline.InputError, match=remedy):
+        pipeline.cross_validate(make_pipeline(StandardScaler(), Ridge()), table, "y", tune=tune, client=cluster)

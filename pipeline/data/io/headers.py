@@ -122,7 +122,7 @@ class ColumnNames:
             return "Columns get such names from --no-header."
         if 2 * sum(bool(_FIGURES.fullmatch(name.split("_")[0])) for name in self.places) > len(self.places):
             return f"Its header, {listed(self.places)}, looks like data: if so, give --no-header."
-        return nearest(typed, self.places)
+        return nearest(typed, self.places, "It has")
 
 
 def folded(name: str) -> str:

@@ -76,7 +76,7 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
             **figures,
             "columns": dataset.roles,
             "skipped_groups": splits.skipped,
-            **setup_of(settings, chains, plans, inputs),
+            **setup_of(settings, experiment.chains[: len(chains)], plans, inputs),
             **fits.runner.timings(),
             **session.closing_keys(),
         }

@@ -12,6 +12,7 @@ from pipeline.flows.commands import Inputs
 from pipeline.flows.retrain.challenge import WINNING, Challenge
 from pipeline.flows.retrain.incumbent import obstacles_in
 from pipeline.flows.retrain.rival import Rival
+from pipeline.flows.retrain.stored_settings import warn_of_forgotten_settings, with_stored_settings
 from pipeline.flows.train.candidate import Candidate
 from pipeline.flows.train.flow import Models, conclude, publish, read_candidate, train
 from pipeline.flows.train.groups import Training
@@ -46,7 +47,8 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
     current = Version.read(store, whole=True)  # first, so that a damaged version is never reported as `unchanged`
     if settings.quiet:
         session.keep_quiet_about(current.manifest.get("warnings", ()))
-    settings = _with_stored_settings(settings, current, session, inputs)
+    warn_of_forgotten_settings(settings, current, session, inputs)
+    settings = with_stored_settings(settings, current, session)
     candidate = read_candidate(settings, chain, session, inputs, current)
     rival = Rival(current, candidate.chain, settings)
     obstacles = obstacles_in(current, rival, session)
@@ -70,14 +72,18 @@ def _contest(
     """Try the changed groups, and publish the winners."""
     session = candidate.session
     challenge.examine(store.next_version())
-    for warning in challenge.drift().warnings("new rows"):
+    drift = challenge.drift()
+    for warning in drift.warnings("new rows"):
         session.alert(warning)
     ruling, decisions = challenge.decide()
     winners = [by for by, decision in decisions.items() if decision["status"] in WINNING]
     if sum(map(challenge.is_upended, winners)) > len(challenge.changed) / 2:
+        moved = drift.beyond_training()
+        clue = f" Most of them lie outside training's range in {listed(moved, 3)}." if moved else ""
         session.alert(
-            "On the new rows the current model is much worse than a constant, so the world or the meaning of the "
-            "labels has changed. The candidate follows them; if they are wrong, use `manyfit models rollback`."
+            "On the new rows the current model is much worse than a constant, so the world has changed, or a "
+            f"column's unit or meaning.{clue} The candidate follows them; if they are wrong, use "
+            "`manyfit models rollback`."
         )
     models = None
     if winners and not settings.dry_run:
@@ -103,22 +109,9 @@ def _conclude(candidate: Candidate, store: Store, decision: Decision, models: Mo
     if alarm := decision.get("alarm"):
         again = "As when this table was last tried, " if decision["status"] == "unchanged" else ""
         sentence = again + alarm if again else alarm[0].upper() + alarm[1:]
-        candidate.session.alert(f"{sentence}. What was refused keeps its model; to accept it, use `manyfit train`.")
+        kept = "The refused groups keep their models" if candidate.schema.by else "The current model still serves"
+        candidate.session.alert(f"{sentence}. {kept}. If nothing is wrong after all, use `manyfit train`.")
     return conclude(candidate, store, decision, models)
-
-
-def _with_stored_settings(settings: Retrain, current: Version, session: Session, inputs: Inputs) -> Retrain:
-    """A store remembers --missing. Without it, -200 would be trained on as a number again."""
-    stored = current.manifest["settings"]
-    if stored.get("weight") and not settings.weight and inputs.weights is None:
-        session.alert(
-            f"Version {current.number} was trained with --weight {stored['weight']}, and this run has no weights. "
-            "Unless it is dropped, that column is now a feature."
-        )
-    if settings.missing or not (codes := tuple(stored.get("missing", ()))):
-        return settings
-    session.notify(f"As for version {current.number}, these are missing values: {listed(codes)}.")
-    return settings.model_copy(update={"missing": codes})
 
 
 def _earlier_decision(candidate: Candidate, current: Version, store: Store) -> Mapping[str, Any] | None:
