@@ -35,9 +35,14 @@ class _TidyClient(Client):
         try:
             super().start(**options)
         except Exception:
-            with suppress(TimeoutError):
-                self.close(timeout=2)
+            close_quietly(self)
             raise
+
+
+def close_quietly(client: Client) -> None:
+    """Once its scheduler has gone, closing raises whatever its attempt to reconnect ran into, which nobody needs."""
+    with suppress(Exception):
+        client.close(timeout=2)
 
 
 def connect(address: str) -> Client:

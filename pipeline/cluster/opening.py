@@ -72,13 +72,14 @@ def standing_cluster(
     with ExitStack() as stack:
         client = None
         if placement.scheduler:
-            from pipeline.cluster.connection import address_towards, connect
+            from pipeline.cluster.connection import address_towards, close_quietly, connect
 
             if port:
                 raise InputError("--port is for a scheduler of our own, and --scheduler joins another. Remove one.")
             if host and (problem := cannot_listen(host, 0)):
                 raise InputError(f"Workers cannot listen on {host}: {problem}. Give --host an address of this machine.")
-            client = stack.enter_context(closing(connect(placement.scheduler)))
+            client = connect(placement.scheduler)
+            stack.callback(close_quietly, client)
             address = client.scheduler.address
             prefix = f"{socket.gethostname().partition('.')[0]}-{secrets.token_hex(2)}-"
             request = request_for(

@@ -218,7 +218,7 @@ class Workers:
     @functools.cached_property
     def _connection(self) -> "Connection":
         with importing():
-            from pipeline.cluster.connection import Connection, connect, connect_locally
+            from pipeline.cluster.connection import Connection, close_quietly, connect, connect_locally
 
         client = self._given_client
         if client is None:
@@ -226,7 +226,7 @@ class Workers:
                 client = connect_locally(self._supervisor.greeting["address"])
             else:
                 client = connect(str(self.placement.scheduler))
-            self._exit.callback(_close_quietly, client)
+            self._exit.callback(close_quietly, client)
         connection = Connection(client, self._supervisor, self._notify, self._on_wait)
         self._exit.callback(connection.close)
         if self._supervisor:
@@ -292,8 +292,3 @@ def _scarcest_device(job: Job) -> Device:
 
 def _opened(outcome: list[Pickled] | WorkerLost) -> Any:
     return outcome if isinstance(outcome, WorkerLost) else [part.value for part in outcome]
-
-
-def _close_quietly(client: "Client") -> None:
-    with suppress(TimeoutError):
-        client.close(timeout=2)
