@@ -152,7 +152,7 @@ def cpu_equivalent(estimator: Any) -> Any:
             if path.endswith(f".{class_name}") and entry.shared is not None:
                 kind = getattr(import_module(f"sklearn.{path.partition('.')[0]}"), class_name)
                 carried = {*entry.shared, "class_weight", "random_state"} & set(kind().get_params())
-                harmless = {*carried, "verbose", "output_type", "random_state"}
+                harmless = {*carried, *entry.on_gpu, "verbose", "output_type", "random_state"}
                 if all(value == defaults[key] for key, value in params.items() if key not in harmless):
                     return _construct(kind, {key: value for key, value in params.items() if key in carried})
     raise InputError(
