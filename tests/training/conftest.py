@@ -1,4 +1,4 @@
-"""Keras has one backend for each process: these tests use KERAS_BACKEND, and `test_jax` runs them again on JAX."""
+"""Keras has one backend for each process: these tests use KERAS_BACKEND, and `.ci/long jax` runs them on JAX."""
 
 import os
 import sys

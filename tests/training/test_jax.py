@@ -1,4 +1,4 @@
-"""The same tests on JAX, in a process that cannot import TensorFlow."""
+"""The common models on JAX, in a process that cannot import TensorFlow. `.ci/long jax` runs this whole folder so."""
 
 import os
 import subprocess
@@ -15,19 +15,10 @@ HERE = Path(__file__).parent
 pytestmark = pytest.mark.skipif(BACKEND == "jax" or not find_spec("jax"), reason="JAX is absent, or is the backend")
 
 
-def run_on_jax(*arguments):
+def test_the_common_models_on_jax():
     skip_before("keras", "3.12", "the extra `jax` does not install")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *map(str, arguments)]
+    chosen = [str(HERE / "test_contract.py"), "-k", "matches and (dense or batchnorm or callbacks)", "-m", "not slow"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen]
     environment = os.environ | {"KERAS_BACKEND": "jax"}
     done = subprocess.run(command, cwd=HERE.parent.parent, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-
-
-def test_the_common_models_on_jax():
-    run_on_jax(HERE / "test_contract.py", "-k", "matches and (dense or batchnorm or callbacks)", "-m", "not slow")
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_everything_on_jax():
-    run_on_jax(HERE, "-m", "not gpu")
