@@ -11,6 +11,7 @@ from pipeline.flows.commands import Inputs
 from pipeline.models.chain import Chain
 from pipeline.records import Setup, jsonable
 from pipeline.spec.settings import Cv, Fitting, Searching, Splitting
+from pipeline.spec.spaces import TRAINING_SETTINGS
 from pipeline.stages.neural import VALIDATION_SHARE
 from pipeline.stages.parameters import placeholder, recorded
 
@@ -27,6 +28,16 @@ def setup_of(settings: Fitting, chains: Sequence[Chain], plans: Sequence[ChainPl
     for plan in plans:
         libraries |= plan.libraries
     return {"settings": used, "libraries": {"python": platform.python_version(), **dict(sorted(libraries.items()))}}
+
+
+def parameters_by_chain(settings: Fitting, plans: Sequence[ChainPlan]) -> dict[int, dict[str, Any]]:
+    """A setting that `--tune auto` chooses for some networks is not in the run's settings, so the others list it."""
+    tuned = [name for name in TRAINING_SETTINGS if any(name in plan.params for plan in plans)]
+    found = {}
+    for plan in plans:
+        kept = {name: getattr(settings, name) for name in tuned if plan.has_epochs and name not in plan.params}
+        found[plan.chain] = plan.parameters | kept
+    return found
 
 
 def _values(settings: Fitting, chains: Sequence[Chain]) -> dict[str, Any]:

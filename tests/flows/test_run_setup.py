@@ -51,6 +51,16 @@ def test_the_recorded_settings_repeat_the_run(cli, cluster, table, flags):
     assert ("ridge.alpha" in again.summary["models"]["ridge"]["parameters"]) == ("--tune" not in flags)
 
 
+@pytest.mark.slow
+def test_a_network_beside_a_tuned_one_records_its_epochs(cli, table):
+    models = "--model", "mlp", "--model", f"own={NETWORKS}:tiny"
+    search = "--tune", "auto", "--trials", 2, "--folds", 2, "--inner-folds", 2
+    summary = cli("cv", "table.csv", "--target", "y", *models, *search, "--out", "run").summary
+    found = {name: model["parameters"].get("epochs") for name, model in summary["models"].items()}
+    assert found == {"mlp": None, "own": 100, "baseline": None}
+    assert "epochs" not in summary["settings"]
+
+
 def test_a_store_records_a_functions_parameters(cluster, table, tmp_path):
     summary = manyfit.train(shrunk, table, "y", store=tmp_path / "s", set={"shrunk.intercept": False}, client=cluster)
     expected = {"shrunk.strength": 3.0, "shrunk.intercept": False}

@@ -19,7 +19,7 @@ from pipeline.flows.cv.methods import Methods
 from pipeline.flows.cv.splitter import callers_splits
 from pipeline.flows.metrics import metrics_for
 from pipeline.flows.opening import open_table
-from pipeline.flows.run_setup import setup_of
+from pipeline.flows.run_setup import parameters_by_chain, setup_of
 from pipeline.flows.tables import HeldTable, Table
 from pipeline.limits import MAX_FITS
 from pipeline.models.chain import Chain
@@ -65,8 +65,8 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
         figures, tables = board.summarise(), methods.tables()
         methods.describe(figures["models"], tables)
         plans = fits.runner.planner.inspected
-        for plan in plans:
-            figures["models"][experiment.chains[plan.chain].name]["parameters"] = plan.parameters
+        for chain, parameters in parameters_by_chain(settings, plans).items():
+            figures["models"][experiment.chains[chain].name]["parameters"] = parameters
         for warning in figures["warnings"]:
             session.warn(warning)
         summary: CvSummary = {
