@@ -18,6 +18,7 @@ from pipeline.cluster.jobs import WorkerInfo
 from pipeline.cluster.serialization import Pickled
 from pipeline.cluster.worker_health import GAVE_UP, OWNER_VARIABLE, WorkerProcess, crash_log_beside
 from pipeline.errors import InputError
+from pipeline.files import patiently
 from pipeline.runtime import current_role, keep_to, on_event_loop
 
 # Seeds and Keras's state belong to the process, so even a worker with many threads runs one step at a time.
@@ -190,4 +191,5 @@ def _recording_crashes(worker: Any, task: str) -> Iterator[None]:
         if not already_enabled:
             faulthandler.disable()
         _running.crash_log = None
-        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            patiently(path.unlink)  # the watchdog may be reading it

@@ -1,5 +1,6 @@
 """What differs on Windows. `.ci/long wine` runs these under Wine."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -12,6 +13,8 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+import manyfit
+from pipeline.cluster.worker_health import OWNER_VARIABLE
 from pipeline.files import write_bytes
 from tests.cluster.support import eventually
 from tests.flows.support import NETWORKS, ROOT, command, regression_table, scores_of
@@ -58,6 +61,14 @@ def test_a_reader_that_soon_lets_go_is_waited_for(tmp_path):
     threading.Timer(0.3, path.open().close).start()
     write_bytes(path, b"2")
     assert path.read_bytes() == b"2"
+
+
+def test_a_task_may_end_while_the_watchdog_reads_its_crash_log(cluster):
+    def doubled(number):
+        threading.Timer(0.3, open(os.environ[OWNER_VARIABLE]).close).start()  # noqa: SIM115
+        return 2 * number
+
+    assert manyfit.map(doubled, [1, 2, 3], device="cpu", client=cluster) == [2, 4, 6]
 
 
 def test_an_accent_in_the_caches_path_does_not_slow_a_network(table, tmp_path):
