@@ -1,5 +1,6 @@
 """Where we keep files, and writing them so that a reader, or a crash, never sees half of one."""
 
+import errno
 import json
 import os
 import sys
@@ -35,8 +36,10 @@ def patiently(action: Callable[..., T], *arguments: Any) -> T:
     while True:
         try:
             return action(*arguments)
-        except PermissionError:
-            if sys.platform != "win32" or time.monotonic() > deadline:
+        except OSError as error:
+            # A file that is removed while it is open stays in its folder until it is closed.
+            is_held = isinstance(error, PermissionError) or error.errno == errno.ENOTEMPTY
+            if not is_held or sys.platform != "win32" or time.monotonic() > deadline:
                 raise
         time.sleep(0.02)
 
