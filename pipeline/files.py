@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import sys
 import time
 import uuid
@@ -42,6 +43,14 @@ def patiently(action: Callable[..., T], *arguments: Any) -> T:
             if not is_held or sys.platform != "win32" or time.monotonic() > deadline:
                 raise
         time.sleep(0.02)
+
+
+def discard_folder(path: Path) -> None:
+    """Remove as much of it as can be removed, if it exists."""
+    try:
+        patiently(shutil.rmtree, path)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def require_replaceable(path: Path) -> None:

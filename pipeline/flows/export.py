@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import uuid
 from importlib.resources import files
 from pathlib import Path
@@ -16,7 +15,7 @@ from pipeline.data.parse import numbers
 from pipeline.data.parse.cells import MISSING_LABELS, MISSING_VALUES
 from pipeline.errors import InputError, RunError
 from pipeline.execution.session import Session
-from pipeline.files import patiently, remedy_for
+from pipeline.files import discard_folder, patiently, remedy_for
 from pipeline.messages import nearest
 from pipeline.records import SUMMARY_FORMAT
 from pipeline.serving.predictor import Predictor
@@ -53,7 +52,7 @@ def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
     except OSError as error:
         raise RunError(f"Cannot write {out} ({error}). {remedy_for(error)}") from None
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        discard_folder(draft)
     return {"format": SUMMARY_FORMAT, "out": str(out), "version": version.number, "groups": len(groups)}
 
 

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from pipeline.errors import InputError, RunError
 from pipeline.files import (
     atomically,
+    discard_folder,
     is_unread,
     marked_as_read,
     patiently,
@@ -83,7 +84,7 @@ class Store:
                 require_replaceable(path / "current")
                 store = cls(path)
                 for abandoned in path.glob("versions/.draft-*"):
-                    shutil.rmtree(abandoned, ignore_errors=True)
+                    discard_folder(abandoned)
             except Timeout:
                 raise RunError(f"The store {path} is busy: another run is writing to it. Try again later.") from None
             except OSError as error:
@@ -157,7 +158,7 @@ class Store:
                 draft.mkdir(parents=True)
                 yield draft
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            discard_folder(draft)
 
     def _new_draft(self) -> Path:
         return self.path / "versions" / f".draft-{uuid.uuid4().hex[:8]}"
@@ -172,7 +173,7 @@ class Store:
             write_json(self.path / MARKER, {"format": FORMAT})
         pack = self.pack(version)
         pack.parent.mkdir(exist_ok=True)
-        shutil.rmtree(pack, ignore_errors=True)  # of a run that was killed just below
+        discard_folder(pack)  # of a run that was killed just below
         patiently((draft / DRAFT_PACK).rename, pack)
         for folder in (pack.parent, self.path):
             sync_folder(folder)

@@ -1,7 +1,6 @@
 """The folder of one cross-validation: its outputs, and the saved fits from which it resumes."""
 
 import json
-import shutil
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -13,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from pipeline.data.dataset import Dataset
 from pipeline.errors import InputError, RunError
-from pipeline.files import remedy_for, require_replaceable, write_json
+from pipeline.files import discard_folder, remedy_for, require_replaceable, write_json
 from pipeline.messages import Warn
 from pipeline.records import CvSummary
 from pipeline.results import FitResult
@@ -127,7 +126,7 @@ def open_run(path: Path, dataset: Dataset, *, fresh: bool, warn: Warn) -> Iterat
                 discard = created and not checkpoints.keys and not (path / SUMMARY).exists()
     except BaseException:
         if discard:
-            shutil.rmtree(path, ignore_errors=True)
+            discard_folder(path)
         raise
 
 

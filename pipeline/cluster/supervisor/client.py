@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import queue
-import shutil
 import signal
 import socket
 import subprocess
@@ -22,6 +21,7 @@ from pipeline.cluster.jobs import Library, LongWait, Notify
 from pipeline.cluster.supervisor.log import new_log, tail
 from pipeline.cluster.worker_specs import Request, thread_environment
 from pipeline.errors import InputError, RunError
+from pipeline.files import discard_folder
 from pipeline.runtime import Tag
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ class Supervisor:
             with suppress(OSError):  # it did not get to stop its group
                 os.killpg(self._process.pid, signal.SIGTERM)
                 os.killpg(self._process.pid, signal.SIGCONT)  # or a stopped process would never act on that
-        shutil.rmtree(self._folder, ignore_errors=True)
+        discard_folder(self._folder)
 
     def _send(self, line: str) -> None:
         assert self._process.stdin

@@ -9,7 +9,6 @@ import json
 import multiprocessing
 import os
 import queue
-import shutil
 import signal
 import sys
 import threading
@@ -22,7 +21,7 @@ from typing import IO, TYPE_CHECKING, NoReturn
 import psutil
 
 from pipeline.cluster.supervisor.log import trim
-from pipeline.files import patiently
+from pipeline.files import discard_folder
 from pipeline.runtime import importing
 
 if TYPE_CHECKING:
@@ -98,9 +97,7 @@ def _stop(folder: Path, log: Path) -> NoReturn:
                 process.kill()
         psutil.wait_procs(workers, timeout=2)
         trim(log)
-        shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):
-            patiently(shutil.rmtree, folder)  # what a dying worker still held, on Windows
+        discard_folder(folder)
         if sys.platform != "win32" and os.getpgrp() == os.getpid():
             # This reaches orphans of crashed workers. multiprocessing's resource tracker ignores it, and so
             # lives just long enough to remove the nannies' semaphores.
