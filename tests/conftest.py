@@ -6,8 +6,8 @@ import pytest
 
 
 def pytest_configure(config: pytest.Config):
-    """A compile cache for each process of tests, so that they fill neither the user's nor one another's."""
-    if "MANYFIT_CACHE" not in os.environ or hasattr(config, "workerinput"):
+    """A compile cache of the tests' own, so that they neither fill the user's nor depend on it."""
+    if "MANYFIT_CACHE" not in os.environ:
         os.environ["MANYFIT_CACHE"] = folder = tempfile.mkdtemp(prefix="compiled-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 

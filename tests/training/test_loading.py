@@ -23,6 +23,20 @@ print(fit_networks(network(dense), choice, [replica()])[0].curve.loss[-1])
 """
 
 
+COUNT_COMPILATIONS = """
+import os, pathlib
+from pipeline.training.keras_setup import load_keras
+load_keras("tensorflow")
+from tests.training.helpers import *
+cache = pathlib.Path(os.environ["MANYFIT_CACHE"])
+net = network(dense, patience=2)
+choice = choose_engine(net, os.environ["ENGINE"], replica(1, 40, held=12))
+print(len(list(cache.glob("*/*"))))
+assert fit_networks(net, choice, [replica(2, 35, held=9)])[0].weights
+print(len(list(cache.glob("*/*"))))
+"""
+
+
 def run(script, **environment):
     options = {"cwd": Path(__file__).parents[2], "env": os.environ | environment, "capture_output": True, "text": True}
     return subprocess.run([sys.executable, "-c", script], **options)
@@ -60,6 +74,15 @@ def test_the_disk_cache_serves_the_next_process_and_survives_damage(tmp_path):
     for path in entries:
         path.write_bytes(path.read_bytes()[:500])
     assert float(run(FIT, **environment).stdout) == pytest.approx(float(first.stdout), rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="needs TensorFlow")
+@pytest.mark.parametrize("engine", ["compiled", "stacked"])
+def test_xla_does_not_compile_again_for_other_values(engine, tmp_path):
+    done = run(COUNT_COMPILATIONS, ENGINE=engine, MANYFIT_CACHE=str(tmp_path), TF_XLA_FLAGS="")
+    before, after = map(int, done.stdout.split())
+    assert after == before > 0
 
 
 @pytest.mark.gpu

@@ -93,20 +93,6 @@ def test_groups_of_any_size_share_one_compilation(engine, monkeypatch):
     assert_matches(results[3], *plain_fit(net, groups[3]))
 
 
-@only_tensorflow
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", ["compiled", "stacked"])
-def test_xla_does_not_compile_again_for_other_values(engine):
-    from pipeline.training.keras_setup import _cache_folder
-
-    net = network(dense, patience=2)
-    choice = choose_engine(net, engine, replica(held=5))
-    before = set(_cache_folder(BACKEND).iterdir())
-    seed = random.SystemRandom().randrange(1 << 30)  # values that no earlier run left in the cache
-    fit_networks(net, choice, [replica(seed, 40, held=9)])
-    assert set(_cache_folder(BACKEND).iterdir()) <= before
-
-
 def test_a_restarted_worker_fits_from_the_choice_alone():
     net = network(with_dropout)
     choice = choose_engine(net, "compiled", replica())
