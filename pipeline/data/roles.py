@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pipeline.data.dataset import NamedInput
 from pipeline.data.named_inputs import NO_INPUT, match_inputs
@@ -54,12 +55,9 @@ class Roles:
         used = [name for name, role in self.preset.items() if not (role or "").startswith("left out")]
         self.labelled = {name for name in used if name in named.categorical or table.is_categorical(name)}
         self.task: Task | None = settings.task or ("classification" if self.labelled & set(named.target) else None)
-        evidence = (self.cells(name) for name in used if name not in named.categorical + named.by + named.group)
+        self.cells = partial(_cells, table, settings)  # the interpreter holding a method would keep the table alive
+        evidence = map(self.cells, [name for name in used if name not in named.categorical + named.by + named.group])
         self.interpreter = Interpreter(evidence, settings.decimal, settings.date_format, separator)
-
-    def cells(self, name: str) -> Cells:
-        """Made afresh each time: all columns at once would be another copy of the table."""
-        return without_codes(self.table.cells(name), self.settings.missing)
 
     def _preset(self) -> dict[str, str | None]:
         named = self.named
@@ -72,6 +70,11 @@ class Roles:
         takes_others = not self.inputs or len(self.inputs) > len(self.takers)
         others = None if takes_others else NO_INPUT
         return {name: None if name in self.takers else role or others for name, role in roles.items()}
+
+
+def _cells(table: Table, settings: Fitting, name: str) -> Cells:
+    """Made afresh each time: all columns at once would be another copy of the table."""
+    return without_codes(table.cells(name), settings.missing)
 
 
 def _find_named(table: Table, settings: Fitting) -> Named:

@@ -11,7 +11,7 @@ import pandas as pd
 from pipeline.data.dataset import take
 from pipeline.data.frames import describe_frame
 from pipeline.data.parts import Part, sizes_of
-from pipeline.data.row_hashes import array_digests, digests_by_columns
+from pipeline.data.row_hashes import Digests, array_digests, digests_by_columns
 from pipeline.execution.experiment import Experiment
 from pipeline.flows.inventory import Inventory
 from pipeline.memory import give_back_freed_memory
@@ -71,18 +71,13 @@ class HeldTable(Table):
         self._own_fingerprint = cache(experiment.fingerprint)
 
     def inventory(self, identifying: Sequence[Sequence[str]], *, keeps_given: bool) -> Inventory:
-        dataset, given, settings = self.experiment.dataset, self.given, self.experiment.settings
-        if isinstance(given, pd.DataFrame):
-            digests = digests_by_columns(given, identifying, settings, dataset.rows)
-        else:
-            targets = np.array(dataset.schema.classes)[dataset.y] if dataset.schema.classes else dataset.y
-            found = array_digests(given[dataset.rows] if len(dataset) < given.shape[0] else given, targets.tolist())
-            digests = dict.fromkeys(map(frozenset, identifying), found)
-        self.whole = self._examples = replace(self.whole, digests=digests, given=given, places=dataset.rows)
+        dataset, is_frame = self.experiment.dataset, isinstance(self.given, pd.DataFrame)
+        digests = self._digests(identifying)
+        self.whole = self._examples = replace(self.whole, digests=digests, given=self.given, places=dataset.rows)
         if not keeps_given:
             self._keep_examples(dataset.members.values())
         inventory = Inventory.of(self.whole, identifying[0], is_raw=self.experiment.chains[0].raw)
-        return inventory if isinstance(given, pd.DataFrame) else replace(inventory, whole=self._own_fingerprint())
+        return inventory if is_frame else replace(inventory, whole=self._own_fingerprint())
 
     def take(self, groups: Sequence[str | None]) -> Part:
         return self.whole.take(groups)
@@ -98,6 +93,14 @@ class HeldTable(Table):
         """As text, it is many times the size of the dataset."""
         self.given = None
         give_back_freed_memory()
+
+    def _digests(self, identifying: Sequence[Sequence[str]]) -> Digests:
+        dataset, given = self.experiment.dataset, self.given
+        if isinstance(given, pd.DataFrame):
+            return digests_by_columns(given, identifying, self.experiment.settings, dataset.rows)
+        targets = np.array(dataset.schema.classes)[dataset.y] if dataset.schema.classes else dataset.y
+        found = array_digests(given[dataset.rows] if len(dataset) < given.shape[0] else given, targets.tolist())
+        return dict.fromkeys(map(frozenset, identifying), found)
 
     def _keep_examples(self, groups: Collection[np.ndarray]) -> None:
         dataset = self.experiment.dataset
