@@ -151,7 +151,8 @@ def untrainable(dataset: Dataset, rows: np.ndarray) -> str | None:
     if len(rows) < MIN_TRAINING_ROWS:
         return f"too few rows: {len(rows)}, where training needs {MIN_TRAINING_ROWS}"
     if dataset.schema.classes and np.ptp(dataset.y[rows]) == 0:
-        return f"only one class, {dataset.schema.classes[dataset.y[rows[0]]]!r}"
+        code = dataset.y[rows[0]]
+        return f"only one class, {dataset.schema.classes[code]!r}"
     if dataset.weights is not None and not dataset.weights[rows].any():
         return "no row with a weight above zero"
     return None

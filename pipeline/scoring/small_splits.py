@@ -20,7 +20,8 @@ _MOST_LEFT_OUT = 0.1  # the share of splits that may simply be left out, which k
 
 
 def is_too_small(dataset: Dataset, test: np.ndarray) -> bool:
-    actual = dataset.y[test if dataset.weights is None else test[dataset.weights[test] > 0]]
+    counted = test if dataset.weights is None else test[dataset.weights[test] > 0]
+    actual = dataset.y[counted]
     return len(actual) <= 1 or (bool(dataset.schema.classes) and actual.min() == actual.max())
 
 

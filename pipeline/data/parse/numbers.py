@@ -144,7 +144,8 @@ def distinct_numbers(cells: Cells, spelling: Spelling) -> np.ndarray:
 def _fault(cells: Cells, bad: np.ndarray, spelling: Spelling, remedy: str) -> str:
     first, numerals = int(np.argmax(bad)), Numerals(cells)
     if not numerals.numeric[first]:
-        if cells.rows[bad[cells.distinct[1]]].max() < _HEADER_ROWS < len(cells.rows):
+        is_bad = bad[cells.distinct[1]]
+        if cells.rows[is_bad].max() < _HEADER_ROWS < len(cells.rows):
             remedy = f"If the header has several rows, delete all but the one with the names. Otherwise: {remedy}"
         return f"which is not a number. {remedy} If it stands for a missing value, give it to --missing."
     if set(cells.distinct[0][first].as_py()) & set(UNITS) - {spelling.unit}:

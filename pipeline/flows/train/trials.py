@@ -32,7 +32,8 @@ class TrialSplitter:
         self.searched = np.isin(digests, searched)
         if (units := dataset.groups) is not None and self.searched.any():
             for members in dataset.members.values():
-                self.searched[members] = np.isin(units[members], units[members[self.searched[members]]])
+                own, was_searched = units[members], self.searched[members]
+                self.searched[members] = np.isin(own, own[was_searched])
 
     def hold_out(self, by: str | None, among: np.ndarray | None = None, wanted: float | None = None) -> Fit | None:
         """A trial that tests on about so many of the rows `among`; by default, on a fifth of the group's."""
