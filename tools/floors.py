@@ -7,7 +7,8 @@ from packaging.requirements import Requirement
 
 project = tomllib.loads(Path(__file__).parents[1].joinpath("pyproject.toml").read_text(encoding="utf-8"))["project"]
 extras = [each for name in ("jax", "torch", "xgboost") for each in project["optional-dependencies"][name]]
-floors = {each.name: next(iter(each.specifier)).version for each in map(Requirement, extras + project["dependencies"])}
+requirements = map(Requirement, extras + project["dependencies"])
+floors = {each.name: bound.version for each in requirements for bound in each.specifier if bound.operator == ">="}
 floors["xgboost-cpu"] = floors["xgboost"]
 for name, version in floors.items():
     print(f"{name}=={version if '.' in version else f'{version}.0'}.*")

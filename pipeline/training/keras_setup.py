@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, gist
 from pipeline.files import cache_folder
 from pipeline.installed import installed_version
 from pipeline.runtime import current_role, importing
@@ -63,8 +65,7 @@ def load_keras(backend: str) -> None:
         _set_gpu_flags()
     with importing():
         _start_tensorflow() if backend == "tensorflow" else _start_jax()
-        import keras  # noqa: F401
-
+        _import("keras")
         gc.freeze()  # a million objects that live for ever, which the collector would scan again and again
     _loaded.add(backend)
 
@@ -80,6 +81,16 @@ def limit_tensorflow_memory() -> None:
     for gpu in tf.config.list_physical_devices("GPU"):
         if tf.config.get_logical_device_configuration(gpu) != limit:
             tf.config.set_logical_device_configuration(gpu, limit)
+
+
+def _import(library: str) -> Any:
+    try:
+        return import_module(library)
+    except Exception as error:
+        raise InputError(
+            f"{library} is installed, but importing it fails: {gist(error).rstrip('.')}. Reinstall or upgrade it until "
+            f'`python -c "import {library}"` works. Often NumPy is too new for it; yours is {np.__version__}.'
+        ) from error
 
 
 def _set_gpu_flags() -> None:
@@ -117,8 +128,7 @@ def _start_tensorflow() -> None:
     if cache and (sys.platform != "win32" or str(cache).isascii()):
         os.environ["TF_XLA_FLAGS"] = f'{flags} --tf_xla_persistent_cache_directory="{cache.as_posix()}"'
     started = "tensorflow" in sys.modules
-    import tensorflow as tf
-
+    tf = _import("tensorflow")
     tf.get_logger().setLevel(logging.ERROR)
     tf.config.experimental.enable_tensor_float_32_execution(False)
     limit_tensorflow_memory()
@@ -134,8 +144,7 @@ def _start_tensorflow() -> None:
 def _start_jax() -> None:
     if (threads := current_role().threads) is not None:
         os.environ["PJRT_NPROC"] = str(threads)
-    import jax
-
+    jax = _import("jax")
     jax.config.update("jax_default_matmul_precision", "highest")
     if jax.config.values["jax_compilation_cache_dir"] is None and (cache := _cache_folder("jax")):
         jax.config.update("jax_compilation_cache_dir", str(cache))
@@ -168,9 +177,7 @@ def borrowed_keras(backend: str) -> Iterator[None]:
             os.environ.update(
                 quiet | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | environment | {"KERAS_BACKEND": backend}
             )
-        import keras
-
-        with keras.device("cpu:0"):
+        with _import("keras").device("cpu:0"):
             yield
     finally:
         for name in os.environ.keys() - environment.keys():

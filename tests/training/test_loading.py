@@ -52,6 +52,13 @@ def test_a_missing_backend_is_named_with_its_remedy():
     assert "InputError: This network needs jax, which is not installed. Run `pip install jax`" in done.stderr
 
 
+@pytest.mark.parametrize("library", ["tensorflow", "jax"])
+def test_a_backend_that_fails_to_import_is_named_with_its_remedy(library, tmp_path):
+    (tmp_path / f"{library}.py").write_text("raise AttributeError('no such name')")
+    done = run(f"from pipeline.training.keras_setup import *; load_keras({library!r})", PYTHONPATH=str(tmp_path))
+    assert f"InputError: {library} is installed, but importing it fails: no such name. Reinstall" in done.stderr
+
+
 def test_without_a_gpu_the_check_says_why():
     if backend.observed_device() == "GPU":
         pytest.skip("there is a GPU")
