@@ -94,7 +94,7 @@ class Backlog:
         _trim(markers, count)
         if keys := _keys(stage, count - len(markers)):
             with suppress(*WORKER_GONE):
-                markers += (await self._pool.client.scatter(dict.fromkeys(keys, 0), workers=[worker])).values()
+                markers += (await self._pool.scatter(dict.fromkeys(keys, 0), worker)).values()
 
 
 def _keys(name: str, count: int) -> list[str]:

@@ -263,13 +263,13 @@ class Dispatcher:
         """Keep one key of each name alive. Whenever a name has no task left, the scheduler leaks 5 kB of statistics."""
         if not any(name in other.copies for other in self.pool.handles.values()):
             key = f"{name}-{uuid.uuid4().hex}"
-            handle.copies[name] = (await self.pool.client.scatter({key: 0}, workers=[handle.address], timeout=600))[key]
+            handle.copies[name] = (await self.pool.scatter({key: 0}, handle.address, timeout=600))[key]
 
     async def _copy_on(self, handle: WorkerHandle, shared: Shared) -> Future:
         """Each worker has a copy under its own key, which Dask removes even if the driver is killed."""
         if shared not in handle.copies:
             key = f"data-{uuid.uuid4().hex}"
-            copies = await self.pool.client.scatter({key: shared.pickled}, workers=[handle.address], timeout=600)
+            copies = await self.pool.scatter({key: shared.pickled}, handle.address, timeout=600)
             handle.copies[shared] = copies[key]
         return handle.copies[shared]
 

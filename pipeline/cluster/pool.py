@@ -150,6 +150,16 @@ class Pool:
         """Call a quick function on a worker's or a nanny's event loop, beside whatever task it runs."""
         return (await self.client.run(function, *args, workers=[address]))[address]
 
+    async def scatter(self, values: dict[str, Any], address: str, **options: Any) -> dict[str, "Future"]:
+        """Dask keeps the values of a cancelled scatter while the client lives, so it is left to end, and undone."""
+        sending = asyncio.create_task(self.client.scatter(values, workers=[address], **options))
+        try:
+            await asyncio.wait([sending])
+        except asyncio.CancelledError:
+            sending.add_done_callback(_release_scattered)
+            raise
+        return sending.result()
+
     async def keep_polling(self) -> None:
         try:
             for tick in itertools.count():
@@ -330,6 +340,12 @@ class Pool:
     def _drop_copies(handle: WorkerHandle) -> None:
         while handle.copies:
             handle.copies.popitem()[1].release()
+
+
+def _release_scattered(sending: asyncio.Task[dict[str, "Future"]]) -> None:
+    if not sending.cancelled() and sending.exception() is None:
+        for future in sending.result().values():
+            future.release()
 
 
 def incompatible(who: str, problem: str) -> InputError:

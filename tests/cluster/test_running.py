@@ -1,3 +1,4 @@
+import asyncio
 import ctypes
 import operator
 import os
@@ -12,9 +13,11 @@ from multiprocessing import get_context
 import numpy as np
 import psutil
 import pytest
+from distributed import Client
 
 from pipeline.cluster import pool
 from pipeline.cluster.jobs import Job, Step, WorkerLost
+from pipeline.cluster.pool import Pool
 from pipeline.cluster.worker_process import deadline, whereabouts
 from pipeline.errors import InputError, RunError
 from tests.cluster.support import cpu, eventually, listening_addresses, python, run_all
@@ -192,3 +195,22 @@ for _ in range(20):
 """
     with python("-c", script, stderr=subprocess.PIPE) as process:
         assert (process.communicate()[1], process.returncode) == ("", 0)
+
+
+def test_a_run_that_ends_while_it_sends_a_value_leaves_nothing_on_the_cluster(workers):
+    """Anything left would keep an adaptive cluster from giving back its last job."""
+    address = next(iter(workers.client.nthreads()))
+
+    async def abandon(pool):
+        stalled = asyncio.create_task(pool.ask(address, time.sleep, 1))
+        await asyncio.sleep(0.2)
+        sending = pool.spawn(pool.scatter({"abandoned": 0}, address))
+        await asyncio.sleep(0.2)
+        await pool.close()
+        await stalled
+        return sending.cancelled()
+
+    with Client(workers.client.scheduler.address, set_as_default=False) as client:  # which sends by the scheduler
+        assert client.sync(abandon, Pool(client, "", watch=None))
+        assert eventually(lambda: "scatter" in str(client.get_events(client.id)))
+        assert eventually(lambda: "abandoned" not in client.who_has(), 10)
