@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline.installed import is_installed
 from pipeline.messages import misspelled
+from pipeline.redaction import redacted
 
 # What TensorFlow and Keras put around the cause of an error.
 _WRAPPING = re.compile(
@@ -42,7 +43,7 @@ def gist(error: BaseException) -> str:
     """An exception's message on one line, without the frames and arguments that a library has wrapped it in."""
     message = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).partition("Arguments received by")[0]
     lines = [line for line in message.splitlines() if not _WRAPPING.match(line.strip())]
-    text = " ".join(" ".join(lines).split())
+    text = redacted(" ".join(" ".join(lines).split()))
     return text if len(text) <= 500 else f"{text[:300]} ... {text[-200:]}"
 
 

@@ -4,21 +4,20 @@ import errno
 import json
 import os
 import shutil
+import stat
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from platformdirs import user_cache_path
 
-if sys.platform != "win32":
-    import fcntl
-
-_IN_USE = PermissionError if sys.platform == "win32" else BlockingIOError
 CACHE_VARIABLE = "MANYFIT_CACHE"
+OWNER_ONLY = 0o600
 _HELD_OPEN = (5, 32)  # Windows's "access denied" and "sharing violation"
 _SECONDS_OF_PATIENCE = 2.0
 T = TypeVar("T")
@@ -60,61 +59,77 @@ def require_replaceable(path: Path) -> None:
 
 
 def cache_folder(name: str) -> Path | None:
-    """A folder of ours in the user's cache, if one can be written."""
+    """A folder of ours in the user's cache, if one can be written. Never another user's, since it may hold programs."""
     folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("manyfit")) / name
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else None
+        if os.access(folder, os.W_OK) and (sys.platform == "win32" or folder.stat().st_uid == os.geteuid()):
+            return folder
+    return None
+
+
+def is_same_file(one: Path, other: Path) -> bool:
+    """Under whatever names, links and letter cases."""
+    with suppress(OSError, TypeError):  # one is absent, or at a URL
+        return os.path.samefile(one, other)
+    return False
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yield a path to write; it is flushed to disk and replaces `path` only if the block finishes."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+def replacing(paths: Sequence[Path], *, private: bool = False) -> Iterator[list[Path]]:
+    """Yield a draft for each path. Only if the block finishes are they flushed to disk and put in place, in order.
+
+    A link stays a link, and a file keeps its permissions. Of several, the last is absent while the others change.
+    """
+    targets = [Path(os.path.realpath(path)) for path in paths]
+    drafts = [target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part") for target in targets]
+    pairs = list(zip(drafts, targets, strict=True))
     try:
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        patiently(draft.replace, path)
+        for draft, target in pairs:
+            if target.exists() and not target.is_file():
+                raise OSError(f"{target} is not an ordinary file")
+            draft.touch(OWNER_ONLY if private or target.exists() else 0o666, exist_ok=False)
+        yield drafts
+        for draft, target in pairs:
+            with draft.open("rb+") as written:
+                os.fsync(written.fileno())
+            if target.exists() and not private:
+                _copy_permissions(target, draft)
+        if len(targets) > 1:
+            patiently(partial(targets[-1].unlink, missing_ok=True))
+        for draft, target in pairs:
+            patiently(draft.replace, target)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, data: bytes) -> None:
-    with atomically(path) as draft:
+def _copy_permissions(source: Path, draft: Path) -> None:
+    """With its owner, group and access list. What one group was allowed never passes to another."""
+    if sys.platform == "win32":  # where a file inherits its folder's
+        return
+    old = source.stat()
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(draft, owner, group)
+    with suppress(OSError):  # some file systems have no permissions to set
+        shutil.copystat(source, draft)
+        os.utime(draft)
+        if draft.stat().st_gid != old.st_gid:
+            draft.chmod(old.st_mode & ~stat.S_IRWXG)
+
+
+def write_bytes(path: Path, data: bytes, *, private: bool = False) -> None:
+    with replacing([path], private=private) as [draft]:
         draft.write_bytes(data)
 
 
+def as_json(value: Any) -> bytes:
+    return json.dumps(value, indent=1, allow_nan=False).encode() + b"\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
-
-
-@contextmanager
-def marked_as_read(path: Path) -> Iterator[None]:
-    """Let `is_unread` see that the file is in use, where it exists and its file system has locks."""
-    with ExitStack() as held:
-        with suppress(OSError):
-            file = held.enter_context(path.open("rb"))
-            if sys.platform != "win32":
-                fcntl.flock(file, fcntl.LOCK_SH)
-        yield
-
-
-@contextmanager
-def is_unread(path: Path) -> Iterator[bool]:
-    """While it is true, new readers wait."""
-    with ExitStack() as held:
-        try:
-            if sys.platform == "win32":
-                path.replace(path)  # which fails if the file is open
-            else:
-                fcntl.flock(held.enter_context(path.open("rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_free = True
-        except FileNotFoundError:
-            is_free = True
-        except _IN_USE:
-            is_free = False
-        yield is_free
+    write_bytes(path, as_json(value))
 
 
 def sync_folder(path: Path) -> None:

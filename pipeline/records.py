@@ -152,7 +152,6 @@ class Provenance(TypedDict):
 
     model: str
     fingerprint: str | None
-    build: NotRequired[str]  # since format 2
     data: dict[str, Any]
     settings: dict[str, Any]
     parameters: NotRequired[dict[str, Any]]  # since format 2

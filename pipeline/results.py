@@ -1,10 +1,12 @@
 """The plain records in which a finished fit travels from a worker to scores, folders and reports."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+
+from pipeline.redaction import holds_secret
 
 
 @dataclass
@@ -44,12 +46,23 @@ class Curve:
 class SavedStage:
     """A fitted stage as a store keeps it: JSON, arrays and files, never a pickle."""
 
-    about: dict[str, Any] = field(default_factory=dict)  # JSON. `kind`, `needs_code`, `network` and `sklearn` are taken
+    # JSON. The keys `kind`, `needs_code`, `network`, `sklearn` and `has_secret` are taken.
+    about: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)  # by suffix
     needs_code: bool = False  # loading runs the user's code, or a library's function
     architecture: bytes = b""  # a .keras file, kept once for all fits with the same `about["network"]`
     kind: str = ""  # that loads it; by default the one that fitted it
+    late_files: dict[str, str] = field(default_factory=dict)  # sources that its code imported by a computed name
+
+    @property
+    def has_secret(self) -> bool:
+        return self.about.get("has_secret", False)
+
+    def checked_for(self, secrets: Collection[str]) -> "SavedStage":
+        """Marked, if its files hold any of them."""
+        is_held = any(holds_secret(file, secrets) for file in (self.architecture, *self.files.values()))
+        return replace(self, about=self.about | {"has_secret": True}) if is_held else self
 
 
 @dataclass(frozen=True)

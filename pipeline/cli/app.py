@@ -144,8 +144,10 @@ def cluster(typed: Invocation) -> None:
     with standing_cluster(settings, gpu_tags(settings.model), notify=terminal.notice, **where) as workers:
         terminal.workers(workers, {})
         about = {"format": 1, "address": workers.client.scheduler.address, "dashboard": workers.dashboard_link}
-        _present(about, typed, lambda out, _: out.print(about["address"]))
+        _present(about | {"key": workers.key}, typed, lambda out, _: out.print(about["address"]))
         terminal.notice(f"Use it with --scheduler {about['address']}. Ctrl-C stops these workers.")
+        if workers.key:
+            terminal.notice(f"Only you can connect. A Dask client of your own needs the key {workers.key}")
         try:
             workers.wait()
         except KeyboardInterrupt:
@@ -170,8 +172,8 @@ def history(typed: Invocation) -> None:
 
 def prune(typed: Invocation) -> None:
     """Remove a store's old versions."""
-    with _invoked(spec.Prune, typed) as (settings, _, _):
-        _present(versions.prune(settings), typed, summaries.show_pruning, settings.quiet)
+    with _invoked(spec.Prune, typed) as (settings, _, terminal):
+        _present(versions.prune(settings, terminal.warning), typed, summaries.show_pruning, settings.quiet)
 
 
 def rollback(typed: Invocation) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from pipeline.redaction import redacted
 from pipeline.spec.settings import Settings, flag
 
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, and nothing else, on standard output.")]
@@ -53,7 +54,8 @@ def with_flags(kind: type[Settings], command: Callable[[Invocation], None]) -> C
 def _overridden(what: str, values: list[Any]) -> list[str]:
     if len(set(values)) < 2:
         return []
-    return [f"{what} takes one value, and was given {', '.join(map(repr, values))}. Only the last is used."]
+    given = ", ".join(map(repr, redacted(values, what)))
+    return [f"{what} takes one value, and was given {given}. Only the last is used."]
 
 
 def _overridden_parameters(option: str, assignments: list[str]) -> list[str]:

@@ -6,15 +6,18 @@ import queue
 import socket
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from distributed import Client
 from distributed.comm import get_address_host_port
 
-from pipeline.cluster import worker_process
+from pipeline.cluster import keys, worker_process
 from pipeline.cluster.backlog import Backlog
 from pipeline.cluster.dispatcher import Dispatcher
-from pipeline.cluster.jobs import LongWait, Notify
+from pipeline.cluster.jobs import DASHBOARD_LINK, LongWait, Notify
+from pipeline.cluster.open_files import make_room
 from pipeline.cluster.pool import Pool, incompatible
 from pipeline.cluster.progress import Progress, Stages
 from pipeline.cluster.supervisor.client import Supervisor
@@ -39,6 +42,25 @@ class _TidyClient(Client):
             raise
 
 
+class _OwnClient(_TidyClient):
+    """For a cluster that this user has started."""
+
+    def __init__(self, address: str, key: Path | str, **options: Any) -> None:
+        super().__init__(address, security=keys.security_for(key), **options)
+
+    @property
+    def dashboard_link(self) -> str | None:
+        """Dask's own lacks the secret path."""
+        return dashboard_of(self)
+
+
+def dashboard_of(client: Client) -> str | None:
+    if link := client.get_metadata(DASHBOARD_LINK, default=None):
+        return link
+    is_stock = not isinstance(client, _OwnClient) and client.run_on_scheduler(worker_process.has_dashboard)
+    return client.dashboard_link if is_stock else None
+
+
 def close_quietly(client: Client) -> None:
     """Once its scheduler has gone, closing raises whatever its attempt to reconnect ran into, which nobody needs."""
     with suppress(Exception):
@@ -46,16 +68,19 @@ def close_quietly(client: Client) -> None:
 
 
 def connect(address: str) -> Client:
-    """A client for someone else's scheduler, with TLS as Dask's configuration has it."""
+    """A client with the key of this user's own cluster or, for any other, with TLS as Dask's configuration has it."""
+    own = keys.own_cluster_at(address)
+    new_client = partial(_OwnClient, *own) if own else partial(_TidyClient, address)
     try:
         # A wrong address is a plain OSError, and soon. These two come from a scheduler that is there, but busy.
         with suppress(TimeoutError, AssertionError):
-            return _TidyClient(address, timeout=CONNECT_SECONDS, set_as_default=False)
-        return _TidyClient(address, timeout=BUSY_SCHEDULER_SECONDS, set_as_default=False)
+            return new_client(timeout=CONNECT_SECONDS, set_as_default=False)
+        return new_client(timeout=BUSY_SCHEDULER_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise InputError(
             f"Cannot reach a Dask scheduler at {address}: {str(error).rstrip('.') or 'it does not answer'}. "
-            "Check --scheduler, and for tls:// the certificates in Dask's configuration."
+            "Check --scheduler. A `manyfit cluster` must still be running, and lets in only the user who started it. "
+            "For another tls:// address, check the certificates in Dask's configuration."
         ) from None
 
 
@@ -68,8 +93,10 @@ def address_towards(scheduler: str) -> str:
         return probe.getsockname()[0]
 
 
-def connect_locally(address: str) -> Client:
-    return Client(address, set_as_default=False, direct_to_workers=True)
+def connect_locally(supervisor: Supervisor) -> Client:
+    greeting = supervisor.greeting
+    make_room(len(greeting["workers"]))
+    return _OwnClient(greeting["address"], greeting["key"], set_as_default=False, direct_to_workers=True)
 
 
 class Connection:

@@ -12,6 +12,7 @@ Library = str  # a module's name. `keras` is set up for the backend first
 Notify = Callable[[str], None]
 
 STAGE_TAGS: tuple[Tag, ...] = ("PREP", "TRAIN", "ESTIMATE")
+DASHBOARD_LINK = "manyfit-dashboard"  # its key in the metadata of a scheduler of ours
 
 
 @dataclass(frozen=True)

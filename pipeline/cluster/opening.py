@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.jobs import Library, Notify
+from pipeline.cluster.keys import own_cluster_at
 from pipeline.cluster.supervisor.client import Supervisor, cannot_listen, check_dashboard, request_for
 from pipeline.cluster.workers import Workers
 from pipeline.errors import InputError
@@ -82,9 +83,9 @@ def standing_cluster(
             stack.callback(close_quietly, client)
             address = client.scheduler.address
             prefix = f"{socket.gethostname().partition('.')[0]}-{secrets.token_hex(2)}-"
-            request = request_for(
-                placement, preload, join=address, host=host or address_towards(address), prefix=prefix
-            )
+            key = str(own.key) if (own := own_cluster_at(address)) else None
+            host = host or address_towards(address)
+            request = request_for(placement, preload, join=address, key=key, host=host, prefix=prefix)
         else:
             if host:
                 raise InputError("--host is where joined workers listen. Add --scheduler, or remove it.")

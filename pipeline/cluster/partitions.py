@@ -14,6 +14,7 @@ from distributed import Client, futures_of
 from pipeline.cluster.jobs import Remote
 from pipeline.cluster.serialization import Pickled
 from pipeline.cluster.worker_process import scratch_folder
+from pipeline.files import OWNER_ONLY
 
 _PACKED = pd.ArrowDtype(pa.large_binary())
 
@@ -24,6 +25,7 @@ class Spooled:
     def __init__(self, pickled: bytes) -> None:
         self._path = scratch_folder() / f"rows-{uuid.uuid4().hex}"
         weakref.finalize(self, self._path.unlink, missing_ok=True)
+        self._path.touch(OWNER_ONLY)
         self._path.write_bytes(pickled)
 
     def __reduce__(self) -> tuple[Any, ...]:

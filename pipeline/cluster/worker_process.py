@@ -9,11 +9,12 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from pipeline.cluster.countdown import Countdown
 from pipeline.cluster.jobs import WorkerInfo
 from pipeline.cluster.serialization import Pickled
 from pipeline.cluster.worker_health import GAVE_UP, OWNER_VARIABLE, WorkerProcess, crash_log_beside
@@ -31,7 +32,7 @@ class _Running:
     worker: str | None = None
     folder: str | None = None
     crash_log: IO[str] | None = None
-    has_deadline: bool = False
+    countdown: Countdown | None = None
 
 
 _running = _Running()
@@ -70,12 +71,12 @@ def scratch_folder() -> Path:
 
 
 @contextmanager
-def deadline(seconds: float | None, *, required: bool = True) -> Iterator[None]:
+def deadline(seconds: float | None, *, required: bool = True, counts_imports: bool = True) -> Iterator[None]:
     """End this worker if the block takes longer, which its job reports as `timed_out`. Of two, the outer one holds.
 
     A worker without a nanny cannot be ended. It refuses a `required` deadline, and ignores any other.
     """
-    if seconds is None or _running.has_deadline or (_running.crash_log is None and not required):
+    if seconds is None or _running.countdown or (_running.crash_log is None and not required):
         yield
         return
     if _running.crash_log is None:
@@ -83,14 +84,16 @@ def deadline(seconds: float | None, *, required: bool = True) -> Iterator[None]:
             f"--fit-timeout stops a fit by ending its process, and worker {whereabouts()[0]} has no nanny to restart "
             "it. Start workers as processes, without --no-nanny, or remove --fit-timeout."
         )
-    # faulthandler's watchdog is a C thread, which fires even while the GIL is held.
-    faulthandler.dump_traceback_later(min(seconds, threading.TIMEOUT_MAX / 2), exit=True, file=_running.crash_log)
-    _running.has_deadline = True
     try:
-        yield
+        with Countdown(seconds, _running.crash_log, counts_imports=counts_imports) as _running.countdown:
+            yield
     finally:
-        _running.has_deadline = False
-        faulthandler.cancel_dump_traceback_later()
+        _running.countdown = None
+
+
+def as_an_import() -> AbstractContextManager[None]:
+    """For a block that is to count against the deadline only if imports do."""
+    return _running.countdown.importing() if _running.countdown else nullcontext()
 
 
 def end_this_worker(cause: str) -> None:

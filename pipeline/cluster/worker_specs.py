@@ -45,6 +45,7 @@ class Request:
     dashboard: str | None = None
     port: int = 0
     join: str | None = None  # another's scheduler, instead of our own
+    key: str | None = None  # the file that unlocks it, if it is this user's own
     host: str | None = None  # on which joined workers listen
     prefix: str = ""  # of every worker's name
 

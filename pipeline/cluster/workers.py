@@ -18,7 +18,6 @@ from pipeline.cluster.jobs import Devices, Job, Notify, Remote, Shared, Step, Wo
 from pipeline.cluster.progress import Progress, Stages
 from pipeline.cluster.serialization import Pickled
 from pipeline.cluster.supervisor.client import Supervisor
-from pipeline.cluster.worker_process import has_dashboard
 from pipeline.errors import InputError, RunError
 from pipeline.memory import Room
 from pipeline.messages import gigabytes
@@ -61,9 +60,14 @@ class Workers:
 
     @property
     def dashboard_link(self) -> str | None:
-        if self._supervisor and not self._supervisor.request.join:
-            return self._supervisor.greeting["dashboard"]
-        return self.client.dashboard_link if self.client.run_on_scheduler(has_dashboard) else None
+        from pipeline.cluster.connection import dashboard_of
+
+        return dashboard_of(self.client)
+
+    @property
+    def key(self) -> str | None:
+        """The file that lets a client into the cluster of our own workers."""
+        return self._supervisor.greeting["key"] if self._supervisor else None
 
     @property
     def log(self) -> Path | None:
@@ -223,14 +227,15 @@ class Workers:
         client = self._given_client
         if client is None:
             if self._supervisor and not self.placement.scheduler:
-                client = connect_locally(self._supervisor.greeting["address"])
+                client = connect_locally(self._supervisor)
             else:
                 client = connect(str(self.placement.scheduler))
             self._exit.callback(close_quietly, client)
         connection = Connection(client, self._supervisor, self._notify, self._on_wait)
         self._exit.callback(connection.close)
-        if self._supervisor:
-            _ = self._supervisor.greeting  # here, since waiting for it would block the event loop
+        if self._supervisor:  # here, since waiting for its greeting would block the event loop
+            for notice in self._supervisor.greeting["notices"]:
+                self._notify(notice)
         connection.finish(connection.open(self.progress))
         if untagged := sum(not info.tagged for info in connection.pool.roster()):
             self._notify(

@@ -1,21 +1,28 @@
 """Digests of what determines a fit, so that finished work is reused exactly when it would come out the same."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
+from pipeline.execution.repetition import Answer, agree, answer_of, why_unlike
 from pipeline.hashing import digest
+from pipeline.messages import Warn, ignore
 from pipeline.models.chain import Chain
 from pipeline.results import FitResult
 from pipeline.spec.settings import Fitting
 from pipeline.store.run_checkpoints import decode_fit
+from pipeline.training.dense.builds import source_digest
 
 if TYPE_CHECKING:
     from pipeline.store.run_folder import RunFolder
 
 
-_SAME_FITS_SINCE = "0.1.0"  # a release that changes what a saved fit would hold must put its own version here
+_FEWEST_ROWS = 8  # on which a repeat is compared. On one, two different trees would often agree
+
+Refit = Callable[[Sequence[Fit]], list[FitResult]]
 
 
 def recipe_digest(chain: Chain, settings: Fitting, *, network: bool = True) -> str:
@@ -24,17 +31,6 @@ def recipe_digest(chain: Chain, settings: Fitting, *, network: bool = True) -> s
     values = settings.model_dump(include=set(names))
     # A repeatable setting counts only when it is used, which keeps format 1's digests valid.
     return digest(chain.fingerprint, {name: value for name, value in values.items() if value != ()})
-
-
-def own_builds(chain: Chain, plan: ChainPlan) -> list[str]:
-    """What each stage of the user's own was built as. Parameters and libraries say all about a built-in."""
-    stages = zip(chain.stages, plan.stages, strict=False)
-    return [planned.build for stage, planned in stages if stage.source != "builtin"]
-
-
-def build_digest(builds: Sequence[str], libraries: Mapping[str, str]) -> str:
-    """All that makes a model the same model, beyond its recipe. Our own version is no part of it."""
-    return digest(builds, {name: version for name, version in libraries.items() if name != "manyfit"})
 
 
 def fit_key(model: str, fit: Fit) -> str:
@@ -60,32 +56,37 @@ class FitCache:
         fingerprint: Callable[[int], str] = str,
         *,
         in_memory: bool = False,
+        notify: Warn = ignore,
     ) -> None:
         self.results: list[FitResult | bytes] = []  # this run's, if they are kept `in_memory`
         self._in_memory = in_memory
+        self._notify = notify
         self._experiment, self._folder, self._fingerprint = experiment, folder, fingerprint
         self._digests: dict[str, str] = {}  # by model
         self.had_fits = bool(folder and folder.saved_keys())
 
+    def check(self, plan: ChainPlan, fits: Iterable[Fit], refit: Refit) -> None:
+        """Settle which saved fits hold for a chain, before any is read or added. The first of `fits` tell most."""
+        chain = self._experiment.chains[plan.chain]
+        if not self._folder or chain.name in self._digests:
+            return
+        common = self._digest(plan)
+        if chain.has_users_code:
+            repeated = self._repeated(plan, self._folder.lineages(common), fits, refit)
+            common = repeated or self._folder.new_lineage(common)
+        self._digests[chain.name] = common
+
     def digests(self, plans: Sequence[ChainPlan]) -> dict[int, str]:
         """By chain, for `fit_key`."""
-        found = {}
-        for plan in plans if self._folder else ():
-            name = self._experiment.chains[plan.chain].name
-            if name not in self._digests:
-                self._digests[name] = self._digest(plan)
-            found[plan.chain] = self._digests[name]
-        return found
+        names = {plan.chain: self._experiment.chains[plan.chain].name for plan in plans if self._folder}
+        return {chain: self._digests[name] for chain, name in names.items()}
 
     def saved(self, plan: ChainPlan, fits: Iterable[Fit]) -> Iterator[tuple[Fit, FitResult]]:
         """Those of `fits` that need not be fitted again, with their results."""
-        if not self._folder:
-            return
-        name, common = self._experiment.chains[plan.chain].name, self.digests([plan])[plan.chain]
-        if saved := self._folder.saved_keys():
-            for fit in fits:
-                if (key := fit_key(common, fit)) in saved:
-                    yield from ((fit, replace(result, model=name)) for result in self._folder.load([key]))
+        name = self._experiment.chains[plan.chain].name
+        for fit in fits if self._folder and self._folder.saved_keys() else ():
+            if result := self._load(self._digests[name], fit):
+                yield fit, replace(result, model=name)
 
     def save(self, finished: Sequence[tuple[Fit, FitResult]]) -> list[FitResult]:
         if not self._folder:
@@ -113,10 +114,39 @@ class FitCache:
             return self._folder.recorded(model)
         return (result for result in unpacked(self.results) if result.model == model and result.prediction)
 
+    def _load(self, common: str, fit: Fit) -> FitResult | None:
+        key = fit_key(common, fit)
+        return next(self._folder.load([key])) if self._folder and key in self._folder.saved_keys() else None
+
+    def _repeated(self, plan: ChainPlan, lineages: Sequence[str], fits: Iterable[Fit], refit: Refit) -> str | None:
+        """The lineage whose saved fit comes out the same again."""
+        repeats: list[Fit] = []
+        for fit in fits if lineages else ():
+            if holders := [lineage for lineage in lineages if self._load(lineage, fit)]:
+                lineages = holders
+                repeats.append(fit)
+            if sum(len(each.test) for each in repeats) >= _FEWEST_ROWS:
+                break
+        if not repeats:
+            return None
+        found = _answer(refit(repeats))
+        for lineage in lineages:
+            if agree(found, _answer([self._load(lineage, fit) for fit in repeats]), plan):
+                return lineage
+        why = why_unlike(found, lambda: _answer(refit(repeats)), plan)
+        self._notify(why.explained(self._experiment.chains[plan.chain].name))
+        return None
+
     def _digest(self, plan: ChainPlan) -> str:
-        """What `retrain` compares too (recipe, builds and libraries), and the data, the devices and the engine."""
+        """All that is known to shape its fits. The libraries include our own release."""
         chain = self._experiment.chains[plan.chain]
         recipe = recipe_digest(chain, self._experiment.settings, network=any(each.uses_epochs for each in plan.stages))
-        builds = [(stage.build, stage.device) for stage in plan.stages]
-        libraries = plan.libraries | {"manyfit": _SAME_FITS_SINCE}
-        return digest(recipe, self._fingerprint(plan.chain), builds, plan.engine, libraries)
+        devices = [stage.device for stage in plan.stages]
+        return digest(recipe, self._fingerprint(plan.chain), devices, plan.engine, plan.libraries, source_digest())
+
+
+def _answer(results: Sequence[FitResult | None]) -> Answer:
+    answers = [answer_of(result.prediction) for result in results if result and result.prediction]
+    if len(answers) < len(results):
+        return None
+    return answers[0] if len(answers) == 1 else np.concatenate([each.ravel() for each in answers])

@@ -44,7 +44,6 @@ class ChainPlan:
     warnings: tuple[str, ...] = ()
     unscaled: tuple[int, ...] = ()  # encoded columns that the first stage preprocesses by itself
     error: str = ""
-    sources: str = ""  # a digest of the user's modules that its code has imported from other folders
     params: Mapping[str, Any] = field(default_factory=dict)  # of a tuned chain: the candidate that was inspected
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # no other plan has it, in any run
 
@@ -98,7 +97,7 @@ class Experiment:
         stage = stages[index].with_params(params)
         overrides = {name: value for name, value in params.items() if "." not in name}
         settings = self.settings.model_copy(update=overrides) if overrides else self.settings
-        planned = plan.stages[index] if index < len(plan.stages) else StagePlan("PREP", "")
+        planned = plan.stages[index] if index < len(plan.stages) else StagePlan("PREP")
         owner = digest(plan.token, index, params)
         last, dataset = index == len(stages) - 1, self.dataset_of(plan.chain)
         return FitContext(stage, index, last, dataset.schema, dataset, settings, planned, owner)

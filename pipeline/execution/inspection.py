@@ -14,16 +14,15 @@ from pipeline.cluster.worker_process import deadline
 from pipeline.data.dataset import FEATURES, NamedInput
 from pipeline.errors import InputError, describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
-from pipeline.hashing import digest, seeded
-from pipeline.installed import installed_version
-from pipeline.models import user_code
+from pipeline.hashing import seeded
+from pipeline.installed import distributions_of
 from pipeline.models.chain import Stage
 from pipeline.models.spaces import Extent, Space, space_of
 from pipeline.runtime import Device, current_role
 from pipeline.spec.settings import Fitting
 from pipeline.stages import KINDS, kind_named
 from pipeline.stages.base import FitContext, StageContext, StageKind, StagePlan
-from pipeline.stages.factory import Categories, function_of, maker, needs_categories, offered_arguments
+from pipeline.stages.factory import Categories, function_of, maker, modules_of, needs_categories, offered_arguments
 from pipeline.stages.isolation import isolated
 from pipeline.stages.parameters import values_in_use
 from pipeline.stages.sample import Sample, first_input
@@ -34,7 +33,7 @@ from pipeline.version import __version__
 _SECONDS_TO_BUILD = 600.0  # without --fit-timeout: a builder that takes longer has hung
 _SECONDS_TO_COMPILE = {"CPU": 30.0, "GPU": 120.0}  # on top of --fit-timeout
 _CANDIDATES = 16
-_NOT_BY_IMPORT = {"jax", "keras", "pipeline", "sklearn", "tensorflow"}  # a stage's kind says which of these it uses
+_NOT_BY_IMPORT = {"cloudpickle", "jax", "keras", "pipeline", "sklearn", "tensorflow"}  # a kind says which it uses
 
 
 def inspect_chain(experiment: Experiment, chain_index: int, fit: Fit) -> ChainPlan:
@@ -91,18 +90,12 @@ def _inspect_candidate(experiment: Experiment, plan: ChainPlan, fit: Fit) -> Cha
     given = experiment.raw if chain.raw else None
     sample = Sample(experiment.dataset_of(plan.chain), given, fit.train, scale=settings.scale)
     for index, stage in enumerate(chain.stages):
-        if stage.source == "file":
-            sample.libraries |= stage.imports - _NOT_BY_IMPORT - sys.stdlib_module_names
         with _trying(stage, settings):
+            sample.libraries |= modules_of(stage) - _NOT_BY_IMPORT - sys.stdlib_module_names
             planned = _inspect_stage(experiment.context(plan, index), sample)
             libraries = library_versions(sample.libraries - plan.libraries.keys())  # with the stage's own sys.path
             values = values_in_use(stage, experiment.dataset.schema.task)
         fixed = {name: value for name, value in values.items() if name not in plan.params}
-        if stage.code and (sources := user_code.other_sources(stage.code)):
-            planned = replace(planned, build=digest(planned.build, sources))
-            plan = replace(plan, sources=digest(plan.sources, sources))
-        if index == 0 and sample.unscaled:
-            planned = replace(planned, build=digest(planned.build, sorted(sample.unscaled)))
         warnings = dict.fromkeys(f"{stage.name} {warning}" for warning in sample.warnings)
         sample.warnings.clear()
         plan = replace(
@@ -163,11 +156,11 @@ def import_engines(backend: str) -> None:
 
 
 def library_versions(names: set[str]) -> dict[str, str]:
-    def version(name: str) -> str | None:
-        return installed_version(name) or getattr(sys.modules.get(name), "__version__", None)
-
-    found = {name: version(name) for name in sorted({"manyfit", "numpy", *names})} | {"manyfit": __version__}
-    return {name: str(each) for name, each in found.items() if each}
+    """By distribution, for these distributions or the modules that they provide."""
+    found = {"manyfit": __version__}
+    for name in {"numpy", *names} - {"manyfit"}:
+        found |= distributions_of(name)
+    return dict(sorted(found.items()))
 
 
 def _inspect_stage(context: FitContext, sample: Sample) -> StagePlan:
@@ -213,7 +206,8 @@ def _trying(stage: Stage, settings: Fitting, device: Device = "CPU") -> Iterator
         with deadline(seconds, required=bool(timeout)), isolated(stage, settings.backend), seeded(0):
             yield
     except InputError as error:
-        raise InputError(str(error) if stage.name in str(error) else f"{stage.name}: {error}") from None
+        message = stage.without_secrets(str(error))
+        raise InputError(message if stage.name in message else f"{stage.name}: {message}") from None
     except (Exception, SystemExit) as error:
         if (role := current_role()).gpu is not None and is_out_of_memory(error):
             raise InputError(role.out_of_memory(stage.name)) from None
@@ -222,4 +216,4 @@ def _trying(stage: Stage, settings: Fitting, device: Device = "CPU") -> Iterator
             if stage.source == "builtin"
             else "Correct it and run again."
         )
-        raise InputError(f"The model {stage.name} raised {describe(error)}. {remedy}") from None
+        raise InputError(f"The model {stage.name} raised {stage.without_secrets(describe(error))}. {remedy}") from None

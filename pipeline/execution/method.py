@@ -108,8 +108,10 @@ class Method:
 
     def spread(self, fit: Fit, members: Sequence[Params] = ()) -> list[Fit]:
         """The single fits that one result takes: each member's on its rows, and then on each fold of its interval."""
-        parts = fit, *self._calibration_folds(fit)
-        return [_member(part, *each) for part in parts for each in enumerate(members or [{}] * self.size)]
+        return [each for part in (fit, *self._calibration_folds(fit)) for each in self.members_fits(part, members)]
+
+    def members_fits(self, fit: Fit, members: Sequence[Params] = ()) -> list[Fit]:
+        return [_member(fit, *each) for each in enumerate(members or [{}] * self.size)]
 
     def gather(self, results: list[FitResult], members: Sequence[Params] = ()) -> FitResult:
         """From the results of `spread`."""

@@ -6,6 +6,7 @@ on timing, and a resumed run replays the saved rounds.
 
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pipeline.execution.cache import FitCache
@@ -31,6 +32,13 @@ class Runner(Protocol):
     def foresee(self, plan: ChainPlan, fits: int) -> None: ...
 
     def as_completed(self) -> Iterator[list[tuple[Fit, FitResult]]]: ...
+
+
+def refit(runner: Runner, plan: ChainPlan, fits: Sequence[Fit]) -> list[FitResult]:
+    """Results that are only looked at. The runner must have no other work."""
+    runner.submit(plan, fits, len(fits), warns=False)
+    results = dict(itertools.chain.from_iterable(runner.as_completed()))
+    return [results[fit] for fit in fits]
 
 
 class Rounds:
@@ -65,7 +73,9 @@ class Rounds:
         return [returned[place] for place in range(len(procedures))]
 
     def _fit(self, rounds: Sequence[Round]) -> dict[Fit, FitResult]:
-        results = dict(self._cache.saved(self._plan, (fit for each in rounds for fit in each.fits)))
+        wanted = [fit for each in rounds for fit in each.fits]
+        self._cache.check(self._plan, wanted, partial(refit, self._runner, self._plan))
+        results = dict(self._cache.saved(self._plan, wanted))
         self._total -= sum(each.spared for each in rounds)
         if results:
             self._count(len(results))

@@ -21,7 +21,9 @@ from pipeline.data.shuffling import input_columns
 from pipeline.errors import describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.hashing import seeded
-from pipeline.results import Curve, FitArtifact, FitResult, Prediction, combined
+from pipeline.models import user_code
+from pipeline.redaction import secrets_in
+from pipeline.results import Curve, FitArtifact, FitResult, Prediction, SavedStage, combined
 from pipeline.runtime import Tag, current_role
 from pipeline.scoring.metrics import Tested
 from pipeline.scoring.overfitting import TRAINING_ROWS, generalisation_gap
@@ -89,7 +91,7 @@ class FitState:
             return FitState(self.fit, None, FitOutcome(error=current_role().out_of_memory(name)), None, True)
         if context.plan.device == "GPU":
             restart_if_gpu_is_broken(describe(error))
-        return FitState(self.fit, None, FitOutcome(error=f"{name}: {describe(error)}"))
+        return FitState(self.fit, None, FitOutcome(error=f"{name}: {context.stage.without_secrets(describe(error))}"))
 
 
 @dataclass
@@ -242,8 +244,7 @@ def advance(
             if copies := list(map(predict, state.shuffled_inputs(context, x_test))):
                 outcome = replace(outcome, shuffled=combined(copies, np.concatenate))
         if outcome.artifact:
-            saved = fitted.save()
-            stages = (*outcome.artifact.stages, replace(saved, kind=saved.kind or context.plan.kind))
+            stages = (*outcome.artifact.stages, _saved(context, fitted))
             target = asdict(transform) if transform and context.last else {}
             outcome = replace(outcome, artifact=replace(outcome.artifact, stages=stages, target=target))
     except Exception as error:
@@ -253,6 +254,13 @@ def advance(
     if fitted.engine:
         outcome = replace(outcome, engines=(*outcome.engines, fitted.engine))
     return FitState(state.fit, state.statistics, outcome, features, shuffled=shuffled)
+
+
+def _saved(context: FitContext, fitted: FittedStage) -> SavedStage:
+    stage, saved = context.stage, fitted.save()
+    late = user_code.late_files(stage.code) if stage.code and saved.needs_code else {}
+    saved = replace(saved, kind=saved.kind or context.plan.kind, late_files=late)
+    return saved.checked_for(secrets_in(stage.params))
 
 
 def _measure_overfitting(
@@ -271,11 +279,11 @@ def _measure_overfitting(
 def _watched(batch: FitBatch, context: FitContext, fits: int) -> Iterator[None]:
     """Hold the block to --fit-timeout, and pass on its warnings."""
     timeout = context.settings.fit_timeout
-    with warnings.catch_warnings(record=True) as caught, deadline(timeout and timeout * fits):
+    with warnings.catch_warnings(record=True) as caught, deadline(timeout and timeout * fits, counts_imports=False):
         warnings.simplefilter("always", UserWarning)
         yield
     for warning in caught:
         lines = str(warning.message).strip().splitlines()
-        text = f"{context.stage.name}: {lines[0]}" if lines else ""
+        text = f"{context.stage.name}: {context.stage.without_secrets(lines[0])}" if lines else ""
         if text and issubclass(warning.category, UserWarning) and text not in batch.warnings:
             batch.warnings.append(text)

@@ -3,6 +3,8 @@
 import json
 import re
 import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,19 +17,22 @@ from pipeline.data.parse import numbers
 from pipeline.data.parse.cells import MISSING_LABELS, MISSING_VALUES
 from pipeline.errors import InputError, RunError
 from pipeline.execution.session import Session
-from pipeline.files import discard_folder, patiently, remedy_for
-from pipeline.messages import nearest
+from pipeline.files import OWNER_ONLY, discard_folder, patiently, remedy_for
+from pipeline.messages import listed, nearest
 from pipeline.records import SUMMARY_FORMAT
 from pipeline.serving.predictor import Predictor
 from pipeline.spec.settings import Export
 from pipeline.store.model_store import FORMAT
 from pipeline.store.model_version import Version
 
+_INDEX = "index.json"
+_DRAFT = ".manyfit-draft-"
+
 
 def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
     version.require_trust(settings.trust_code)
     out, groups = settings.out, _chosen(settings, version)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(not each.name.startswith(_DRAFT) for each in out.iterdir())):
         raise InputError(f"{out} is not empty. Give --out a new folder.")
     chosen = version.with_groups(version.groups.take(groups))
     shared = session.workers.share(Predictor(chosen, session.placement.backend, settings.trust_code))
@@ -36,24 +41,43 @@ def run(settings: Export, version: Version, session: Session) -> dict[str, Any]:
         by: "." if by is None else f"{n}-{re.sub(r'[^A-Za-z0-9]+', '_', by)[:40]}" for n, by in enumerate(groups)
     }
     steps = [Step("export", "PREP", "CPU", Predictor.export, (shared, by)) for by in groups]
-    draft = out.resolve().with_name(f".{out.resolve().name}.{uuid.uuid4().hex[:8]}.part")
-    try:
-        for done, (place, written) in enumerate(run_each(session.workers, steps, session.notify), 1):
-            if isinstance(written, WorkerLost):
-                raise RunError(f"Exporting ended its worker: {written.detail}.")
-            _write(draft / folders[groups[place]], written)
+    private: set[str] = set()
+    with _filling(out) as draft:
+        for done, (place, exported) in enumerate(run_each(session.workers, steps, session.notify), 1):
+            if isinstance(exported, WorkerLost):
+                raise RunError(f"Exporting ended its worker: {exported.detail}.")
+            _write(draft / folders[groups[place]], *exported)
+            private |= exported.private
             session.observer.progress("models", done, len(groups), "exported")
-        index = _index(version, folders)
         script = files("pipeline.serving").joinpath("predict_template.py").read_bytes()
-        _write(draft, {"index.json": json.dumps(index, indent=1).encode(), "predict.py": script})
-        if out.exists():
-            out.rmdir()
-        patiently(draft.rename, out)
+        _write(draft, {_INDEX: json.dumps(_index(version, folders), indent=1).encode(), "predict.py": script})
+    if private:
+        session.warn(
+            f"The model needs a secret, so the export holds it, and only this account can read "
+            f"{listed(sorted(private))} there. Whoever gets a copy gets the secret."
+        )
+    return {"format": SUMMARY_FORMAT, "out": str(out), "version": version.number, "groups": len(groups)}
+
+
+@contextmanager
+def _filling(out: Path) -> Iterator[Path]:
+    """A draft inside the folder, which therefore keeps its permissions, and may be a link or a mounted volume."""
+    out, is_new = out.resolve(), not out.exists()
+    draft = out / f"{_DRAFT}{uuid.uuid4().hex[:8]}"
+    try:
+        for abandoned in out.glob(f"{_DRAFT}*"):
+            discard_folder(abandoned)
+        draft.mkdir(parents=True)
+        yield draft
+        for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == _INDEX):  # without which nothing runs
+            patiently(entry.rename, out / entry.name)
     except OSError as error:
         raise RunError(f"Cannot write {out} ({error}). {remedy_for(error)}") from None
     finally:
         discard_folder(draft)
-    return {"format": SUMMARY_FORMAT, "out": str(out), "version": version.number, "groups": len(groups)}
+        if is_new:
+            with suppress(OSError):  # unless it has been filled
+                out.rmdir()
 
 
 def _index(version: Version, folders: dict[str | None, str]) -> dict[str, Any]:
@@ -82,7 +106,9 @@ def _chosen(settings: Export, version: Version) -> list[str | None]:
     return list(dict.fromkeys(settings.by or version.groups))
 
 
-def _write(folder: Path, contents: dict[str, bytes]) -> None:
+def _write(folder: Path, contents: dict[str, bytes], private: Collection[str] = ()) -> None:
     for name, data in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name in private:
+            (folder / name).touch(OWNER_ONLY)
         (folder / name).write_bytes(data)

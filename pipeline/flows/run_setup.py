@@ -10,6 +10,7 @@ from pipeline.execution.inspection import library_versions
 from pipeline.flows.commands import Inputs
 from pipeline.models.chain import Chain
 from pipeline.records import Setup, jsonable
+from pipeline.redaction import redacted
 from pipeline.spec.settings import Cv, Fitting, Searching, Splitting
 from pipeline.spec.spaces import TRAINING_SETTINGS
 from pipeline.stages.neural import VALIDATION_SHARE
@@ -45,6 +46,7 @@ def _values(settings: Fitting, chains: Sequence[Chain]) -> dict[str, Any]:
     values = dict(settings)
     values["model"] = [name if name == each else f"{name}={each}" for name, each in spellings.items()]
     values["set"] = recorded(settings.set)
+    values["tune"] = redacted(jsonable(settings.tune))
     if settings.patience:
         values["validation_size"] = settings.validation_size or VALIDATION_SHARE
     if isinstance(settings, Cv):

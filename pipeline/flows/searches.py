@@ -14,6 +14,7 @@ from pipeline.execution.session import Session
 from pipeline.limits import MAX_FITS
 from pipeline.messages import Warn, counted
 from pipeline.records import Searched, jsonable
+from pipeline.redaction import redacted
 from pipeline.scoring.statistics import number
 
 Outcomes = Mapping[str, Mapping[int, Outcome]]  # by model and split
@@ -41,7 +42,8 @@ def announce(session: Session, fits: int, groups: int, *, searches: bool) -> Non
 
 def searched(split: int, outcome: Outcome) -> Searched:
     score = number(outcome.members[0].score) if outcome.members else None
-    return {"split": split, "score": score, "members": jsonable([trial.params for trial in outcome.members])}
+    members = redacted(jsonable([trial.params for trial in outcome.members]))
+    return {"split": split, "score": score, "members": members}
 
 
 def warn_of_failures(model: str, outcomes: Sequence[Outcome], warn: Warn) -> None:
@@ -63,11 +65,11 @@ def trials_table(outcomes: Outcomes) -> pd.DataFrame:
                 row = dict(
                     zip(TRIAL_KEYS + TRIAL_DETAILS, (model, split, trial.number, trial.score, *details), strict=True)
                 )
-                rows.append(row | {name: _cell(value) for name, value in trial.params.items()})
+                rows.append(row | {name: _cell(value, name) for name, value in trial.params.items()})
     table = pd.DataFrame(rows, columns=[*TRIAL_KEYS, *names, *TRIAL_DETAILS], dtype=object)
     return table.astype({"split": int, "trial": int, "score": float, "early_score": float, "members": int})
 
 
-def _cell(value: Any) -> Any:
-    value = jsonable(value)
+def _cell(value: Any, name: str) -> Any:
+    value = redacted(jsonable(value), name)
     return value if isinstance(value, int | float | str) else json.dumps(value)

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.messages import counted
+from pipeline.messages import Warn, counted, ignore
 from pipeline.records import SUMMARY_FORMAT
+from pipeline.redaction import redacted
 from pipeline.spec.settings import Prune, Rollback, Versions
+from pipeline.store.locks import has_locks
 from pipeline.store.model_store import Store
 
 
@@ -18,13 +20,14 @@ def list_versions(settings: Versions) -> dict[str, Any]:
             about = {key: value for key, value in store.manifest(number).items() if key not in ("files", "packs")}
         except InputError as error:
             about = {"version": number, "error": str(error)}
-        versions.append(about | {"current": number == current})
+        versions.append(redacted(about) | {"current": number == current})
     return {"format": SUMMARY_FORMAT, "store": str(store.path), "current": current, "versions": versions}
 
 
 def history(settings: Versions) -> dict[str, Any]:
     store = Store(settings.store)
-    return {"format": SUMMARY_FORMAT, "store": str(store.path), "decisions": list(store.decisions())[::-1]}
+    decisions = [redacted(decision) for decision in store.decisions()]
+    return {"format": SUMMARY_FORMAT, "store": str(store.path), "decisions": decisions[::-1]}
 
 
 def roll_back(settings: Rollback) -> dict[str, Any]:
@@ -45,7 +48,7 @@ def roll_back(settings: Rollback) -> dict[str, Any]:
     return {"format": SUMMARY_FORMAT, "store": str(path), **decision}
 
 
-def prune(settings: Prune) -> dict[str, Any]:
+def prune(settings: Prune, warn: Warn = ignore) -> dict[str, Any]:
     """Keep the newest versions, the current one and any that is being read, with all that they share."""
     path = settings.store
     Store(path)
@@ -54,6 +57,8 @@ def prune(settings: Prune) -> dict[str, Any]:
         old = [number for number in store.versions()[: -settings.keep] if number != current]
         for number in set(store.versions()) - set(old):
             store.manifest(number)  # so that damage stops it before anything is lost
+        if old and not has_locks(path):
+            warn("This file system has no locks, so a run that is reading an old version just now may fail.")
         removed = list(filter(store.remove, old))
         store.remove_unused_packs()
         freed = before - _size_of(path)

@@ -15,8 +15,9 @@ from pipeline import limits
 from pipeline.errors import InputError, no_such_file
 from pipeline.hashing import digest
 from pipeline.messages import nearest
-from pipeline.models import user_code
 from pipeline.models.estimators import ESTIMATORS
+from pipeline.models.sources import Code, gather
+from pipeline.redaction import HIDDEN, redacted, secrets_in
 
 NETWORKS = ("mlp", "autoencoder")
 _NETWORK_LIBRARIES = {"keras", "tensorflow", "torch"}
@@ -29,7 +30,7 @@ class Stage:
     name: str
     source: Literal["builtin", "file", "saved", "column", "function", "object"]
     params: Mapping[str, Any] = field(default_factory=dict)
-    code: user_code.Code | None = None  # file; function: a copy of its source, when bound for a store
+    code: Code | None = None  # file; function: a copy of its source, when bound for a store
     payload: bytes = field(default=b"", repr=False)  # saved: the .keras file; function, object: its pickle
     sklearn: Mapping[str, Any] = field(default_factory=dict)  # what the caller changed with sklearn.set_config
     in_process: bool = False  # its fits never leave the caller, so `payload` does for their code
@@ -77,6 +78,10 @@ class Stage:
         """Whether this is a built-in that standardises its target without being asked."""
         return self.source == "builtin" and (self.name not in ESTIMATORS or ESTIMATORS[self.name].scales_target)
 
+    def without_secrets(self, text: str) -> str:
+        """A message from its code, which may quote its parameters."""
+        return redacted(text, known=secrets_in(self.params))
+
     def own(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the STAGE.PARAM values that are for this stage, by PARAM."""
         prefix = f"{self.name}."
@@ -101,6 +106,12 @@ class Chain:
     @property
     def fingerprint(self) -> str:
         return digest([stage.fingerprint for stage in self.stages], self.raw)
+
+    @property
+    def has_users_code(self) -> bool:
+        """If so, its fingerprint does not say all that its fits depend on."""
+        is_own = any(stage.source in ("file", "function", "object") for stage in self.stages)
+        return is_own or any(callable(value) for stage in self.stages for value in stage.params.values())
 
     @property
     def is_baseline(self) -> bool:
@@ -145,7 +156,7 @@ def _parse_stage(text: str, folder: Path) -> Stage:
     if text.endswith(".keras"):
         return Stage(Path(text).stem, "saved", payload=_existing(folder, text).read_bytes())
     if match := re.fullmatch(r"(.+\.py):(\w+)", text):
-        return Stage(match[2], "file", code=user_code.gather(_existing(folder, match[1])))
+        return Stage(match[2], "file", code=gather(_existing(folder, match[1]), match[2]))
     if text.rstrip(":").endswith(".py"):
         raise InputError(f"Name the function that builds the model, as in {text.rstrip(':')}:build.")
     raise InputError(
@@ -173,9 +184,9 @@ def configure(chains: Sequence[Chain], overrides: Mapping[str, Any], grid: Mappi
     run = uuid.uuid4().hex
     chains = [replace(chain, stages=tuple(_in_run(stage, run) for stage in chain.stages)) for chain in chains]
     configured = [
-        _at_point(chain, overrides, dict(zip(own, values, strict=True)))
+        _at_point(chain, overrides, dict(zip(own, values, strict=True)), number)
         for chain, own in zip(chains, axes, strict=True)
-        for values in itertools.product(*own.values())
+        for number, values in enumerate(itertools.product(*own.values()), 1)
     ]
     _check(configured)
     return configured
@@ -197,11 +208,13 @@ def _own(chain: Chain, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if any(key.partition(".")[0] == stage.name for stage in chain.stages)]
 
 
-def _at_point(chain: Chain, overrides: Mapping[str, Any], point: Mapping[str, Any]) -> Chain:
+def _at_point(chain: Chain, overrides: Mapping[str, Any], point: Mapping[str, Any], number: int) -> Chain:
     stages = tuple(replace(stage, params=stage.own({**overrides, **point})) for stage in chain.stages)
     if not point:
         return replace(chain, stages=stages)
-    label = ", ".join(f"{key.partition('.')[2]}={value}" for key, value in point.items())
+    shown = {key: value if HIDDEN not in str(safe := redacted(value, key)) else safe for key, value in point.items()}
+    label = ", ".join(f"{key.partition('.')[2]}={value}" for key, value in shown.items())
+    label += f", point {number}" * (HIDDEN in label)  # which may be all that tells them apart
     return replace(chain, stages=stages, name=f"{chain.name}[{label}]", family=chain.name)
 
 

@@ -1,16 +1,13 @@
-"""Whether an object with `fit` will train as we call it, `fit(X, y)` on a new copy, and what identifies it."""
+"""Whether an object with `fit` will train as we call it, `fit(X, y)` on a new copy."""
 
 import inspect
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.hashing import digest
 from pipeline.models.estimators import params_of
 from pipeline.models.fit_arguments import steps_of
 from pipeline.spec.settings import Task
@@ -87,17 +84,6 @@ def counts_its_own_epochs(estimator: Any) -> bool:
 def shares_state(one: Any, other: Any) -> bool:
     """Whether two results of a function have an estimator or a generator in common, which one fit would change."""
     return bool({id(part) for part in _stateful(one)} & {id(part) for part in _stateful(other)})
-
-
-def fingerprint(estimator: Any) -> str:
-    """A digest of the unfitted estimator, with any weights that it was given. What cannot be read equals nothing."""
-    import joblib
-
-    with suppress(Exception):
-        return joblib.hash(estimator)
-    with suppress(Exception):  # it holds a lambda or a local class
-        return digest(cloudpickle.dumps(estimator))
-    return uuid.uuid4().hex
 
 
 def _stateful(estimator: Any) -> Iterator[Any]:

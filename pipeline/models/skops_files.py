@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import InputError, gist
+from pipeline.models.indices import check_estimator
 
 # Not whole libraries: NumPy and scikit-learn have functions that read pickles or run text, which a file could name.
 _HARMLESS = re.compile(
@@ -38,7 +39,9 @@ def from_skops(file: bytes) -> Any:
     """Use only once the `foreign_types` are trusted."""
     import skops.io
 
-    return skops.io.loads(file, trusted=types_in(file))
+    estimator = skops.io.loads(file, trusted=types_in(file))
+    check_estimator(estimator)
+    return estimator
 
 
 class SavedObject:

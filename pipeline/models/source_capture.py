@@ -13,7 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from pipeline.installed import is_installed
-from pipeline.models.user_code import Code
+from pipeline.models.sources import Code
 
 
 class _NoSource(Exception):

@@ -1,21 +1,16 @@
-"""A user's model file as text: gathered by the driver, and imported from memory wherever it is needed.
+"""Importing a user's model file from memory, wherever it is needed.
 
 Workers therefore need no shared filesystem, and an edited file, being other text, is never served from a cache.
 """
 
-import ast
 import linecache
-import re
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from importlib.util import decode_source, find_spec
 from pathlib import Path, PurePosixPath
 from types import FrameType, ModuleType
 from typing import Any
@@ -23,95 +18,20 @@ from typing import Any
 from cachetools import LRUCache
 
 from pipeline.errors import InputError, describe
-from pipeline.hashing import digest
 from pipeline.installed import is_installed
 from pipeline.messages import nearest
+from pipeline.models.sources import Code
 
 _GUARD = "Keep only definitions at the top level, and put the rest under `if __name__ == '__main__':`."
+_SUPPLY = "Install it wherever the workers run or, if it lies beside that file, name it in an `import` statement."
 _KEPT = 8  # versions of users' code that a warm worker keeps imported
-
-
-@dataclass(frozen=True)
-class Code:
-    """A Python file and the neighbours that it imports."""
-
-    entry: str  # its file name
-    files: dict[str, str]  # path relative to its folder -> source
-    folder: str  # where they were, for tracebacks and __file__
-    run: str = ""  # each run imports afresh, since the top level may load weights that have changed
-
-    @cached_property
-    def digest(self) -> str:
-        return digest(self.entry, self.files)
-
-    @property
-    def module(self) -> str:
-        # Prefixed, so that a file called random.py shadows nothing. Stored estimators refer to this name.
-        return "manyfit_user_" + re.sub(r"\W", "_", self.entry.removesuffix(".py"))
-
-    @cached_property
-    def imports(self) -> set[str]:
-        """The top-level names that any of the files imports."""
-        return {parts[0] for name, source in self.files.items() for parts in _imports(source, name, name)}
-
-
-def gather(path: Path) -> Code:
-    """Read `path`, and every module or package beside it that it imports, directly or not."""
-    folder, files, pending = path.resolve().parent, {}, [path.resolve()]
-    while pending:
-        file = pending.pop()
-        relative = file.relative_to(folder).as_posix()
-        if relative in files:
-            continue
-        try:
-            files[relative] = decode_source(file.read_bytes())
-        except (OSError, SyntaxError, UnicodeDecodeError) as error:
-            raise InputError(f"Cannot read {file}: {error}. Save it as UTF-8 Python source.") from None
-        for parts in set(_imports(files[relative], relative, str(file))):
-            pending += _files_of(folder, parts) if parts[0] != "pipeline" else []
-    return Code(path.resolve().name, dict(sorted(files.items())), str(folder))
-
-
-def _files_of(folder: Path, parts: tuple[str, ...]) -> list[Path]:
-    """The files under `folder` that importing a dotted name reads. A package is taken whole."""
-    for depth, name in enumerate(parts):
-        if (folder / f"{name}.py").is_file():
-            return [folder / f"{name}.py"]
-        folder /= name
-        if (folder / "__init__.py").is_file():
-            return list(folder.rglob("*.py"))
-        # A folder without __init__.py is a package too, unless a real one has its name.
-        if not folder.is_dir() or (not depth and _is_importable(name)):
-            break
-    return []
-
-
-def _is_importable(name: str) -> bool:
-    with suppress(ValueError):
-        return bool((spec := find_spec(name)) and spec.origin)
-    return True
-
-
-def _imports(source: str, relative: str, where: str) -> Iterator[tuple[str, ...]]:
-    """Each dotted name that may be a module, for the file at the path `relative`."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError as error:
-        raise InputError(f"{where}, line {error.lineno}, is not valid Python: {error.msg}. Correct it.") from None
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (tuple(alias.name.split(".")) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            package = PurePosixPath(relative).parts[: -node.level] if node.level else ()
-            module = (*package, *(node.module.split(".") if node.module else ()))
-            yield from ((*module, alias.name) for alias in node.names)
 
 
 class _Importer(MetaPathFinder, Loader):
     """Serves one Code's modules, and holds them while others, perhaps of the same names, are in use."""
 
     def __init__(self, code: Code) -> None:
-        self.code = code
+        self.code = code  # with any files that turn out to be imported too
         self.paths = {name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): name for name in code.files}
         self.paths[code.module] = self.paths.pop(code.entry.removesuffix(".py"))
         for folder in {parent for name in code.files for parent in PurePosixPath(name).parents[:-1]}:
@@ -124,16 +44,28 @@ class _Importer(MetaPathFinder, Loader):
         return str(Path(self.code.folder, self.paths[name]))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.paths:
+        if name not in self.paths and not self._is_on_disk(name):
             return None
         spec = ModuleSpec(name, self, origin=self._origin(name), is_package=self.paths[name].endswith("__init__.py"))
         if spec.submodule_search_locations is not None and Path(self.code.folder).is_absolute():
-            spec.submodule_search_locations.append(str(Path(self._origin(name)).parent))  # for import_module(text)
+            spec.submodule_search_locations.append(str(Path(self._origin(name)).parent))
         return spec
+
+    def _is_on_disk(self, name: str) -> bool:
+        """Whether it is a module beside the others that was not gathered, since its name is computed."""
+        stem, top = name.replace(".", "/"), name.partition(".")[0]
+        for file in (f"{stem}/__init__.py", f"{stem}.py") if top in self.code.imports - {"pipeline"} else ():
+            if self.code.on_disk(file) is not None:
+                self.paths[name] = file
+                return True
+        return False
 
     def exec_module(self, module: ModuleType) -> None:
         module.__file__ = self._origin(module.__name__)
-        source = self.code.files.get(self.paths[module.__name__], "")
+        file = self.paths[module.__name__]
+        if file not in self.code.files and (late := self.code.on_disk(file)) is not None:
+            self.code = self.code.with_files({file: late})
+        source = self.code.files.get(file, "")
         # TensorFlow's autograph reads source through linecache; it must get this text, not the disk's.
         linecache.cache[module.__file__] = (len(source), None, source.splitlines(keepends=True), module.__file__)
         exec(compile(source, module.__file__, "exec"), vars(module))
@@ -212,11 +144,9 @@ def load(code: Code) -> ModuleType:
     return sys.modules.get(code.module) or _import_without_training(code)
 
 
-def other_sources(code: Code) -> dict[str, bytes]:
-    """The source of the user's modules that `code` has imported from elsewhere on the path. Use outside `running`."""
-    importer = _importer_of(code)
-    files = {name: vars(module).get("__file__") for name, module in importer.modules.items()}
-    return {name: Path(file).read_bytes() for name, file in files.items() if file and name not in importer.paths}
+def late_files(code: Code) -> dict[str, str]:
+    """The sources that `code` has imported in this process, beyond those that were gathered."""
+    return {name: source for name, source in _importer_of(code).code.files.items() if name not in code.files}
 
 
 def _import_without_training(code: Code) -> ModuleType:
@@ -231,7 +161,7 @@ def _import_without_training(code: Code) -> ModuleType:
     except InputError:
         raise
     except ModuleNotFoundError as error:
-        raise InputError(f"{code.entry} needs {error.name!r}. Install it wherever the workers run.") from None
+        raise InputError(f"{code.entry} needs {error.name!r}. {_SUPPLY}") from None
     except (Exception, SystemExit) as error:
         raise InputError(f"Importing {code.entry} raised {describe(error)}. {_GUARD}") from None
     finally:

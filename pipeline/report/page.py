@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from jinja2 import Environment, FileSystemLoader, Template
 
-from pipeline.files import atomically
 from pipeline.messages import figure, interval
 from pipeline.records import CvSummary
 from pipeline.report import diagnostics, searches
@@ -21,7 +20,6 @@ from pipeline.scoring.groups import leads_over_baseline
 from pipeline.scoring.metrics import BASELINE
 from pipeline.scoring.overfitting import has_overfitted
 from pipeline.scoring.verdict import ranking, winner
-from pipeline.store.run_folder import CURVES, PREDICTIONS, REPORT
 
 _MODELS = 15  # in the tables, beside the baseline
 _LEADERS = 3  # models whose predictions are drawn
@@ -32,28 +30,28 @@ _PARAMETERS = 12  # that are plotted
 _COLUMNS = 20  # whose importance is shown
 
 
-def write_report(folder: Path, summary: CvSummary, scores: pd.DataFrame, trials: pd.DataFrame | None = None) -> None:
-    """Write report.html into a finished run's folder."""
+def report_html(
+    summary: CvSummary, scores: pd.DataFrame, trials: pd.DataFrame | None, predictions: Path, curves: Path
+) -> str:
+    """A run's report.html."""
     ranked, shown = _ranked(summary)
     networks = [name for name in ranked if summary["models"][name]["engine"]]
     tuned = [name for name in shown if "searches" in summary["models"][name]]
     parameters = () if trials is None else searches.score_plots(summary, trials, tuned)
-    page = _template("report.html").render(
+    return _template("report.html").render(
         run=summary,
         shown=shown,
         overfitted=[name for name in shown if has_overfitted(summary["models"][name].get("generalisation_gap"))],
         spread=_spread(summary, scores, shown),
         comparisons=_comparisons(summary, ranked),
-        losses=list(islice(diagnostics.loss_curves(folder / CURVES, networks), _PLOTS)),
+        losses=list(islice(diagnostics.loss_curves(curves, networks), _PLOTS)),
         choices={name: choices(summary["models"][name]["searches"]) for name in tuned},
         parameters=list(islice(parameters, _PARAMETERS)),
         importance=_importance(summary, shown),
         worst_groups=_worst_groups(summary),
         stages=_stages(summary.get("stages", ())),
-        **_predictions(folder / PREDICTIONS, summary, ranked),
+        **_predictions(predictions, summary, ranked),
     )
-    with atomically(folder / REPORT) as draft:
-        draft.write_text(page, encoding="utf-8")
 
 
 def scores_html(summary: CvSummary, scores: pd.DataFrame) -> str:

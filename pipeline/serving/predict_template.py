@@ -403,7 +403,18 @@ def inert(value: Any) -> Any:
     return f"'{value}" if runs and not re.fullmatch(INDEX["signed_number"], value) else value
 
 
+def may_replace(out: Path, source: Path) -> bool:
+    """Only an earlier prediction, and never the input."""
+    if not out.is_file() or not out.stat().st_size:
+        return True
+    with out.open("rb") as file:
+        ends_as_ours = re.search(rb',"?(predicted|proba)(_[^,]*|_[^"]*")?\r?\n$', file.readline())
+    return bool(ends_as_ours) and not out.samefile(source)
+
+
 if __name__ == "__main__":
-    table = read(source := Path(sys.argv[1]))
+    if not may_replace(Path(sys.argv[2]), source := Path(sys.argv[1])):
+        sys.exit(f"{sys.argv[2]} is the input, or is not an earlier prediction. Name another file, or remove it.")
+    table = read(source)
     kept = table.map(inert) if source.suffix.lower() in (".parquet", ".xlsx", ".xlsm", "") else table
     pd.concat([kept, predict(table).map(inert)], axis=1).rename(columns=inert).to_csv(sys.argv[2], index=False)

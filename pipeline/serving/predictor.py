@@ -23,7 +23,7 @@ from pipeline.errors import InputError
 from pipeline.hashing import digest
 from pipeline.results import Prediction
 from pipeline.runtime import current_role
-from pipeline.serving.stored_chain import StoredChain
+from pipeline.serving.stored_chain import Exported, StoredChain
 from pipeline.spec.settings import Reading
 from pipeline.store.group_records import Groups
 from pipeline.store.model_version import Version
@@ -160,7 +160,7 @@ class Predictor:
                         added[f"{name}_{end}"] = pa.array(values, from_pandas=True)
         return added | {"version": pa.array(np.full(len(blank), self.version.number))}
 
-    def export(self, by: str | None) -> dict[str, bytes]:
+    def export(self, by: str | None) -> Exported:
         return self._stored(self.version, by).export()
 
     def _stored(self, version: Version, by: str | None) -> StoredChain:

@@ -3,14 +3,15 @@
 import itertools
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.data.preprocessing import Statistics
 from pipeline.errors import InputError, describe
 from pipeline.installed import installed_version
+from pipeline.redaction import holds_secret, redacted, secrets_in, source_has_secret
 from pipeline.results import Prediction, SavedStage
 from pipeline.scoring.ensembles import mean_prediction
 from pipeline.scoring.intervals import Calibration
@@ -27,6 +28,11 @@ _SIMPLIFY = (
     "So the store is as it was. If it holds your own code, give the model as file.py:function; "
     "if it holds pandas objects, such as time stamps, use numbers or text in their place."
 )
+
+
+class Exported(NamedTuple):
+    files: dict[str, bytes]  # by path
+    private: set[str]  # those that hold a secret
 
 
 class StoredChain:
@@ -77,23 +83,42 @@ class StoredChain:
             if context.last:
                 yield TargetTransform(**target).undo(rows) if target else rows
 
-    def export(self) -> dict[str, bytes]:
-        """The files of this model's folder, by path."""
-        files, stages = {}, []
+    def export(self) -> Exported:
+        """The files of this model's folder."""
+        files, private, stages = {}, set(), []
         for place, (context, saved) in enumerate(zip(self._contexts, self._artifact.stages, strict=True)):
-            stage = self.recipe.stages[context.index]
+            stage, secrets = self.recipe.stages[context.index], secrets_in(context.stage.params)
             with self._loading(context, saved) as kind:
                 entry, content = kind.export(context, saved)
             if len(self.recipe.members) > 1:
                 entry["file"] = f"member{place // len(self.recipe.stages)}/{entry['file']}"
             files[entry["file"]] = content
+            if saved.has_secret or holds_secret(content, secrets):
+                private.add(entry["file"])
+            if secrets and "rebuild" in entry:
+                if self._does_without_secrets(context, saved):
+                    entry["rebuild"]["params"] = redacted(context.stage.params)
+                else:
+                    private.add("model.json")
             if "loader" in entry:
                 files[f"load{context.index}.py"], entry["loader"] = entry["loader"].encode(), f"load{context.index}.py"
             if saved.needs_code and stage.code:
                 folder = f"code{context.index}"
                 files |= {f"{folder}/{name}": source.encode() for name, source in stage.code.files.items()}
+                private |= {f"{folder}/{name}" for name, text in stage.code.files.items() if source_has_secret(text)}
                 entry["code"] = {"file": f"{folder}/{stage.code.entry}", "module": stage.code.module}
             stages.append({"name": stage.name, "sklearn": context.stage.sklearn, **entry})
+        return Exported(files | {"model.json": self._described(stages)}, private)
+
+    def _does_without_secrets(self, context: LoadContext, saved: SavedStage) -> bool:
+        """Whether the user's function still builds the stored model, as its probe shows."""
+        stage = replace(context.stage, params=redacted(context.stage.params))
+        with suppress(InputError), self._loading(context, saved) as kind:
+            kind.load(replace(context, stage=stage, cache={}), saved)
+            return "probe" in saved.arrays
+        return False
+
+    def _described(self, stages: list[dict[str, Any]]) -> bytes:
         described = {"format": FORMAT, **self.recipe.schema.to_json(), "raw": self.recipe.raw, "stages": stages}
         described |= {"input_order": self.recipe.schema.input_order, "members": len(self.recipe.members)}
         if self.recipe.interval:
@@ -102,7 +127,7 @@ class StoredChain:
         statistics = vars(self.statistics) if self.statistics else {}
         for part, arrays in (("statistics", statistics), ("target", self._artifact.target)):
             described[part] = {name: each.tolist() for name, each in arrays.items()}
-        return files | {"model.json": json.dumps(described, indent=1).encode()}
+        return json.dumps(described, indent=1).encode()
 
     @cached_property
     def _fitted(self) -> list[FittedStage]:
@@ -123,7 +148,8 @@ class StoredChain:
         except InputError:
             raise
         except Exception as error:
-            problem = f"The stored {context.stage.name} cannot be loaded here: {describe(error)}."
+            cause = context.stage.without_secrets(describe(error))
+            problem = f"The stored {context.stage.name} cannot be loaded here: {cause}."
             raise InputError(f"{problem} {_SIMPLIFY if self._is_draft else _reinstall(self.recipe)}") from None
 
 

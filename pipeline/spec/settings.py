@@ -324,6 +324,7 @@ class Predict(Output, Placement, Reading):
 
     store: Location = _about("The folder of model versions.", ...)
     out: Location = _about("The file to write: .csv or .parquet.", ...)
+    force: bool = _about("Replace --out even if it is not an earlier prediction. Never an input.", False)
     version: int | None = _count("Predict with this version instead of the current one.")
     unknown: Annotated[Literal["error", "blank"], AnyCase] = _about("For rows of a group that has no model.", "error")
     trust_code: bool = _about("Run the Python code that the version keeps.", False)

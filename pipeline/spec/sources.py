@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from pipeline.errors import InputError, no_such_file
 from pipeline.messages import nearest
+from pipeline.redaction import redacted
 from pipeline.spec.settings import Cv, Predict, Retrain, Settings, flag
 from pipeline.spec.values import is_url, may_hold_a_secret, names_code
 
@@ -41,7 +42,7 @@ def _explain(kind: type[Settings], problem: Any) -> str:
         return f"{flag(name)} is required. {kind.model_fields[name].description}"
     if is_url(given := str(problem["input"])) and may_hold_a_secret(given):
         return f"{flag(name)} {text}."
-    return f"{flag(name)} {text} (it is {problem['input']!r:.100})."
+    return f"{flag(name)} {redacted(text)} (it is {redacted(repr(problem['input'])):.100})."
 
 
 def from_command_line(kind: type[S], flags: Mapping[str, Any], notify: Callable[[str], None]) -> tuple[S, Path]:

@@ -12,7 +12,6 @@ from pipeline.data.dataset import Dataset, NamedInput, Schema, take
 from pipeline.errors import InputError
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
-from pipeline.models.estimator_checks import fingerprint
 from pipeline.results import Curve, Prediction, SavedStage
 from pipeline.runtime import Device, Tag
 from pipeline.spec.settings import Fitting
@@ -49,7 +48,6 @@ class StagePlan:
     """What inspection found a stage to be, and then where and how it will run. It travels to the driver."""
 
     tag: Tag
-    build: str  # a digest of what was built, so that changed pretrained weights are a changed model
     wants_gpu: bool = False
     gpu_obstacle: str = ""
     gpu_check: HealthCheck | None = None  # for another library than Keras's backend or cuML. It also sets the cap
@@ -165,7 +163,7 @@ class StageKind(Protocol):
         """Refuse what cannot work, before any fit. Unless it is last, a stage leaves its output in `sample.x`."""
         if not context.last:
             sample.x = self.fit(context, self.training_data(context, sample.x, sample.rows, 0)[0]).transform(sample.x)
-        return StagePlan("ESTIMATE" if context.last else "PREP", fingerprint(built))
+        return StagePlan("ESTIMATE" if context.last else "PREP")
 
     def select_engine(self, context: FitContext, data: FitData) -> Choice | None:
         """For a plan that `uses_epochs`: choose how to train, on the device that will."""

@@ -40,7 +40,7 @@ class BaselineKind(StageKind):
 
     def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
         sample.libraries.add("scikit-learn")
-        return StagePlan("ESTIMATE", "")
+        return StagePlan("ESTIMATE")
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
         return FittedBaseline(context, data)

@@ -49,7 +49,7 @@ class DenseKind(NetworkKind):
             sample.x = FittedNetwork(context, untrained).transform(x)
         goal: Any = "reconstruction" if context.stage.name == "autoencoder" else context.schema.task
         footprint = Footprint(untrained.architecture.products, stacks=True, pads=True)
-        return self.plan(context, digest(built, start.weights), NetworkFacts(goal, True, False), footprint, x)
+        return self.plan(context, NetworkFacts(goal, True, False), footprint, x)
 
     def select_engine(self, context: FitContext, data: FitData) -> Choice:
         settings, sample = context.settings, context.plan.details.sample

@@ -14,13 +14,14 @@ import pandas as pd
 
 from pipeline.data.dataset import take
 from pipeline.errors import InputError, describe, is_out_of_memory
-from pipeline.hashing import digest
 from pipeline.models import estimator_checks, rapids
 from pipeline.models.chain import Stage
 from pipeline.models.estimators import cpu_equivalent, gpu_obstacle, make_estimator, params_of
 from pipeline.models.fit_arguments import label_forms, passing_groups, row_order, weigh, with_coded_class_weight
+from pipeline.models.indices import check_range
 from pipeline.models.portable import Unsupported
 from pipeline.models.skops_files import SavedObject, foreign_types, from_skops, to_skops, types_in
+from pipeline.redaction import secrets_in
 from pipeline.results import Prediction, SavedStage
 from pipeline.runtime import undisturbed
 from pipeline.stages import kind_named, probes
@@ -36,6 +37,7 @@ from pipeline.stages.base import (
 )
 from pipeline.stages.factory import given_object
 from pipeline.stages.isolation import sklearn_settings
+from pipeline.stages.probe_rows import made_up_rows
 from pipeline.stages.sample import Sample
 
 _COMPARED_ROWS = 64  # on which a built-in must agree with its arrays
@@ -58,11 +60,8 @@ class EstimatorKind(StageKind):
             sample.warnings.append("is an estimator with its own number of epochs; --epochs is not for it.")
         is_function = stage.source in ("file", "function")
         shares = is_function and estimator_checks.shares_state(built, context.builder(sample.x.shape[1:])())
-        build = estimator_checks.fingerprint(built)
-        if shares or schema.classes:  # 0.1 fitted some of these wrongly, so the fits that it saved do not serve
-            build = digest(build)
         premises = {"whether each call returns a new estimator": not shares}
-        plan = StagePlan("ESTIMATE", build, wants_gpu=rapids.is_cuml(built), details=shares, premises=premises)
+        plan = StagePlan("ESTIMATE", wants_gpu=rapids.is_cuml(built), details=shares, premises=premises)
         if not context.last:
             data, _ = self.training_data(context, sample.x, sample.rows, 0)
             sample.x = self.fit(replace(context, plan=plan), data).transform_training_rows(sample.x)
@@ -109,6 +108,7 @@ class EstimatorKind(StageKind):
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
         if arrays := _read_as_arrays(context, saved):
             return kind_named(arrays.kind).export(context, arrays)
+        self.load(context, saved)  # which checks it
         return exported(context, saved, saved.files["skops"])
 
 
@@ -136,6 +136,8 @@ class FittedEstimator(FittedStage):
     training_rows: Any = None
 
     def __post_init__(self) -> None:
+        if self.codes is not None:
+            check_range(self.codes, len(self.context.schema.classes), "a class")
         self.on_gpu = rapids.is_cuml(self.estimator)
         self.library = "cuml" if self.on_gpu else "scikit-learn"
 
@@ -195,7 +197,7 @@ class FittedEstimator(FittedStage):
                 "file, and give the model as file.py:function."
             )
         try:
-            probe = probes.probed(probes.mixed_rows(self.training_rows), self.answer)
+            probe = probes.probed(made_up_rows(self.training_rows, self.answer), self.answer)
         except Exception as error:
             probe = SavedStage()
             warnings.warn(
@@ -204,7 +206,8 @@ class FittedEstimator(FittedStage):
             )
         about = probe.about | {"sklearn": sklearn_settings()}
         arrays = probe.arrays | ({} if self.codes is None else {"classes": self.codes})
-        return SavedStage(about, arrays, probe.files | {"skops": file}, needs_code=bool(foreign), kind="estimator")
+        saved = SavedStage(about, arrays, probe.files | {"skops": file}, needs_code=bool(foreign), kind="estimator")
+        return saved.checked_for(secrets_in([params_of(self.estimator), getattr(self.estimator, "__dict__", {})]))
 
     def _places(self, labels: np.ndarray) -> np.ndarray:
         """Where each label stands in the estimator's `classes_`."""

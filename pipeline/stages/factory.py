@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import io
 import pickle
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 from pipeline.data.dataset import FEATURES, Schema
@@ -23,6 +25,29 @@ _unpickled = lru_cache(maxsize=16)(pickle.loads)
 def given_object(stage: Stage) -> Any:
     """The function or the estimator that the caller passed."""
     return _unpickled(stage.payload)
+
+
+def modules_of(stage: Stage) -> set[str]:
+    """The top-level modules that the user's file or object names. Use inside `isolated`."""
+    if stage.source not in ("function", "object"):
+        return stage.imports
+    unpickler = _NotingUnpickler(io.BytesIO(stage.payload))
+    unpickler.load()
+    return {name.partition(".")[0] for name in unpickler.modules}
+
+
+class _NotingUnpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.modules.add(module)
+        return self._import if name == "subimport" else super().find_class(module, name)  # cloudpickle's, for modules
+
+    def _import(self, module: str) -> Any:
+        self.modules.add(module)
+        return import_module(module)
 
 
 class Categories(dict[str, int]):

@@ -53,7 +53,7 @@ class FrozenKind(NetworkKind):
         if context.settings.scale and not sample.unscaled:
             warning += " It is given standardised features; --no-scale leaves them as they are."
         sample.warnings.append(warning)
-        return StagePlan("TRAIN", "", wants_gpu=True, trains=False, cost=cost)
+        return StagePlan("TRAIN", wants_gpu=True, trains=False, cost=cost)
 
     def target_transform(self, context: FitContext, y: np.ndarray) -> TargetTransform:
         """It learns nothing from these rows, so its output is taken to be in the target's own units."""

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from pipeline.cluster.worker_process import as_an_import
 from pipeline.hashing import seeded
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
@@ -98,7 +99,7 @@ def _choices_of(stage: Stage) -> _Choices:
     if code.module not in sys.modules:
         if "torch" in code.imports and find_spec("torch"):
             import_module("torch")  # so that it is seeded too
-        with undisturbed(), seeded(0):
+        with as_an_import(), undisturbed(), seeded(0):
             in_new_thread(load)
     return _choices[user_code.load(code)]
 

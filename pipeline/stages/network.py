@@ -81,7 +81,7 @@ class NetworkKind(NeuralKind):
             facts = validation.examine(build, shape, schema.task, schema.n_outputs, encodes)
         if context.stage.is_builtin("autoencoder"):  # with as many features as targets, its shape would not tell
             facts = replace(facts, goal="reconstruction")
-        fingerprint, untrained = serialization.first_build(build, shape, facts.goal, encodes)
+        untrained = serialization.untrained(build, shape, facts.goal, encodes)
         if facts.goal == "regression":
             validation.check_output_order(untrained.model, schema.targets)
         suit_inputs(context, untrained.model, sample)
@@ -93,7 +93,7 @@ class NetworkKind(NeuralKind):
         if encodes:
             sample.x = FittedNetwork(context, untrained).transform(x)
         cost = footprint_of(self.network(context, shape, facts.goal), is_plain=context.settings.engine == "keras")
-        return self.plan(context, fingerprint, facts, cost, x)
+        return self.plan(context, facts, cost, x)
 
     def choose_engine(self, context: FitContext, network: Network, sample: Replica) -> Choice:
         from pipeline.training.engines.select import choose_engine

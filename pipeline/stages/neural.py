@@ -47,14 +47,14 @@ class NeuralKind(StageKind):
     def builder(self, context: StageContext, input_shape: tuple[int, ...]) -> Callable[[], Any]:
         return context.builder(input_shape)
 
-    def plan(self, context: FitContext, build: str, facts: NetworkFacts, cost: Footprint, x: np.ndarray) -> StagePlan:
+    def plan(self, context: FitContext, facts: NetworkFacts, cost: Footprint, x: np.ndarray) -> StagePlan:
         details = Details(facts, x[:64] if context.index else None)
         wants_gpu = context.settings.engine != "native"
         premises = {
             "what they are trained to output": facts.goal,
             "whether they need validation rows, which --validation-size gives to all": _validates(context, facts),
         }
-        plan = StagePlan("TRAIN", build, wants_gpu, trains=facts.trainable, uses_epochs=True)
+        plan = StagePlan("TRAIN", wants_gpu, trains=facts.trainable, uses_epochs=True)
         return replace(plan, details=details, premises=premises, cost=cost)
 
     def select_engine(self, context: FitContext, data: FitData) -> Choice:

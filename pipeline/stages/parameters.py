@@ -10,13 +10,13 @@ import numpy as np
 from pipeline.models.chain import NETWORKS, Stage
 from pipeline.models.estimators import make_estimator, params_of
 from pipeline.records import jsonable
+from pipeline.redaction import names_secret, redacted
 from pipeline.spec.settings import Task
 from pipeline.stages.factory import function_of, given_object, has_own_categories
 from pipeline.training.dense import builtin
 
 ANY_KEYWORD = "**"  # stands for a function's **kwargs
 _FROM_THE_DATA = ("n_features", "input_shape", "n_outputs")
-_SECRET = re.compile(r"(token|secret|password|passwd|key|credentials?|auth|authorization)$", re.IGNORECASE)
 _MOST_ITEMS = 100
 _LONGEST_TEXT = 300
 
@@ -49,8 +49,8 @@ def values_in_use(stage: Stage, task: Task) -> dict[str, Any]:
 
 def recorded(value: Any, name: Any = "") -> Any:
     """`value` as JSON for a summary, which people pass around. So data and secrets become placeholders."""
-    if isinstance(value, str | bytes) and _SECRET.search(str(name)):
-        return "<hidden>"
+    if isinstance(value, str | bytes | int):
+        value = redacted(value, name)
     if isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_ITEMS:
         value = value.tolist()
     if isinstance(value, Mapping) and len(value) <= _MOST_ITEMS:
@@ -74,8 +74,8 @@ def _described(value: Any) -> str:
         return placeholder(value)
     text = str(value)
     has_address = " at 0x" in text
-    names_secret = any(map(_SECRET.search, re.findall(r"(\w+)['\"]?\s*[=:]", text)))
-    return placeholder(value) if has_address or names_secret or len(text) > _LONGEST_TEXT else text
+    has_secret = redacted(text) != text or any(map(names_secret, re.findall(r"(\w+)['\"]?\s*[=:]", text)))
+    return placeholder(value) if has_address or has_secret or len(text) > _LONGEST_TEXT else text
 
 
 def _keywords(function: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:

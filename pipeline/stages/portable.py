@@ -11,6 +11,7 @@ from pipeline.models import portable
 from pipeline.models.chain import Stage
 from pipeline.models.estimators import make_estimator
 from pipeline.models.fit_arguments import with_coded_class_weight
+from pipeline.models.indices import check_estimator
 from pipeline.models.skops_files import to_skops
 from pipeline.results import SavedStage
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageKind
@@ -42,6 +43,7 @@ class PortableKind(StageKind):
             blank = make_estimator(stage.name, params, schema.task, schema.n_outputs, seed=0, gpu=False)
             with warnings.catch_warnings(action="ignore"):
                 estimator = model.restore(blank)
+            check_estimator(estimator)
             if not _are_alike(model, estimator, np.random.default_rng(0).normal(size=(64, model.about["features"]))):
                 raise ValueError(CHANGED)
         except Exception as error:

@@ -1,37 +1,17 @@
-"""The rows on which a stored estimator of the user's own proves itself, and its answer to them.
-
-A made-up value could be one that the estimator rejects. So each value is from training, but from a row of its own.
-"""
+"""The rows on which a stored estimator of the user's own proves itself, and its answer to them."""
 
 import io
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pipeline.results import SavedStage
+from pipeline.stages.probe_rows import Answer
 from pipeline.training.forms import agree
 
 CHANGED = "it does not predict what it did when it was trained"
-_ROWS = 8
-_MOST_CELLS = 100_000
 _TOLERANCE = 1e-4
-
-Answer = Callable[[Any], np.ndarray]
-
-
-def mixed_rows(x: Any) -> Any:
-    """A few rows like those of `x`."""
-    count, width = x.shape[0], int(np.prod(x.shape[1:]))
-    rows = int(np.clip(_MOST_CELLS // max(1, width), 1, _ROWS))
-    donors = np.random.default_rng(0).integers(count, size=(rows, width))
-    if isinstance(x, pd.DataFrame):
-        columns = [x.iloc[donors[:, place], place].reset_index(drop=True) for place in range(width)]
-        return pd.concat(columns, axis=1).set_axis(x.columns, axis=1)
-    if hasattr(x, "toarray"):
-        return type(x)(np.asarray(x[donors.ravel(), np.tile(np.arange(width), rows)]).reshape(rows, width))
-    return np.take_along_axis(np.asarray(x).reshape(count, width), donors, axis=0).reshape(rows, *x.shape[1:])
 
 
 def probed(rows: Any, answer: Answer) -> SavedStage:

@@ -73,7 +73,7 @@ class XgboostKind(StageKind):
         sample.libraries.add("xgboost")
         obstacle = "" if xgboost.build_info()["USE_CUDA"] else "its build has no CUDA. Run `pip install xgboost`"
         cost = EstimatorCost("xgboost", math.prod(sample.x.shape[1:]))
-        return StagePlan("ESTIMATE", "", not obstacle, obstacle, _check_gpu, cost=cost)
+        return StagePlan("ESTIMATE", not obstacle, obstacle, _check_gpu, cost=cost)
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
         x, on_gpu = np.asarray(data.x).reshape(len(data.y), -1), context.plan.device == "GPU"

@@ -4,6 +4,7 @@ import io
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ import numpy as np
 from pipeline.files import write_bytes, write_json
 from pipeline.hashing import digest
 from pipeline.records import Manifest, PackEntry, Provenance
+from pipeline.redaction import source_has_secret
 from pipeline.store.checked_files import CheckedFiles, checksums_in
 from pipeline.store.group_records import GroupModel, PackedModel
 from pipeline.store.model_store import DRAFT_PACK, FORMAT, MANIFEST, Store, now
 from pipeline.store.model_version import SEARCHED, TRIALS, KeptSearch, Version
-from pipeline.store.packs import Packs, PackWriter, Remainder
+from pipeline.store.packs import RECIPES, Packs, PackWriter, Remainder
 from pipeline.store.recipe import Recipe
 
 _MOST_PACKS = 64  # of one version, each of which costs its readers an index and two open files
@@ -35,8 +37,16 @@ class Draft:
         self.trained: list[str | None] = []
         self._pack, self._base = pack, base
         self._keys: dict[Recipe, str] = {}
+        self._as_stored = cache(_as_stored)
+        self._put_code = cache(self._put_code_of)
+
+    @property
+    def private(self) -> list[str]:
+        """The files of its pack that hold a secret."""
+        return sorted(self._pack.private)
 
     def add(self, by: str | None, recipe: Recipe, model: PackedModel, history: bytes, rows: int, content: int) -> None:
+        recipe = self._as_stored(recipe, model.late_files, model.is_rebuilt)
         group = GroupModel(by, self._key(recipe), rows, self.number, model.needs_code)
         self._enter(group, recipe, model, history, content)
         self.trained.append(by)
@@ -74,18 +84,26 @@ class Draft:
         return [each for each in left if each.pack in staying]
 
     def _copy(self, base: Version, by: str | None, content: int) -> None:
-        recipe = base.recipe(by)
-        group = base.groups[by]._replace(recipe=self._key(recipe))
         model = PackedModel.of(base.artifact(by), base.groups.record(by, "models"))
+        recipe = self._as_stored(base.recipe(by), (), model.is_rebuilt)
+        group = base.groups[by]._replace(recipe=self._key(recipe))
         self._enter(group, recipe, model, base.groups.record(by, "histories"), content)
 
     def _enter(self, group: GroupModel, recipe: Recipe, model: PackedModel, history: bytes, content: int) -> None:
         """The group's records, and the files that it shares with others."""
+        for name in ("models.bin", *dict(model.networks)) if model.has_secret else ():
+            self._pack.keep_private(name)
         self._pack.add(group, content, model.kinds, (model.record, history))
         for name, architecture in model.networks:
             self._pack.put(name, architecture)
-        for code in (stage.code for stage in recipe.stages if stage.code) if group.needs_code else ():
+        if group.needs_code:
+            self._put_code(recipe)
+
+    def _put_code_of(self, recipe: Recipe) -> None:
+        for code in (stage.code for stage in recipe.stages if stage.code):
             for name, source in code.files.items():
+                if source_has_secret(source):
+                    self._pack.keep_private(f"code/{code.digest}/{name}")
                 self._pack.put(f"code/{code.digest}/{name}", source.encode())
 
     def _key(self, recipe: Recipe) -> str:
@@ -93,6 +111,8 @@ class Draft:
             saved = recipe.to_json()
             self._keys[recipe] = digest(saved)[:12]
             self._pack.recipes[self._keys[recipe]] = saved
+            if recipe.secrets:
+                self._pack.keep_private(RECIPES)
         return self._keys[recipe]
 
     def _manifest(self, provenance: Provenance, shared: Sequence[Remainder]) -> Manifest:
@@ -116,3 +136,9 @@ class Draft:
             "files": checksums_in(self.folder, "*"),
             "packs": packs,
         }
+
+
+def _as_stored(recipe: Recipe, late_files: Sequence[tuple[int, str, str]], is_rebuilt: bool) -> Recipe:
+    """With all the code that a model needs, and its secrets only if loading does."""
+    recipe = recipe.with_files(late_files)
+    return recipe if is_rebuilt else recipe.without_secrets()

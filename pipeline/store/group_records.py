@@ -35,6 +35,7 @@ class History:
     was_held: np.ndarray | None = None  # which of `seen` were held out then. Format 1 has nothing from here on
     prediction: Prediction | None = None  # for those in order, or for the first of very many
     spread: list[float] = field(default_factory=list)  # of each target: its mean distance from its median
+    order: np.ndarray | None = None  # with code of the user's: the place of each of `seen` among the group's rows
 
 
 class PackedModel(NamedTuple):
@@ -44,6 +45,9 @@ class PackedModel(NamedTuple):
     needs_code: bool
     kinds: str  # of its stages
     networks: tuple[tuple[str, bytes], ...]  # the file of each architecture, with its name
+    late_files: tuple[tuple[int, str, str], ...]  # the place of the stage among all members', a name and a source
+    is_rebuilt: bool  # loading calls the user's function, with its parameters
+    has_secret: bool
 
     @classmethod
     def of(cls, artifact: FitArtifact, record: bytes = b"") -> "PackedModel":
@@ -51,7 +55,11 @@ class PackedModel(NamedTuple):
         kinds = " ".join(sorted({stage.kind for stage in stages}))
         networks = {network_file(stage.about): stage.architecture for stage in stages if stage.architecture}
         needs_code = any(stage.needs_code for stage in stages)
-        return cls(record or encode_model(artifact), needs_code, kinds, tuple(networks.items()))
+        late = tuple((place, *file) for place, stage in enumerate(stages) for file in sorted(stage.late_files.items()))
+        is_rebuilt = any(stage.needs_code and not (stage.architecture or "skops" in stage.files) for stage in stages)
+        has_secret = any(stage.has_secret for stage in stages)
+        record = record or encode_model(artifact)
+        return cls(record, needs_code, kinds, tuple(networks.items()), late, is_rebuilt, has_secret)
 
 
 class Groups(Mapping[str | None, GroupModel]):
@@ -118,6 +126,8 @@ def decode_model(record: bytes, files: Mapping[str, bytes]) -> FitArtifact:
 
 def encode_history(history: History) -> bytes:
     rows = {"seen": history.seen} | ({} if history.was_held is None else {"held": np.packbits(history.was_held)})
+    if history.order is not None:
+        rows["order"] = history.order.astype(np.min_scalar_type(len(history.order)))
     predicted = {name: each for name in _PREDICTED if (each := getattr(history.prediction, name, None)) is not None}
     return _encode({"held_out": history.held_out, "spread": history.spread}, {"rows": rows, "predicted": predicted})
 
@@ -127,7 +137,7 @@ def decode_history(record: bytes) -> History:
     seen, held = parts["rows"]["seen"], parts["rows"].get("held")
     was_held = None if held is None else np.unpackbits(held, count=len(seen)).astype(bool)
     prediction = Prediction(**parts["predicted"]) if "predicted" in parts else None
-    return History(seen, header["held_out"], was_held, prediction, header["spread"])
+    return History(seen, header["held_out"], was_held, prediction, header["spread"], parts["rows"].get("order"))
 
 
 def _encode(header: dict[str, Any], parts: Mapping[str, Mapping[str, Any]]) -> bytes:

@@ -9,21 +9,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, cast
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from pipeline.errors import InputError, RunError
 from pipeline.files import (
-    atomically,
     discard_folder,
-    is_unread,
-    marked_as_read,
+    is_same_file,
     patiently,
     remedy_for,
     require_replaceable,
     sync_folder,
+    write_bytes,
     write_json,
 )
 from pipeline.records import Manifest
+from pipeline.store.locks import is_unread, lock, marked_as_read
 
 FORMAT = 2
 _DECISION_FORMAT = 1
@@ -78,7 +78,7 @@ class Store:
         with ExitStack() as held:
             try:
                 path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(path / _LOCK).acquire(timeout=0))
+                held.enter_context(lock(path / _LOCK))
                 if not (path / MARKER).exists():
                     write_json(path / MARKER, {"format": FORMAT})
                 require_replaceable(path / "current")
@@ -99,6 +99,11 @@ class Store:
 
     def pack(self, number: int) -> Path:
         return self.path / "packs" / f"{number:06d}"
+
+    def holds(self, path: Path) -> bool:
+        """Whether the path lies in one of the store's own folders."""
+        folders = (self.path / name for name in ("versions", "packs", "decisions"))
+        return any(is_same_file(folder, parent) for folder in folders for parent in path.resolve().parents)
 
     def current(self) -> int | None:
         """The version that serves, if one has been promoted."""
@@ -202,8 +207,7 @@ class Store:
 
     def promote(self, version: int) -> None:
         with self._changing():
-            with atomically(self.path / "current") as draft:
-                draft.write_text(f"{version}\n")
+            write_bytes(self.path / "current", f"{version}\n".encode())
             sync_folder(self.path)  # or a power cut could keep the log's entry, and lose the switch
 
     def record(self, decision: Mapping[str, Any]) -> None:

@@ -55,6 +55,11 @@ class Version:
             manifest = store.manifest(number)
             try:
                 return cls._at(store, CheckedFiles(store.folder(number), manifest["files"]), manifest, whole)
+            except PermissionError as error:
+                raise InputError(
+                    f"This account may not read {error.filename or store.path}. A file that holds a secret is kept "
+                    "for whoever trained the model, who can share it."
+                ) from None
             except (OSError, KeyError, TypeError, AttributeError) as error:
                 raise store.damaged(f"in version {number}, {error}") from None
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.files import write_bytes, write_json
+from pipeline.files import OWNER_ONLY, as_json, write_bytes
 from pipeline.store.checked_files import CheckedFiles
 from pipeline.store.group_records import PARTS, GroupModel, Groups, Part
 
@@ -41,6 +41,7 @@ class PackWriter:
         self.folder = folder
         self.entries: dict[str | None, Entry] = {}  # of the index
         self._shared: set[str] = set()
+        self.private: set[str] = set()  # the files that hold a secret
         self.recipes: dict[str, Any] = {}
         self._exit = ExitStack()
         self._files = {part: self._exit.enter_context((folder / f"{part}.bin").open("wb")) for part in PARTS}
@@ -59,7 +60,14 @@ class PackWriter:
             self._shared.add(name)
             path = self.folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_bytes(path, data)
+            write_bytes(path, data, private=name in self.private)
+
+    def keep_private(self, name: str) -> None:
+        """Before the secret is written to it."""
+        if name not in self.private:
+            self.private.add(name)
+            if (self.folder / name).exists():
+                (self.folder / name).chmod(OWNER_ONLY)
 
     def finish(self) -> None:
         for file in self._files.values():
@@ -70,7 +78,7 @@ class PackWriter:
         index, table = pa.BufferOutputStream(), pa.table(list(zip(*lines, strict=True)), schema=_COLUMNS)
         pq.write_table(table, index, compression="zstd", use_dictionary=["recipe", "kinds"], store_schema=False)
         write_bytes(self.folder / INDEX, index.getvalue().to_pybytes())
-        write_json(self.folder / RECIPES, self.recipes)
+        self.put(RECIPES, as_json(self.recipes))
 
     def close(self) -> None:
         self._exit.close()

@@ -1,14 +1,15 @@
 """What the fits of one training run share."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pipeline.data.dataset import Schema
 from pipeline.data.drift import Profile
 from pipeline.models.chain import Stage
-from pipeline.models.user_code import Code
+from pipeline.models.sources import Code
 from pipeline.records import jsonable
+from pipeline.redaction import redacted, secrets_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +23,32 @@ class Recipe:
     identifying: list[str]  # the columns whose values tell one row from another
     raw: dict[str, Any] | None = None  # for a chain that takes X as it is: its columns' types, or its shape
     libraries: dict[str, str] = field(default_factory=dict)  # the versions that fitted it
-    builds: list[str] = field(default_factory=list)  # a digest of what each stage of the user's own was built as
+    lineage: str = ""  # with code of the user's: the same for recipes that a repeated fit has shown to be fitted alike
     members: list[Mapping[str, Any]] = field(default_factory=lambda: [{}])  # the parameters that a search gave each
     interval: float | None = None  # the level of its prediction intervals
-    sources: str = ""  # a digest of the user's modules that its code imported from other folders
     profile: Profile = field(default_factory=dict)  # what training saw of each column
+
+    @property
+    def secrets(self) -> set[str]:
+        return secrets_in([*(stage.params for stage in self.stages), *self.members])
+
+    def without_secrets(self) -> Self:
+        stages = tuple(replace(stage, params=redacted(jsonable(stage.params))) for stage in self.stages)
+        return replace(self, stages=stages, members=redacted(jsonable(self.members)))
+
+    def with_files(self, files: Iterable[tuple[int, str, str]]) -> Self:
+        """With more code: for each file the place of its stage among all members', its name and its source."""
+        stages = list(self.stages)
+        for place, name, source in files:
+            index = place % len(stages)
+            if code := stages[index].code:
+                stages[index] = replace(stages[index], code=code.with_files({name: source}))
+        return replace(self, stages=tuple(stages))
+
+    def encodes_like(self, other: "Recipe") -> bool:
+        """Whether both give a model the same input for the same rows."""
+        ours, theirs = ([replace(each, low=None, high=None) for each in own.schema.features] for own in (self, other))
+        return (ours, self.schema.classes, self.raw) == (theirs, other.schema.classes, other.raw)
 
     def to_json(self) -> dict[str, Any]:
         stages = [
@@ -38,7 +60,9 @@ class Recipe:
             }
             for stage in self.stages
         ]
-        return {**vars(self), "schema": self.schema.to_json(), "stages": stages, "members": jsonable(self.members)}
+        saved = {**vars(self), "schema": self.schema.to_json(), "stages": stages, "members": jsonable(self.members)}
+        saved["builds"] = list(filter(None, [saved.pop("lineage")]))
+        return saved
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], files: Mapping[str, bytes]) -> Self:
@@ -47,7 +71,9 @@ class Recipe:
             return Code(entry, {name: data.decode() for name, data in own.items()}, folder)
 
         stages = tuple(Stage(**{**stage, "code": stage["code"] and code(**stage["code"])}) for stage in saved["stages"])
-        return cls(**{**saved, "schema": Schema.from_json(saved["schema"]), "stages": stages})
+        plain = {name: value for name, value in saved.items() if name not in ("builds", "sources")}
+        lineage = "".join(saved.get("builds", ()))
+        return cls(**{**plain, "schema": Schema.from_json(saved["schema"]), "stages": stages, "lineage": lineage})
 
 
 def fraction_columns(raw: dict[str, Any]) -> list[str]:

@@ -3,6 +3,8 @@
 import json
 import math
 import sqlite3
+import sys
+import uuid
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -16,18 +18,25 @@ from pipeline.results import Curve, FitResult, Prediction
 _SHUFFLED = ("shuffled values", "shuffled probabilities", "shuffled decisions")
 _LATER = ("decisions", "bounds", *_SHUFFLED)  # come last and under keys of their own, so the format is as it was
 
+_NEWEST_LINEAGES = 8  # of one model, among which a run looks for its fits
+
 _DECODER = json.JSONDecoder()
 _AFTER_THE_FIT = b', "stages": '  # in a header. No text can hold it, since JSON escapes quotes
 
 
 class Checkpoints:
-    """Every key in `keys` was intact when the file was opened, or has been saved since."""
+    """Every key in `keys` was intact when the file was opened, or has been saved since.
+
+    A *lineage* names fits of one model that are known to have been made alike. It is part of their keys.
+    """
 
     def __init__(self, path: Path, *, fresh: bool, warn: Callable[[str], None]) -> None:
         self._path = path
         self.keys: set[str] = set()
+        self._new_lineages: list[tuple[str, str]] = []  # saved with the next fits
+        self._is_to_be_cleared = fresh  # likewise, so that a run that is refused has lost nothing
         if fresh:
-            self._delete()
+            return
         try:
             self._connect()
             damaged = self._verify()
@@ -49,20 +58,36 @@ class Checkpoints:
     def put(self, new: Mapping[str, bytes]) -> None:
         if not new:
             return
+        if self._is_to_be_cleared:
+            self._delete()
+            self._connect()
+            self._is_to_be_cleared = False
         with self._database:
+            self._database.executemany("INSERT INTO lineages VALUES (?, ?)", self._new_lineages)
             rows = [(key, _checksum(key.encode(), fit), fit) for key, fit in new.items()]
             self._database.executemany("INSERT OR REPLACE INTO fits VALUES (?, ?, ?)", rows)
         self.keys.update(new)
+        self._new_lineages.clear()
+
+    def lineages(self, model: str) -> list[str]:
+        """The newest first."""
+        query = "SELECT lineage FROM lineages WHERE model = ? ORDER BY rowid DESC LIMIT ?"
+        return [each for (each,) in self._database.execute(query, (model, _NEWEST_LINEAGES))] if self.keys else []
+
+    def new_lineage(self, model: str) -> str:
+        self._new_lineages.append((model, lineage := uuid.uuid4().hex))
+        return lineage
 
     def load(self, key: str) -> FitResult:
         (fit,) = self._database.execute("SELECT fit FROM fits WHERE key = ?", (key,)).fetchone()
         return decode_fit(key, fit, reused=True)
 
     def close(self) -> None:
-        self._database.close()
+        if not self._is_to_be_cleared:
+            self._database.close()
 
     def _connect(self) -> None:
-        self._database = sqlite3.connect(self._path)
+        self._database = _open(self._path)
         # A commit to the write-ahead log survives a kill without waiting for the disk. Held exclusively,
         # the log needs no shared memory, which network filesystems lack.
         self._database.executescript("""
@@ -71,6 +96,7 @@ class Checkpoints:
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = NORMAL;
             CREATE TABLE IF NOT EXISTS fits (key TEXT PRIMARY KEY, checksum INTEGER, fit BLOB);
+            CREATE TABLE IF NOT EXISTS lineages (model TEXT, lineage TEXT);
         """)
 
     def _verify(self) -> int:
@@ -87,12 +113,20 @@ class Checkpoints:
                 damaged.append((rowid,))
         with self._database:
             self._database.executemany("DELETE FROM fits WHERE rowid = ?", damaged)
+        self._database.execute("SELECT * FROM lineages").fetchall()  # so that its damage shows now too
         self.keys = keys
         return len(damaged)
 
     def _delete(self) -> None:
         for suffix in ("-wal", "-journal", ""):
             self._path.with_name(self._path.name + suffix).unlink(missing_ok=True)
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    """The run folder has a lock of its own, and SQLite's would fail on a file system that has none."""
+    if sys.platform == "win32":
+        return sqlite3.connect(path)
+    return sqlite3.connect(f"{path.absolute().as_uri()}?vfs=unix-none", uri=True)
 
 
 def _checksum(key: bytes, fit: bytes) -> int:

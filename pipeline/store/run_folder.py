@@ -2,22 +2,31 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from pipeline.data.dataset import Dataset
 from pipeline.errors import InputError, RunError
-from pipeline.files import discard_folder, remedy_for, require_replaceable, write_json
+from pipeline.files import (
+    as_json,
+    discard_folder,
+    is_same_file,
+    remedy_for,
+    replacing,
+    require_replaceable,
+    write_json,
+)
 from pipeline.messages import Warn
 from pipeline.records import CvSummary
 from pipeline.results import FitResult
+from pipeline.store.locks import lock
 from pipeline.store.run_checkpoints import Checkpoints
-from pipeline.store.run_tables import write_csv, write_fits
+from pipeline.store.run_tables import as_csv, write_fits
 
 FORMAT = 1
 MARKER = "manyfit-run.json"
@@ -30,8 +39,9 @@ PREDICTIONS = "predictions.parquet"
 CURVES = "curves.parquet"
 TRIALS = "trials.csv"
 IMPORTANCE = "importance.csv"
-# The summary, which marks a finished run, goes first.
-_OUTPUTS = (SUMMARY, REPORT, SCORES, PREDICTIONS, CURVES, TRIALS, IMPORTANCE)
+_OUTPUTS = {SUMMARY, REPORT, SCORES, PREDICTIONS, CURVES, TRIALS, IMPORTANCE}
+
+Report = Callable[[Path, Path], str]  # the page, from the files of predictions and of curves
 
 
 class RunFolder:
@@ -45,6 +55,12 @@ class RunFolder:
     def saved_keys(self) -> Collection[str]:
         """The keys of the successful fits of this and earlier runs. Failed fits are always run again."""
         return self._checkpoints.keys
+
+    def lineages(self, model: str) -> list[str]:
+        return self._checkpoints.lineages(model)
+
+    def new_lineage(self, model: str) -> str:
+        return self._checkpoints.new_lineage(model)
 
     def load(self, keys: Iterable[str]) -> Iterator[FitResult]:
         return map(self._checkpoints.load, keys)
@@ -73,14 +89,26 @@ class RunFolder:
             result.model, result.by, result.split = model, by, split
             yield result
 
-    def finish(self, summary: CvSummary, scores: pd.DataFrame, others: Mapping[str, pd.DataFrame] = {}) -> None:
-        """Write the outputs, each whole or not at all, and the summary last. `others` are tables by file name."""
+    def finish(self, summary: CvSummary, tables: Mapping[str, pd.DataFrame], report: Report) -> None:
+        """Write the outputs, which replace an earlier run's only once all are whole. `tables` are by file name."""
         fits = (fit for model in summary["models"] for fit in self.recorded(model))
-        with _writing(self.path, RunError):
-            for name, table in {SCORES: scores, **others}.items():
-                write_csv(self.path / name, table)
-            write_fits(self.path / PREDICTIONS, self.path / CURVES, self._dataset, fits)
-            write_json(self.path / SUMMARY, summary)
+        names = [*tables, PREDICTIONS, CURVES, REPORT, SUMMARY]
+        with _writing(self.path, RunError), replacing([self.path / name for name in names]) as paths:
+            drafts = dict(zip(names, paths, strict=True))
+            for name, table in tables.items():
+                drafts[name].write_bytes(as_csv(table))
+            write_fits(drafts[PREDICTIONS], drafts[CURVES], self._dataset, fits)
+            drafts[REPORT].write_text(report(drafts[PREDICTIONS], drafts[CURVES]), encoding="utf-8")
+            drafts[SUMMARY].write_bytes(as_json(summary))
+            for name in _OUTPUTS - drafts.keys():
+                (self.path / name).unlink(missing_ok=True)
+
+
+def check_inputs(path: Path, inputs: Iterable[Path | None]) -> None:
+    """Refuse a run that would replace what it reads."""
+    for file in filter(None, inputs):
+        if any(is_same_file(file, path / name) for name in _OUTPUTS):
+            raise InputError(f"This run reads {file}, which its results would replace. Give --out another folder.")
 
 
 def check_run_folder(path: Path) -> None:
@@ -108,7 +136,7 @@ def _check_format(marker: Path) -> None:
 
 @contextmanager
 def open_run(path: Path, dataset: Dataset, *, fresh: bool, warn: Warn) -> Iterator[RunFolder]:
-    """Hold the run folder at `path`. An earlier run's outputs are removed at once."""
+    """Hold the run folder at `path`."""
     check_run_folder(path)
     discard = False
     try:
@@ -132,19 +160,18 @@ def open_run(path: Path, dataset: Dataset, *, fresh: bool, warn: Warn) -> Iterat
 
 def _lock(path: Path) -> Any:
     try:
-        return FileLock(path / LOCK).acquire(timeout=0)
+        return lock(path / LOCK)
     except Timeout:
         raise InputError(f"Another run is using {path}. Wait for it, or give --out another folder.") from None
 
 
 def _claim(path: Path) -> None:
-    """Mark the folder as ours, and clear away whatever could pass for this run's results."""
+    """Mark the folder as ours, and clear away the drafts of a run that was killed."""
     if not (path / MARKER).exists():
         write_json(path / MARKER, {"format": FORMAT})
     for name in _OUTPUTS:
-        require_replaceable(path / name)  # all, before any is lost
-    for name in _OUTPUTS:
-        for leftover in (path / name, *path.glob(f".{name}.*.part")):
+        require_replaceable(path / name)
+        for leftover in path.glob(f".{name}.*.part"):
             leftover.unlink(missing_ok=True)
 
 

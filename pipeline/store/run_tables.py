@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.data.dataset import Dataset
-from pipeline.files import atomically, write_bytes
 from pipeline.results import FitResult
 from pipeline.spreadsheets import inert
 
@@ -31,10 +30,6 @@ _CURVES = pa.schema(
         "validation_loss": _LOSSES,
     }
 )
-
-
-def write_csv(path: Path, table: pd.DataFrame) -> None:
-    write_bytes(path, as_csv(table))
 
 
 def as_csv(table: pd.DataFrame) -> bytes:
@@ -68,10 +63,8 @@ def write_fits(predictions: Path, curves: Path, dataset: Dataset, fits: Iterable
     quickly["compression"] = {name: "none" if name.startswith("predicted") else "snappy" for name in columns.names}
     quickly |= {"write_statistics": ["model"], "store_schema": False}  # so that the coded are read back as text
     with (
-        atomically(predictions) as predictions_draft,
-        atomically(curves) as curves_draft,
-        pq.ParquetWriter(predictions_draft, coded, **quickly) as predictions_file,
-        pq.ParquetWriter(curves_draft, _CURVES) as curves_file,
+        pq.ParquetWriter(predictions, coded, **quickly) as predictions_file,
+        pq.ParquetWriter(curves, _CURVES) as curves_file,
     ):
         for piece in _pieces(chain(first, fits), len(columns) * len(dataset.schema.targets)):
             predictions_file.write_table(_predictions(dataset, piece, coded))

@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import platform
 import random
 import sys
 import warnings
@@ -19,9 +18,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import InputError, gist
-from pipeline.files import cache_folder
-from pipeline.installed import installed_version
 from pipeline.runtime import current_role, importing
+from pipeline.training import compile_cache
 
 _REMEDIES = {
     "tensorflow": "Run `pip install tensorflow`, or `pip install jax` and use --backend jax. Where neither has a "
@@ -42,8 +40,9 @@ _visit: ContextVar[_Visit | None] = ContextVar("visit", default=None)
 
 
 def load_keras(backend: str) -> None:
-    """Import Keras on `backend`, within this worker's share of the machine. Later calls do nothing."""
+    """Import Keras on `backend`, within this worker's share of the machine. Later calls only trim the cache."""
     if backend in _loaded:
+        compile_cache.trim(backend)
         return
     if "keras" in sys.modules and (running := sys.modules["keras"].backend.backend()) != backend:
         raise InputError(
@@ -68,6 +67,7 @@ def load_keras(backend: str) -> None:
         _import("keras")
         gc.freeze()  # a million objects that live for ever, which the collector would scan again and again
     _loaded.add(backend)
+    compile_cache.trim(backend)
 
 
 def limit_tensorflow_memory() -> None:
@@ -115,15 +115,9 @@ def release_programs() -> None:
     gc.collect()
 
 
-def _cache_folder(backend: str) -> Path | None:
-    """One for each version, host and kind of card: the entries are machine code, and home folders are often shared."""
-    parts = backend, installed_version(backend), platform.node(), current_role().capability
-    return cache_folder("-".join(filter(None, parts)))
-
-
 def _start_tensorflow() -> None:
     flags = os.environ.get("TF_XLA_FLAGS", "")
-    cache = None if "tf_xla_persistent_cache_directory" in flags else _cache_folder("tensorflow")
+    cache = None if "tf_xla_persistent_cache_directory" in flags else compile_cache.folder_for("tensorflow")
     # On Windows, TensorFlow garbles any other letter in this variable, and then cannot compile at all.
     if cache and (sys.platform != "win32" or str(cache).isascii()):
         os.environ["TF_XLA_FLAGS"] = f'{flags} --tf_xla_persistent_cache_directory="{cache.as_posix()}"'
@@ -146,10 +140,9 @@ def _start_jax() -> None:
         os.environ["PJRT_NPROC"] = str(threads)
     jax = _import("jax")
     jax.config.update("jax_default_matmul_precision", "highest")
-    if jax.config.values["jax_compilation_cache_dir"] is None and (cache := _cache_folder("jax")):
+    if jax.config.values["jax_compilation_cache_dir"] is None and (cache := compile_cache.folder_for("jax")):
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # No size limit: with one, JAX scans the whole folder for every entry that it writes.
         # It compiles afresh when it meets an entry that another process has half written.
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 

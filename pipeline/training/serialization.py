@@ -19,7 +19,6 @@ from cachetools import LRUCache
 
 from pipeline.data.dataset import NamedInput
 from pipeline.errors import InputError, gist
-from pipeline.hashing import digest
 from pipeline.training.build import build_model
 from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.dense.model import Architecture
@@ -29,7 +28,6 @@ from pipeline.training.inference import ForwardPass, TrainedNetwork
 from pipeline.training.inputs import as_input, give_inputs, given_inputs
 from pipeline.training.introspection import is_custom
 from pipeline.training.outputs import encoding_layer, output_form
-from pipeline.training.signature import signature
 from pipeline.training.spec import Goal, Network, TrainingSettings
 
 
@@ -121,12 +119,9 @@ def rebuild(build: Callable[[], Any], input_shape: tuple[int, ...], seed: int) -
     ).model
 
 
-def first_build(
-    build: Callable[[], Any], input_shape: tuple[int, ...], goal: Goal, encodes: bool
-) -> tuple[str, FrozenModel]:
-    """A digest of what `build` makes under a fixed seed, pretrained weights included, and that untrained network."""
+def untrained(build: Callable[[], Any], input_shape: tuple[int, ...], goal: Goal, encodes: bool) -> FrozenModel:
     model = rebuild(build, input_shape, 0)
-    return digest(signature(model), model.get_weights()), FrozenModel(model, output_form(model, goal, encodes))
+    return FrozenModel(model, output_form(model, goal, encodes))
 
 
 @lru_cache(maxsize=8)

@@ -31,12 +31,16 @@ def eventually(condition, seconds=60):
 
 
 def listening_addresses(processes):
+    return {host for host, _ in listening_ports(processes)}
+
+
+def listening_ports(processes):
     """Each process is asked, since macOS lists the whole system's connections only for root."""
     connections = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             connections += process.net_connections() if psutil.version_info >= (6,) else process.connections()
-    return {each.laddr.ip for each in connections if each.status == "LISTEN"}
+    return {tuple(each.laddr) for each in connections if each.status == "LISTEN"}
 
 
 def alive(processes):

@@ -17,6 +17,7 @@ from pipeline.errors import InputError
 from pipeline.runtime import current_role
 from pipeline.spec.settings import Placement
 from tests.cluster import pretend_gpus
+from tests.cluster.strangers import assert_locked
 from tests.cluster.support import cpu, eventually, run_all
 
 BOTH = ("TRAIN", "ESTIMATE")
@@ -71,6 +72,13 @@ def test_each_worker_sees_one_gpu_and_gets_only_its_own_stages(machine, count, t
         expected = {n: {"peak_memory": GIB if n == 0 else 0, "utilisation": 10 * (n + 1)} for n in range(count)}
         assert workers.gpu_usage() == expected
     assert notices == []
+
+
+def test_without_the_key_nobody_gets_into_a_gpus_worker(machine, tmp_path):
+    with machine(1) as (workers, _):
+        assert workers.claim_gpus({"TRAIN": passing_check}) == {"TRAIN"}
+        assert [info.name for info in workers.describe()] == ["cpu-0", "gpu-0"]
+        assert_locked(workers, tmp_path)
 
 
 def test_a_filled_gpu_is_skipped_and_a_killed_worker_returns_in_its_role(machine):

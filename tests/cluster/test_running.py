@@ -13,9 +13,9 @@ from multiprocessing import get_context
 import numpy as np
 import psutil
 import pytest
-from distributed import Client
 
 from pipeline.cluster import pool
+from pipeline.cluster.connection import connect
 from pipeline.cluster.jobs import Job, Step, WorkerLost
 from pipeline.cluster.pool import Pool
 from pipeline.cluster.worker_process import deadline, whereabouts
@@ -210,7 +210,7 @@ def test_a_run_that_ends_while_it_sends_a_value_leaves_nothing_on_the_cluster(wo
         await stalled
         return sending.cancelled()
 
-    with Client(workers.client.scheduler.address, set_as_default=False) as client:  # which sends by the scheduler
+    with connect(workers.client.scheduler.address) as client:  # which sends by the scheduler
         assert client.sync(abandon, Pool(client, "", watch=None))
         assert eventually(lambda: "scatter" in str(client.get_events(client.id)))
         assert eventually(lambda: "abandoned" not in client.who_has(), 10)

@@ -147,3 +147,17 @@ def test_the_warning_about_a_rare_class_names_its_unit():
     said = []
     plan_splits(build(measurements(y=["rare", *cycled("ab", 59)]))[0], Cv(folds=3), said.append)
     assert "add rows," in said[0]
+
+
+def test_parquet_files_that_spell_a_type_differently_are_one_table(tmp_path):
+    instant = pd.Timestamp("2024-03-01 12:00Z")
+    kinds = [(pa.string(), "UTC"), (pa.string_view(), "Europe/Berlin"), (pa.large_string(), "+05:30")]
+    for part, (text, zone) in enumerate(kinds):
+        columns = {"shop": pa.array([f"s{part}"], text), "at": pa.array([instant], pa.timestamp("us", zone))}
+        pq.write_table(pa.table(columns), tmp_path / f"part-{part}.parquet")
+    table = read_table(Cv(data=tmp_path), pytest.fail)
+    assert (list(table.shop), list(table["at"])) == (["s0", "s1", "s2"], [instant] * 3)
+
+    pq.write_table(pa.table({"shop": ["s3"], "at": [datetime(2024, 3, 1)]}), tmp_path / "part-3.parquet")
+    with pytest.raises(InputError, match=r"Column 'at' is .*tz=UTC.* in .*part-0.* timestamp\[us\] in .*part-3"):
+        read_table(Cv(data=tmp_path), pytest.fail)

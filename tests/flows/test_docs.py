@@ -14,7 +14,7 @@ from pipeline.api.session import warm_cluster
 from pipeline.spec.settings import Cluster, Cv, Export, Predict, Prune, Retrain
 from tests.flows.support import ROOT, command, predictions_of
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):

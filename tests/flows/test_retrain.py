@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+from dateutil.tz import gettz
 from scipy import stats
 
 import pipeline
@@ -222,6 +223,27 @@ def test_rounds_begin_at_once_and_then_keep_the_schedule():
         "0 3 * * *", len, lambda: clock[-1], lambda s: clock.append(clock[-1] + timedelta(seconds=s))
     )
     assert [clock[-1] for _ in islice(rounds, 3)] == [clock[0], datetime(2026, 1, 2, 3), datetime(2026, 1, 3, 3)]
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        ("2026-10-24 12:00", ["10-24 12:00", "10-25 00:30", "10-26 01:30"]),  # 02:30 comes twice in Berlin
+        ("2026-10-25 01:10", ["10-25 01:10", "10-26 01:30"]),  # at the second 02:10
+        ("2026-03-28 12:00", ["03-28 12:00", "03-29 01:00", "03-30 00:30"]),  # there is no 02:30
+    ],
+)
+def test_a_round_comes_once_in_the_night_when_the_clocks_change(start, expected):
+    clock, started = [datetime.fromisoformat(f"{start}Z")], []
+
+    def wait(seconds):
+        clock.append(clock[-1] + timedelta(seconds=seconds))
+
+    rounds = schedule.rounds("30 2 * * *", len, lambda: clock[-1].astimezone(gettz("Europe/Berlin")), wait)
+    for _ in islice(rounds, len(expected)):
+        started.append(f"{clock[-1]:%m-%d %H:%M}")
+        wait(40 * 60)
+    assert started == expected
 
 
 def test_equal_rows_are_counted():

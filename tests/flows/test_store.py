@@ -49,14 +49,14 @@ def test_predictions_are_scikit_learns_in_order_whatever_the_pieces_or_column_or
 
 def test_a_bad_row_or_a_missing_column_is_named_and_the_old_output_stays(cli, table, monkeypatch):
     cli(*TRAIN, "--model", "ridge")
-    Path("out.csv").write_text("yesterday")
+    Path("out.csv").write_text(yesterday := "a,predicted,version\n1,2,1\n")
     monkeypatch.setattr(predict_flow, "_PIECE_ROWS", 50)
     table.assign(b=table.b.astype(str).where(table.index != 100, "lots")).to_csv("table.csv", index=False)
     assert all(words in cli(*PREDICT, code=2).err for words in ("'b'", "101", "lots"))
     table.drop(columns="b").to_csv("table.csv", index=False)
     assert "'b'" in cli(*PREDICT, code=2).err
     assert "would be lost" in cli(*PREDICT[:-1], "table.csv", code=2).err
-    assert [path.read_text() for path in Path().glob("*out.csv*")] == ["yesterday"]
+    assert [path.read_text() for path in Path().glob("*out.csv*")] == [yesterday]
 
 
 def test_groups_have_distinct_models_each_equal_to_the_group_trained_alone(cli, tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import s3fs
 from moto.server import ThreadedMotoServer
 
+from pipeline.data.io.parquet import is_parquet
 from pipeline.flows import spreading
 from tests.flows.support import grouped_table, predictions_of
 
@@ -91,3 +92,13 @@ def test_only_the_table_may_be_a_url(cli, table, tmp_path, verb, flag):
     assert "is a URL" in err
     assert "hush" not in err
     assert [file.name for file in tmp_path.iterdir()] == ["table.csv"]
+
+
+def test_telling_a_files_format_fetches_only_its_first_bytes(bucket, monkeypatch):
+    from upath import UPath
+
+    bucket.pipe("tables/part-0.c000", b"PAR1\x15" + bytes(2**20))
+    fetch, sizes = s3fs.S3File._fetch_range, []
+    monkeypatch.setattr(s3fs.S3File, "_fetch_range", lambda file, *ends: sizes.append(ends) or fetch(file, *ends))
+    assert is_parquet(UPath("s3://tables/part-0.c000"))
+    assert sizes == [(0, 5)]

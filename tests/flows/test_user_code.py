@@ -3,6 +3,7 @@
 import json
 import sys
 import types
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -137,3 +138,27 @@ def test_a_failed_held_out_fit_is_counted_and_said(cli, table):
     assert (done.summary["models"]["m"]["failed"], done.summary["version"]) == (1, 1)
     assert "held-out fit failed" in done.summary["warnings"][0]
     assert len(done.summary["warnings"]) == 1
+
+
+SLOW_TO_IMPORT = """
+import sys, time
+from sklearn.linear_model import Ridge
+sys.path.append({folder!r})
+time.sleep({seconds})
+class Own(Ridge):
+    def fit(self, x, y):
+        import slow_library
+        assert type(slow_library.__loader__).__name__ == "SourceFileLoader"
+        {then}
+        return super().fit(x, y)
+def build(): return Own()
+"""
+
+
+def test_fit_timeout_leaves_out_imports_and_holds_right_after_them(cli, table, tmp_path):
+    write("lib/slow_library.py", "import time; time.sleep(1.5)")
+    source = partial(SLOW_TO_IMPORT.format, folder=str(tmp_path / "lib"))
+    write("model/mine.py", source(seconds=1.5, then="pass"))
+    assert cli("train", *MODEL, "--fit-timeout", 1, "--store", "store").summary["models"]["m"]["failed"] == 0
+    write("model/mine.py", source(seconds=0, then="sum(range(10**15))"))  # which holds the GIL
+    assert "took longer than --fit-timeout" in cli("cv", *MODEL, "--fit-timeout", 1, "--splits", 1, code=1).err

@@ -14,8 +14,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import manyfit
+from pipeline.cluster.opening import open_workers
 from pipeline.cluster.worker_health import OWNER_VARIABLE
 from pipeline.files import write_bytes
+from pipeline.spec.settings import Placement
+from tests.cluster.strangers import assert_locked
 from tests.cluster.support import eventually
 from tests.flows.support import NETWORKS, ROOT, command, regression_table, scores_of
 
@@ -79,11 +82,16 @@ def test_an_accent_in_the_caches_path_does_not_slow_a_network(table, tmp_path):
     assert [folder.name for folder in tmp_path.glob("Jos*")] == ["José María"]
 
 
+def test_without_the_key_nobody_gets_in(tmp_path):
+    with open_workers(Placement(cpu_workers=1, gpus="none"), notify=print) as workers:
+        assert_locked(workers, tmp_path)
+
+
 def test_a_killed_driver_leaves_no_folder_and_no_process(tmp_path, monkeypatch):
     monkeypatch.setenv("TEMP", str(tmp_path))
     arguments = [sys.executable, "-m", "manyfit", "cluster", "--model", "ridge", "--cpu-workers", "1"]
     with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE) as driver:
-        assert driver.stdout.readline().startswith(b"tcp://")
+        assert driver.stdout.readline().startswith(b"tls://")
         children = psutil.Process(driver.pid).children(recursive=True)
         assert list(tmp_path.glob("manyfit-*"))
         driver.kill()

@@ -20,7 +20,7 @@ SHOPS = Counter(dict.fromkeys(range(50, 400), 30))
 
 def repays(cost, fits, cores=4, trains=True, **settings):
     work = Workload(fits, Fitting(**settings), Devices(cores, gpus=1))
-    return work.repays_gpu(StagePlan("TRAIN", "", wants_gpu=True, trains=trains, cost=cost))
+    return work.repays_gpu(StagePlan("TRAIN", wants_gpu=True, trains=trains, cost=cost))
 
 
 @pytest.mark.parametrize(

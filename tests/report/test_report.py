@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from functools import partial
 from html.parser import HTMLParser
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from sklearn.metrics import average_precision_score, confusion_matrix
 
 from pipeline.report.diagnostics import confusion_counts, precision_recall, sample
-from pipeline.report.page import write_report
+from pipeline.report.page import report_html
 from pipeline.report.plots import HEIGHT, WIDTH, Axis, Plot
 from pipeline.results import Curve, FitResult, Prediction
 from pipeline.store import run_tables
@@ -45,8 +46,7 @@ def report(folder, dataset, results, **extra):
     with open_run(folder, dataset, fresh=False, warn=pytest.fail) as run:
         for result in results:
             run.record(result)
-        run.finish(summary, board.scores())
-        write_report(folder, summary, board.scores())
+        run.finish(summary, {"scores.csv": board.scores()}, partial(report_html, summary, board.scores(), None))
     return Page((folder / "report.html").read_text(encoding="utf-8")), summary
 
 

@@ -31,7 +31,7 @@ def complete(path, dataset=DATASET, results=RESULTS, models=None):
         for result in results:
             run.record(result)
         board = board_of(dataset, results, models)
-        run.finish(board.summarise(), board.scores())
+        run.finish(board.summarise(), {"scores.csv": board.scores()}, lambda *_: "report")
     return pd.read_parquet(run.path / "predictions.parquet")
 
 
@@ -109,10 +109,14 @@ def test_unused_fits_stay_until_fresh_and_reused_ones_take_their_new_name(tmp_pa
         assert set(run.saved_keys()) == set(KEYS)
     with opened(tmp_path, fresh=True) as run:
         assert not run.saved_keys()
+        run.save(RESULTS[:1])
+    with opened(tmp_path) as run:
+        assert set(run.saved_keys()) == set(KEYS[:1])
 
 
-def test_a_killed_run_keeps_its_fits_but_not_the_outputs_before_it(tmp_path):
+def test_a_killed_run_keeps_its_fits_and_the_outputs_before_it(tmp_path):
     complete(tmp_path, results=RESULTS[:2])
+    outputs = {name: data for name, data in contents(tmp_path).items() if name != CHECKPOINTS}
     script = f"""
 import sys, pathlib
 from dataclasses import replace
@@ -130,7 +134,8 @@ with open_run(pathlib.Path(sys.argv[1]), None, fresh=False, warn=print) as run:
                 pass
         finally:
             child.kill()
-    assert not {"summary.json", "scores.csv", "predictions.parquet"} & set(contents(tmp_path))
+    assert {"summary.json", "scores.csv", "predictions.parquet"} <= set(outputs)
+    assert outputs.items() <= contents(tmp_path).items()
     with opened(tmp_path) as run:
         new = sorted(set(run.saved_keys()) - set(KEYS))
         assert len(new) >= 200

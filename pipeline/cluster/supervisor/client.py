@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.jobs import Library, LongWait, Notify
+from pipeline.cluster.keys import SUPERVISOR
 from pipeline.cluster.supervisor.log import new_log, tail
 from pipeline.cluster.worker_specs import Request, thread_environment
 from pipeline.errors import InputError, RunError
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from pipeline.spec.settings import Placement
 
 _WINDOWS_FLAGS = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0) | getattr(subprocess, "CREATE_NO_WINDOW", 0)
-_MODULE = "pipeline.cluster.supervisor.process"
 REPLY_SECONDS = 300
 LOG_TAIL_BYTES = 3000
 
@@ -73,9 +73,10 @@ class Supervisor:
         self._folder = Path(tempfile.mkdtemp(prefix="manyfit-"))
         self.log = new_log(self._folder)
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        arguments = [str(self._folder), str(self.log), json.dumps(asdict(request))]  # which any user can read
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _MODULE, str(self._folder), str(self.log), json.dumps(asdict(request))],
+                [sys.executable, "-P", "-m", SUPERVISOR, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -94,7 +95,7 @@ class Supervisor:
 
     @functools.cached_property
     def greeting(self) -> dict[str, Any]:
-        """The scheduler's `address`, the `dashboard` link, the CPU `workers`' names and the number of usable `gpus`."""
+        """The scheduler's `address`, its `key`, the CPU `workers`' names, how many `gpus` work, and `notices`."""
         return self._reply()
 
     def add_gpus(self, tags: Collection[Tag]) -> tuple[list[str], list[str]]:

@@ -15,12 +15,11 @@ import dask
 import pynvml
 from distributed import LocalCluster, Nanny, Worker, WorkerPlugin
 from distributed.comm import unparse_host_port
-from distributed.utils import format_dashboard_link
 
+from pipeline.cluster import keys
 from pipeline.cluster.gpus import Gpu
 from pipeline.cluster.jobs import Library
-from pipeline.cluster.supervisor import fork_server
-from pipeline.cluster.supervisor.dashboard import mount_on_demand
+from pipeline.cluster.supervisor import dashboard, fork_server
 from pipeline.cluster.supervisor.nanny import WatchfulNanny
 from pipeline.cluster.supervisor.preload import preload
 from pipeline.cluster.worker_specs import Request, WorkerSpec, plan_gpus
@@ -32,6 +31,7 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.work-stealing": False,  # and where it runs
     "distributed.scheduler.worker-ttl": None,  # a fit may hold the GIL for hours
     "distributed.scheduler.idle-timeout": None,
+    "distributed.scheduler.http.routes": [],  # they need no key. The dashboard brings its own
     "distributed.worker.use-file-locking": False,  # the folder is ours alone, and Windows cannot remove a held lock
     "distributed.deploy.lost-worker-timeout": "365 days",  # a slow restart must not lose the worker for good
     "distributed.worker.daemon": False,  # daemons cannot have children, which joblib and data loaders start
@@ -44,7 +44,6 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 GPU_START_TIMEOUT = 90
-DASHBOARD_ROUTES = [f"distributed.http.{name}" for name in ("scheduler.info", "scheduler.json", "health", "statics")]
 
 
 class LocalWorkers:
@@ -54,19 +53,17 @@ class LocalWorkers:
         self, request: Request, folder: Path, cpu_specs: list[WorkerSpec], gpus: list[Gpu], no_gpu_reason: str
     ) -> None:
         self.request = request
-        routes = DASHBOARD_ROUTES if request.dashboard else []
-        dask.config.set(
-            DASK_SETTINGS | {"temporary-directory": str(folder), "distributed.scheduler.http.routes": routes}
-        )
+        dask.config.set(DASK_SETTINGS | {"temporary-directory": str(folder)})
+        self._key = request.key if request.join else str(keys.new_key(folder))
         self.cpu_specs, self.threads = cpu_specs, cpu_specs[0].role.threads or 1
         self.gpus, self.no_gpu_reason = gpus, no_gpu_reason
         self._gpu_reply: dict[str, Any] = {}
-        self.cluster = self._start()
+        self.cluster = self._start(folder)
 
     def greeting(self) -> dict[str, Any]:
         return {
             "address": self.cluster.scheduler_address,
-            "dashboard": self._dashboard_link(),
+            "key": self._key,
             "workers": [spec.role.name for spec in self.cpu_specs],
             "gpus": 0 if self.no_gpu_reason else sum(gpu.usable for gpu in self.gpus),
         }
@@ -93,12 +90,6 @@ class LocalWorkers:
         self._gpu_reply = {"workers": started, "skipped": skipped}
         return self._gpu_reply
 
-    def _dashboard_link(self) -> str | None:
-        if self.request.join or not self.request.dashboard:
-            return None
-        host = self.request.dashboard.rpartition(":")[0].replace("0.0.0.0", "127.0.0.1")
-        return format_dashboard_link(host, self.cluster.scheduler.http_server.port)
-
     def _options(self, spec: WorkerSpec) -> dict[str, Any]:
         # A GPU worker imports its libraries in its health checks, which set their memory caps first.
         libraries: Sequence[Library] = () if spec.gpu else self.request.preload
@@ -109,21 +100,24 @@ class LocalWorkers:
             "env": spec.environment,
             "memory_limit": 0,  # a paused worker would wait for ever, since its memory is not Dask's to spill
             "plugins": [Startup(libraries, self.request.backend)],
-        } | self._addresses
+        } | self._network
 
     @property
-    def _addresses(self) -> dict[str, str]:
-        """Left to itself, a worker listens on every interface, and so does its HTTP server."""
-        if not (host := self.request.host):
-            return {}
-        return {"host": host, "dashboard_address": unparse_host_port(host, 0)}
+    def _network(self) -> dict[str, Any]:
+        """Left to itself, a joined worker listens on every interface, and so does its HTTP server."""
+        options: dict[str, Any] = {"security": keys.security_for(self._key)} if self._key else {}
+        if host := self.request.host:
+            options |= {"host": host, "dashboard_address": unparse_host_port(host, 0)}
+        return options
 
-    def _start(self) -> Any:
+    def _start(self, folder: Path) -> Any:
         workers = [(spec, self._options(spec)) for spec in self.cpu_specs]
         if self.request.join:
             return _Joined(self.request.join, workers)
         options = {
             "host": "127.0.0.1",
+            "protocol": "tls",
+            **self._network,
             "scheduler_port": self.request.port,
             "dashboard_address": self.request.dashboard or "127.0.0.1:0",
             "scheduler_kwargs": {"dashboard": False},
@@ -132,7 +126,8 @@ class LocalWorkers:
         }
         cluster = self._cuda_cluster(workers, options) or _CpuCluster(workers, options)
         if self.request.dashboard:
-            mount_on_demand(cluster.scheduler)
+            dashboard.mount(cluster.scheduler, self.request.dashboard.rpartition(":")[0])
+        keys.announce(folder, cluster.scheduler_address)
         return cluster
 
     def _cuda_cluster(self, workers: list[tuple[WorkerSpec, dict[str, Any]]], options: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.files import cache_folder
+from pipeline.files import OWNER_ONLY, cache_folder
 
 MOST_BYTES = 4 * 2**20
 _KEPT_LOGS = 20
@@ -18,7 +18,9 @@ def new_log(otherwise: Path) -> Path:
         for old in sorted(folder.glob("cluster-*.log"), key=os.path.getmtime)[:-_KEPT_LOGS]:
             if not otherwise.with_name(f"manyfit-{old.stem.rpartition('-')[2]}").exists():  # its cluster is still up
                 old.unlink()
-    return folder / f"cluster-{time.strftime('%Y%m%d-%H%M%S')}-{otherwise.name.rpartition('-')[2]}.log"
+    log = folder / f"cluster-{time.strftime('%Y%m%d-%H%M%S')}-{otherwise.name.rpartition('-')[2]}.log"
+    log.touch(OWNER_ONLY)
+    return log
 
 
 def tail(log: Path, size: int) -> bytes:

@@ -37,8 +37,8 @@ def main(folder: Path, log: Path, request: str) -> None:
     threading.Thread(target=_listen, args=(commands, pending, folder, log)).start()
     threading.Thread(target=_keep_trimming, args=[log], daemon=True).start()
     try:
-        workers = _start_workers(folder, request)
-        replies.write(json.dumps(workers.greeting()) + "\n")
+        workers, notices = _start_workers(folder, request)
+        replies.write(json.dumps(workers.greeting() | {"notices": notices}) + "\n")
         while True:
             replies.write(json.dumps(workers.add_gpus(**json.loads(pending.get()))) + "\n")
     except Exception:
@@ -46,8 +46,9 @@ def main(folder: Path, log: Path, request: str) -> None:
         replies.close()  # the driver now quotes the log, and stops us
 
 
-def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
+def _start_workers(folder: Path, request_json: str) -> tuple["LocalWorkers", list[str]]:
     from pipeline.cluster.gpus import survey
+    from pipeline.cluster.open_files import within_open_files
     from pipeline.cluster.supervisor import fork_server
     from pipeline.cluster.supervisor.preload import plan_and_limit_threads
     from pipeline.cluster.worker_specs import Request
@@ -60,6 +61,7 @@ def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
     method = fork_server.start(request, memory, folder)
     gpus, no_gpu_reason = survey() if request.use_gpus else ([], "")
     with importing():
+        request, notices = within_open_files(request, len(plan_and_limit_threads(request, memory)), len(gpus))
         cpus = plan_and_limit_threads(request, memory)
         import dask
         import pandas  # noqa: F401  # Dask would import it as the first worker arrives, which then waits
@@ -68,7 +70,7 @@ def _start_workers(folder: Path, request_json: str) -> "LocalWorkers":
 
         gc.freeze()
     dask.config.set({fork_server.METHOD: method})
-    return LocalWorkers(request, folder, cpus, gpus, no_gpu_reason)
+    return LocalWorkers(request, folder, cpus, gpus, no_gpu_reason), notices
 
 
 def _listen(commands: IO[str], pending: queue.SimpleQueue[str], folder: Path, log: Path) -> None:

@@ -54,7 +54,7 @@ def files_in(folder: Any) -> list[Path]:
         inner = [Path(name) for name in names if name and not name.endswith("/")]
     else:
         inner = _local_files(folder.absolute())
-    found = [folder / file.as_posix() for file in inner if not _is_hidden(file)]
+    found = [folder / file.as_posix() for file in inner if not is_hidden(file)]
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.as_posix()))
 
 
@@ -66,7 +66,7 @@ def reaching(path: Path) -> Iterator[None]:
     except Exception as error:
         if not is_remote(path) or isinstance(error, InputError | MemoryError):
             raise
-        reason = re.sub(r"(?<=://)[^/\s]*@|\?\S+=\S+", "", gist(error)).rstrip(".") or type(error).__name__
+        reason = gist(error).rstrip(".") or type(error).__name__
         raise InputError(
             f"Cannot read {path}: {reason}. Check the URL, and the credentials in the storage library's configuration."
         ) from None
@@ -81,6 +81,6 @@ def _local_files(root: Path) -> list[Path]:
     return list(once.values())
 
 
-def _is_hidden(path: Path) -> bool:
+def is_hidden(path: Path) -> bool:
     """Arrow's own rule for `_` would also hide a partition such as `_day=1`."""
     return any(name.startswith(".") or (name.startswith("_") and "=" not in name) for name in path.parts)

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from pipeline.data.io.headers import column_names
 from pipeline.data.io.locations import Stamp, files_in, is_remote, stamp_of
 from pipeline.errors import InputError
-from pipeline.messages import Warn, listed
+from pipeline.messages import Warn, listed, listing
 
 _BLOCK_ROWS = 65_536
 _CELL_BYTES = 8  # once it is encoded
@@ -88,7 +88,7 @@ def open_parquet(path: Path, warn: Warn, int96_unit: str) -> tuple[Layout, list[
             raise InputError(
                 f"{found} and the folder's other files differ in {listed(sorted(different))}. Move it out."
             )
-    unified = pa.unify_schemas(list(schemas.values()), promote_options="permissive") if len(files) > 1 else first
+    unified = first if len(files) == 1 else pa.schema((name, _common_type(name, schemas)) for name in first.names)
     stored = dict(zip(column_names(unified.names, warn), unified.names, strict=True))
     categorical = json.dumps([name for name, own in stored.items() if own in categories])
     named = pa.schema(zip(stored, unified.types, strict=True), {"categorical": categorical})
@@ -101,7 +101,7 @@ def is_parquet(file: Path) -> bool:
         return True
     if not file.is_file():  # to look into a pipe would use up its first bytes
         return False
-    with file.open("rb") as content:
+    with _unbuffered(file) as content:
         start = content.read(len(_MAGIC) + 1)
     return start.startswith(_MAGIC) and start[len(_MAGIC) :] < b" " and not start.endswith((b"\t", b"\r", b"\n"))
 
@@ -111,10 +111,37 @@ def _opened(file: Any, int96_unit: str) -> Iterator[pq.ParquetFile]:
     """From an object store, the columns of a row group are fetched together."""
     is_far = is_remote(file)
     with (
-        file.open("rb", cache_type="none") if is_far else pa.OSFile(str(file)) as raw,
+        _unbuffered(file) as raw,
         pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=is_far, coerce_int96_timestamp_unit=int96_unit) as source,
     ):
         yield source
+
+
+def _unbuffered(file: Any) -> Any:
+    """fsspec would otherwise fetch 50 MiB ahead of each read."""
+    return file.open("rb", cache_type="none") if is_remote(file) else pa.OSFile(str(file))
+
+
+def _common_type(name: str, schemas: Mapping[Path, pa.Schema]) -> pa.DataType:
+    """The type that holds a column's values from all files, which different programs may have written."""
+    files = {schema.field(name).type: file for file, schema in schemas.items()}
+    if len(files) == 1:
+        return next(iter(files))
+    fields = [pa.schema({name: _comparable(kind)}) for kind in files]
+    try:
+        return pa.unify_schemas(fields, promote_options="permissive").types[0]
+    except (pa.ArrowTypeError, pa.ArrowInvalid):
+        found = listing([f"{kind} in {file}" for kind, file in files.items()], 3)
+        raise InputError(f"Column {name!r} is {found}. Save it with one type in every file.") from None
+
+
+def _comparable(kind: pa.DataType) -> pa.DataType:
+    """Arrow does not unify polars's text with pandas's, nor the same instants in two zones."""
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    return pa.timestamp(kind.unit, "UTC") if pa.types.is_timestamp(kind) and kind.tz else kind
 
 
 def _row_groups(file: File, metadata: pq.FileMetaData) -> list[RowGroup]:

@@ -12,6 +12,7 @@ from pipeline.data.splits import Splits
 from pipeline.execution.assignments import Lost
 from pipeline.execution.cache import FitCache
 from pipeline.execution.experiment import ChainPlan, Fit
+from pipeline.execution.rounds import Runner, refit
 from pipeline.execution.runner import FitRunner
 from pipeline.execution.session import Session
 from pipeline.execution.tasks import FitOutcome, result_of
@@ -51,14 +52,17 @@ class Fits:
     def run(self, methods: Methods, metrics: MetricSet) -> None:
         methods.check(self.runner.planner.inspected)
         packed = for_workers(metrics, self._session)
+        runner: Runner = self if self._table.is_on_workers else self.runner
         for wave in self.runner.planner.waves():
             self._plans |= {plan.chain: plan for plan in wave}
             for plan in filter(methods.apply_to, wave):
-                for result in methods.results(self if self._table.is_on_workers else self.runner, plan, self._cache):
+                for result in methods.results(runner, plan, self._cache):
                     self._enter(result)
             plans = list(itertools.filterfalse(methods.apply_to, wave))
             if plans:
                 self._show(self._name(plans[0].chain))
+            for plan in plans:
+                self._cache.check(plan, self._all(), partial(refit, runner, plan))
             scoring = Scoring(packed, self._cache.digests(plans))
             for plan in plans:
                 reused = self._reuse(plan)
@@ -90,6 +94,11 @@ class Fits:
     def _fit(self, index: int, by: str | None) -> Fit:
         return split_fit(self._table, self._splits, index, by)
 
+    def _all(self) -> Iterator[Fit]:
+        """The largest group's first."""
+        groups = sorted(self._groups, key=self._table.sizes.__getitem__, reverse=True)
+        return (self._fit(index, by) for index in self._splits.indices for by in groups)
+
     def _wanted(self, plan: ChainPlan, skipped: Collection[tuple[int, str | None]]) -> Iterator[Wanted]:
         """Split by split, so that a split's groups finish together and can be pooled."""
         for index, by in itertools.product(self._splits.indices, self._groups):
@@ -99,8 +108,7 @@ class Fits:
 
     def _reuse(self, plan: ChainPlan) -> set[tuple[int, str | None]]:
         reused = set()
-        fits = itertools.starmap(self._fit, itertools.product(self._splits.indices, self._groups))
-        for _, result in self._cache.saved(plan, fits) if self._cache.had_fits else ():
+        for _, result in self._cache.saved(plan, self._all()) if self._cache.had_fits else ():
             reused.add((result.split, result.by))
             self._enter(result)
             self._show(result.model)

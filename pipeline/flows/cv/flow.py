@@ -24,12 +24,12 @@ from pipeline.flows.tables import HeldTable, Table
 from pipeline.limits import MAX_FITS
 from pipeline.models.chain import Chain
 from pipeline.records import CvSummary
-from pipeline.report.page import write_report
+from pipeline.report.page import report_html
 from pipeline.results import FitResult
 from pipeline.scoring.metric_set import MetricSet
 from pipeline.scoring.scoreboard import Scoreboard
 from pipeline.spec.settings import Cv
-from pipeline.store.run_folder import FORMAT, TRIALS, RunFolder, open_run
+from pipeline.store.run_folder import FORMAT, SCORES, TRIALS, RunFolder, check_inputs, open_run
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,8 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
     metrics = metrics_for(settings, dataset, inputs.metrics, session)
 
     with _run_folder(settings, dataset, session) as folder:
-        cache = FitCache(experiment, folder, table.fingerprint, in_memory=inputs.x is not None or not folder)
+        in_memory = inputs.x is not None or not folder
+        cache = FitCache(experiment, folder, table.fingerprint, in_memory=in_memory, notify=session.notify)
         board = _scoreboard(experiment, splits, metrics, cache)
         session.observer.columns(len(dataset), dataset.schema.task, dataset.roles)
         methods = Methods(session, experiment, splits, metrics, partial(_fits, table, splits))
@@ -84,8 +85,8 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
             summary["interval_level"] = settings.interval
         scores = board.scores()
         if folder:
-            folder.finish(summary, scores, tables)
-            write_report(folder.path, summary, scores, tables.get(TRIALS))
+            report = partial(report_html, summary, scores, tables.get(TRIALS))
+            folder.finish(summary, {SCORES: scores, **tables}, report)
     return CvResult(summary, scores, tables, dataset, partial(unpacked, cache.results))
 
 
@@ -106,6 +107,7 @@ def _run_folder(settings: Cv, dataset: Dataset, session: Session) -> Iterator[Ru
     if settings.out is None:
         yield None
         return
+    check_inputs(settings.out, [settings.data, settings.splits_file])
     with open_run(settings.out, dataset, fresh=settings.fresh, warn=session.warn) as folder:
         try:
             yield folder

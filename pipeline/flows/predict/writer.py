@@ -12,24 +12,55 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from pipeline.data.io.locations import files_in, is_hidden, is_remote
+from pipeline.data.io.parquet import is_parquet
 from pipeline.errors import InputError, RunError
-from pipeline.files import atomically, remedy_for, require_replaceable
+from pipeline.files import is_same_file, remedy_for, replacing, require_replaceable
 from pipeline.spec.settings import Predict
 from pipeline.spreadsheets import FORMULA, NUMBER, inert
+from pipeline.store.model_store import Store
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
 def check_output(settings: Predict) -> None:
+    """Refuse an --out whose writing would lose anything but earlier predictions."""
     out = settings.out
-    if out.suffix.lower() not in (*_SEPARATORS, ".parquet") or out.is_dir():
+    if out.suffix.lower() not in (*_SEPARATORS, ".parquet") or (out.exists() and not out.is_file()):
         raise InputError(f"--out must name a .csv, .tsv or .parquet file, not {str(out)!r}.")
-    if settings.data and out.resolve() == settings.data.resolve():
-        raise InputError("--out is the input itself, which would be lost. Name another file.")
+    if settings.data and _is_in_table(out, settings.data):
+        raise InputError("--out is the input or a part of it, which would be lost or spoiled. Name a file elsewhere.")
+    if Store(settings.store).holds(out):
+        raise InputError("--out is among the store's own files. Name a file elsewhere.")
     try:
+        if out.exists() and out.stat().st_size and not (settings.force or _holds_predictions(out)):
+            raise InputError(f"{out} exists, and is not an earlier prediction. Name another file, or add --force.")
         require_replaceable(out)
     except OSError as error:
         raise InputError(f"Cannot write {out} ({error}). {remedy_for(error)}") from None
+
+
+def _is_in_table(out: Path, table: Path) -> bool:
+    if is_remote(table) or not table.is_dir():
+        return is_same_file(out, table)
+    folder, target = table.resolve(), out.resolve()
+    if target.is_relative_to(folder) and is_parquet(out) and not is_hidden(target.relative_to(folder)):
+        return True
+    return any(is_same_file(out, file) and is_parquet(file) for file in files_in(table))
+
+
+def _holds_predictions(path: Path) -> bool:
+    """Whether it ends with the columns that we add. To a table that was made from one, someone has added more."""
+    try:
+        if separator := _SEPARATORS.get(path.suffix.lower()):
+            with path.open(encoding="utf-8", newline="") as file:
+                names = next(csv.reader(file, delimiter=separator))
+        else:
+            names = pyarrow.parquet.read_schema(path).names
+    except (ValueError, csv.Error):
+        return False
+    others = [name for name in names if not name.startswith("proba_")]
+    return len(others) > 1 and others[-1] == "version" and others[-2].partition("_")[0] == "predicted"
 
 
 def kept_names(names: Sequence[Any], added: Collection[str], warn: Callable[[str], None]) -> list[Any]:
@@ -62,7 +93,7 @@ def open_output(path: Path, warn: Callable[[str], None]) -> Iterator[Callable[[p
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomically(path) as draft, draft.open("wb") as file, ExitStack() as stack:
+        with replacing([path]) as [draft], draft.open("wb") as file, ExitStack() as stack:
             yield write
     except OSError as error:
         raise RunError(f"Cannot write {path} ({error}). {remedy_for(error)}") from None

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Mapping
 
 from pipeline.data.drift import Drift
-from pipeline.execution.cache import build_digest
+from pipeline.execution.repetition import Repetition
 from pipeline.flows.retrain.evidence import Examination, Finding, Stored
 from pipeline.flows.retrain.rival import Rival
 from pipeline.flows.train.candidate import Candidate
@@ -20,9 +20,17 @@ _HISTORIES_IN_MEMORY = 1 << 25  # bytes. They grow with the rows, so any more wa
 
 
 class Challenge:
-    """`obstacles` are the recipes whose models no longer load."""
+    """`obstacles` are the recipes whose models no longer load. `lineages` says whose fits still come out the same."""
 
-    def __init__(self, candidate: Candidate, current: Version, rival: Rival, obstacles: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        candidate: Candidate,
+        current: Version,
+        rival: Rival,
+        obstacles: Mapping[str, str],
+        lineages: Mapping[str, Repetition],
+    ) -> None:
+        self._lineages = lineages
         self._candidate, self._current, self._rival, self._obstacles = candidate, current, rival, obstacles
         self.changed = self._find_changed()
         self._findings: dict[str | None, Finding] = {}
@@ -79,9 +87,7 @@ class Challenge:
         same = {
             key
             for key, recipe in self._current.recipes.items()
-            if recipe.digest == candidate.recipe.digest
-            and build_digest(recipe.builds, recipe.libraries) == candidate.build
-            and key not in self._obstacles
+            if self._repeated(recipe) is Repetition.SAME and key not in self._obstacles
         }
         stored = self._current.groups.contents()
         unchanged = {by for by, key, content in stored if key in same and contents.get(by) == content}
@@ -94,16 +100,11 @@ class Challenge:
         return Stored(by, groups[by], groups.record(by, "models"), groups.record(by, "histories"))
 
     def _is_other(self, recipe: Recipe) -> bool:
-        """A new category or a library's upgrade changes what is built, too. Format 1 does not say what that was."""
-        ours, (builds, libraries, sources) = self._candidate.recipe, self._candidate.fitter.identity
-        if recipe.digest != ours.digest:
-            return True
-        shapes = [
-            (each.width, each.n_outputs, [column.codes for column in each.categorical])
-            for each in (recipe.schema, ours.schema)
-        ]
-        is_comparable = shapes[0] == shapes[1] and build_digest([], recipe.libraries) == build_digest([], libraries)
-        return bool(recipe.builds) and (recipe.sources != sources or (is_comparable and recipe.builds != builds))
+        """A new category or a library's upgrade changes the fits too, and is no new recipe."""
+        return recipe.digest != self._candidate.recipe.digest or self._repeated(recipe) is Repetition.CHANGED
+
+    def _repeated(self, recipe: Recipe) -> Repetition | None:
+        return self._lineages.get(recipe.lineage) if self._candidate.looks_like(recipe) else None
 
     def _decision(self, by: str | None, judgement: Judgement) -> Decision:
         found = self._findings[by]

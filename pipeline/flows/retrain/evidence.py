@@ -93,7 +93,7 @@ class Examination:
         for by, own, summary in zip(notes.groups, trials, summaries, strict=True):
             change, rival = notes.changes.get(by), rivals.get(by)
             first, last = (own[0], own[-1]) if own else (None, None)
-            history = history_of(dataset, digests, by, last)
+            history = history_of(bench.experiment, digests, by, last)
             was_ahead = bool(change and change.history.held_out.get("ahead"))
             if history.held_out and was_ahead:  # a lead that was once shown must be defended from then on
                 history.held_out["ahead"] = True

@@ -6,11 +6,12 @@ from contextlib import closing
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.execution.cache import build_digest
 from pipeline.execution.session import Session
 from pipeline.flows.commands import Inputs
 from pipeline.flows.retrain.challenge import WINNING, Challenge
 from pipeline.flows.retrain.incumbent import obstacles_in
+from pipeline.flows.retrain.repeats import Repeats
+from pipeline.flows.retrain.reuse import build_on, earlier_decision
 from pipeline.flows.retrain.rival import Rival
 from pipeline.flows.retrain.stored_settings import warn_of_forgotten_settings, with_stored_settings
 from pipeline.flows.train.candidate import Candidate
@@ -52,18 +53,21 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
     candidate = read_candidate(settings, chain, session, inputs, current)
     rival = Rival(current, candidate.chain, settings)
     obstacles = obstacles_in(current, rival, session)
-    if (earlier := _earlier_decision(candidate, current, store)) and not obstacles:
+    repeats = Repeats(candidate)
+    if not obstacles and (earlier := earlier_decision(candidate, current, store, repeats)):
         decision: Decision = {"status": "unchanged", "reason": "same data, settings and code"}
         return _conclude(candidate, store, decision | {"alarm": earlier.get("alarm")}, candidate.models(()))
     _require_same_question(candidate, current)
     _warn_of_changed_units(candidate, current)
     _tell_what_is_gone(candidate, current)
 
-    candidate.take_over(current.search)
-    with closing(Challenge(candidate, current, rival, obstacles)) as challenge:
+    build_on(candidate, current, repeats.of(current))
+    with closing(Challenge(candidate, current, rival, obstacles, repeats.of(current))) as challenge:
         ruling, decisions, models = _contest(settings, candidate, challenge, current, store)
     _warn_of_unloadable(current, obstacles, decisions, session)
-    return _conclude(candidate, store, _overall(ruling, decisions), models)
+    decision = _overall(ruling, decisions)
+    is_refused = decision["status"] == "kept" and chain.has_users_code and not (settings.dry_run or candidate.failures)
+    return _conclude(candidate, store, decision, models, {"answer": repeats.sample_answer} if is_refused else {})
 
 
 def _contest(
@@ -105,29 +109,15 @@ def _first(settings: Retrain, candidate: Candidate, store: Store | None) -> Trai
     return conclude(candidate, store, {"status": "promoted", "reason": reason}, candidate.models(candidate.trials))
 
 
-def _conclude(candidate: Candidate, store: Store, decision: Decision, models: Models) -> TrainSummary:
+def _conclude(
+    candidate: Candidate, store: Store, decision: Decision, models: Models, notes: Mapping[str, Any] = {}
+) -> TrainSummary:
     if alarm := decision.get("alarm"):
         again = "As when this table was last tried, " if decision["status"] == "unchanged" else ""
         sentence = again + alarm if again else alarm[0].upper() + alarm[1:]
         kept = "The refused groups keep their models" if candidate.schema.by else "The current model still serves"
         candidate.session.alert(f"{sentence}. {kept}. If nothing is wrong after all, use `manyfit train`.")
-    return conclude(candidate, store, decision, models)
-
-
-def _earlier_decision(candidate: Candidate, current: Version, store: Store) -> Mapping[str, Any] | None:
-    """Also that for what was rolled back, which would otherwise be promoted again by the next run."""
-    # Format 1 did not record what was built, which is enough to know a built-in again.
-    unrecorded = build_digest([], current.manifest["libraries"])
-
-    def is_same(record: Mapping[str, Any]) -> bool:
-        return record.get("fingerprint") == candidate.fingerprint and record.get("build", unrecorded) == candidate.build
-
-    for decision in store.decisions():
-        if (decision.get("version") or 0) >= current.number and is_same(decision):
-            return decision
-        if decision["status"] == "promoted" and decision["version"] <= current.number:
-            break  # all before it are about earlier versions
-    return current.manifest if is_same(current.manifest) else None
+    return conclude(candidate, store, decision, models, notes)
 
 
 def _require_same_question(candidate: Candidate, current: Version) -> None:

@@ -8,12 +8,13 @@ import numpy as np
 from pipeline.data.dataset import Dataset
 from pipeline.errors import InputError
 from pipeline.messages import Warn
-from pipeline.models.chain import Chain, Stage
+from pipeline.models.chain import Chain
 from pipeline.results import Prediction
 from pipeline.serving.predictor import Predictor
 from pipeline.spec.settings import Retrain
 from pipeline.store.group_records import GroupModel, Groups
 from pipeline.store.model_version import Version
+from pipeline.store.recipe import Recipe
 
 
 class Rival:
@@ -21,14 +22,11 @@ class Rival:
 
     def __init__(self, version: Version, candidate: Chain, settings: Retrain) -> None:
         self.recipes, self.profile, self._number = version.recipes, version.newest_recipe.profile, version.number
-        self._trust_code, self._own_code = settings.trust_code, _code_of(candidate.stages)
+        self._trusted = {key for key, each in self.recipes.items() if settings.trust_code or _is_own(each, candidate)}
         self._predictor = Predictor(version, settings.backend, True, settings).without_models()
 
     def may_run(self, group: GroupModel) -> bool:
-        if self._trust_code or not group.needs_code:
-            return True
-        stored = _code_of(self.recipes[group.recipe].stages)
-        return bool(stored) and stored <= self._own_code
+        return not group.needs_code or group.recipe in self._trusted
 
     def require_trust(self, groups: Iterable[GroupModel]) -> None:
         if not all(map(self.may_run, groups)):
@@ -88,5 +86,7 @@ def in_todays_classes(dataset: Dataset, prediction: Prediction, known: Sequence[
     return Prediction(codes, probabilities, in_todays_order(prediction.confidence, -np.inf))
 
 
-def _code_of(stages: Sequence[Stage]) -> set[str]:
-    return {stage.code.digest for stage in stages if stage.code}
+def _is_own(recipe: Recipe, candidate: Chain) -> bool:
+    stored = [stage.code for stage in recipe.stages if stage.code]
+    ours = [stage.code for stage in candidate.stages if stage.code]
+    return bool(stored) and all(any(own.vouches_for(code) for own in ours) for code in stored)

@@ -1,7 +1,7 @@
 """A model on its way into a store: tried on held-out rows, and fitted on all. The workers do both."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,12 +11,11 @@ import numpy as np
 from pipeline.data.drift import profile_from
 from pipeline.data.splits import skipped_groups, usable
 from pipeline.execution.assignments import Lost
-from pipeline.execution.cache import build_digest
 from pipeline.execution.session import Session
 from pipeline.flows.commands import Inputs
 from pipeline.flows.metrics import metrics_for, packed
 from pipeline.flows.tables import Table
-from pipeline.flows.train.fitter import Fitter, GroupAssignment
+from pipeline.flows.train.fitter import Fitter, GroupAssignment, TrialAssignment
 from pipeline.flows.train.groups import Terms, Training
 from pipeline.flows.train.held_rows import Tried, counted_errors, pooled
 from pipeline.flows.train.recipe import identifying_columns, recipe_of
@@ -24,6 +23,7 @@ from pipeline.hashing import digest
 from pipeline.records import ModelSummary
 from pipeline.store.draft import Draft
 from pipeline.store.model_version import KeptSearch, Version
+from pipeline.store.recipe import Recipe
 
 
 class Candidate:
@@ -44,6 +44,7 @@ class Candidate:
             session.warn(skipped_groups(self.skipped))
         self.recipe = recipe_of(experiment, profile_from(self.inventory.ranges), table.describe_raw)
         self.fitter = Fitter(session, table, self.groups)
+        self.lineage = ""  # of the stored recipes whose fit it has repeated, if any
         self.trials: dict[str | None, Tried] = {}
         self.failures: dict[str | None, str] = {}
         self._searched = np.empty(0, np.uint64)
@@ -54,10 +55,14 @@ class Candidate:
         """Of the data, the settings and the code."""
         return self.inventory.fingerprint(self.recipe.digest, self.metric)
 
-    @cached_property
-    def build(self) -> str:
-        """What the code builds, and with which libraries."""
-        return build_digest(*self.fitter.identity[:2])
+    def has_libraries(self, recorded: Mapping[str, str]) -> bool:
+        """Our own version is no part of a stored model."""
+        ours = self.fitter.libraries
+        return all(recorded[name] == ours[name] for name in ours.keys() & recorded.keys() - {"manyfit"})
+
+    def looks_like(self, recipe: Recipe) -> bool:
+        """For a built-in, that makes it the same model."""
+        return recipe.digest == self.recipe.digest and self.has_libraries(recipe.libraries)
 
     @cached_property
     def terms(self) -> Terms:
@@ -77,11 +82,11 @@ class Candidate:
 
     @property
     def _search_key(self) -> str:
-        """Unlike the build, it stays when a new category widens the network, or a library is upgraded."""
-        return digest(self.recipe.digest, self.metric, self.fitter.identity[2])
+        """It stays when a new category widens the network, or a library is upgraded. Stores hold it in this form."""
+        return digest(self.recipe.digest, self.metric, "")
 
     def prepare(
-        self, assignment: GroupAssignment, groups: int, version: int, item: Callable[[str | None], Any] = lambda by: by
+        self, assignment: TrialAssignment, groups: int, version: int, item: Callable[[str | None], Any] = lambda by: by
     ) -> None:
         """Run any search, before so many groups are fitted. The rows that the trials hold out have no say in it."""
         if self.settings.method and groups:
@@ -89,8 +94,8 @@ class Candidate:
 
     def fit(self, training: Training, groups: Sequence[str | None], draft: Draft | None, history: Any = None) -> None:
         """Add the final fits to the draft. Without trials, `history` gives each group's from an earlier one."""
-        builds, libraries, sources = self.fitter.identity
-        recipe = replace(self.recipe, libraries=libraries, builds=builds, sources=sources, members=self.fitter.members)
+        lineage = self.lineage or (str(draft.number) if draft and self.chain.has_users_code else "")
+        recipe = replace(self.recipe, libraries=self.fitter.libraries, lineage=lineage, members=self.fitter.members)
         sizes, contents = self.inventory.sizes, self.inventory.contents
         what = self.chain.name if training.keeps else f"{self.chain.name}, on trial"
         for by, record in self.records(training, groups, what):
@@ -109,7 +114,7 @@ class Candidate:
         item: Callable[[str | None], Any] = lambda by: by,
     ) -> Iterator[tuple[str | None, Any]]:
         """Of the groups that were not lost. Each has a `trial`, which is kept."""
-        for by, record in self.fitter.records(assignment, groups, item, what):
+        for by, record in self.fitter.records(assignment, groups, item, what, self.fitter.members):
             if isinstance(record, Lost):
                 self.failures[by] = record.error
                 self._attempted.add(by)

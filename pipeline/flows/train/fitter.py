@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.data.parts import Part
 from pipeline.errors import RunError
 from pipeline.execution.assignments import Assignment
-from pipeline.execution.cache import FitCache, own_builds
+from pipeline.execution.cache import FitCache
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.inspection import library_versions
 from pipeline.execution.method import SEARCHED_GROUPS, Method, Params, search_order
@@ -42,9 +42,11 @@ class GroupAssignment(Assignment, Protocol):
     def fits_each(self) -> int:
         """About how many results a group takes."""
 
-    def trials(self, experiment: Experiment, part: Part, items: Sequence[Any]) -> list[list[Fit]]: ...
-
     def under(self, terms: Terms) -> Assignment: ...
+
+
+class TrialAssignment(GroupAssignment, Protocol):
+    def trials(self, experiment: Experiment, part: Part, items: Sequence[Any]) -> list[list[Fit]]: ...
 
 
 class Fitter:
@@ -89,25 +91,27 @@ class Fitter:
         return self.runner.planner.plans()
 
     @cached_property
-    def identity(self) -> tuple[list[str], dict[str, str], str]:
-        """The recipe's builds, libraries and sources. For a built-in on our own workers, none needs to start."""
+    def libraries(self) -> dict[str, str]:
+        """For a built-in on our own workers, none needs to start."""
         backend, stages = self._settings.backend, self._chain.stages
         if all(stage.source == "builtin" for stage in stages) and self._session.has_own_workers:
             needs = [{"keras", backend} if stage.uses_keras else {ESTIMATORS[stage.name].package} for stage in stages]
-            return [], library_versions(set().union(*needs)), ""
+            return library_versions(set().union(*needs))
         plan = self.runner.planner.inspected[0]
         pairs = zip(stages, plan.stages, strict=False)
         has_files = any(stage.source != "builtin" and planned.kind == "estimator" for stage, planned in pairs)
-        libraries = plan.libraries | (library_versions({"scipy", "skops"}) if has_files else {})
-        return own_builds(self._chain, plan), libraries, plan.sources
+        return plan.libraries | (library_versions({"scipy", "skops"}) if has_files else {})
 
     @property
     def members(self) -> list[Params]:
+        return self.members_of(self.search)
+
+    def members_of(self, search: KeptSearch | None) -> list[Params]:
         """The user's own values are looked up again, since JSON may not hold them. Those of `auto` are as it chose."""
         method = self._method(self.plans[0])
-        if not self.search:
+        if not search:
             return [{}] * method.size
-        space, named, found = method.space(), self._settings.tune, self.search.record
+        space, named, found = method.space(), self._settings.tune, search.record
         return [
             {name: space.value(name, point) if name in named else value for name, value in params.items()}
             for params, point in zip(found["members"], found["points"], strict=True)
@@ -115,7 +119,7 @@ class Fitter:
 
     def prepare(
         self,
-        assignment: GroupAssignment,
+        assignment: TrialAssignment,
         item: Callable[[str | None], Any],
         groups: int,
         metrics: MetricSet,
@@ -149,10 +153,16 @@ class Fitter:
         self.search = KeptSearch(record, as_csv(searches.trials_table({name: {0: outcome}})), np.unique(seen))
 
     def records(
-        self, assignment: GroupAssignment, groups: Sequence[str | None], item: Callable[[str | None], Any], what: str
+        self,
+        assignment: GroupAssignment,
+        groups: Sequence[str | None],
+        item: Callable[[str | None], Any],
+        what: str,
+        members: Sequence[Params],
     ) -> Iterator[tuple[str | None, Any]]:
         """Each group with its record, or with `Lost`."""
-        plan, members, show = self.plans[0], self.members, partial(self._session.observer.progress, what)
+        plan = self.plans[0]
+        show = partial(self._session.observer.progress, what)
         work = assignment.under(replace(assignment.terms, plans=self.plans, members=members))
         if self._whole:
             records = self.runner.assign_singly(plan, work, list(map(item, groups)), self._whole, show)

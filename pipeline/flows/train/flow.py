@@ -1,6 +1,7 @@
 """Training: read, try the model on held-out rows, fit it on all rows, and publish it as a new version."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from pipeline.data.io.precedent import NO_PRECEDENT
 from pipeline.errors import RunError
@@ -13,6 +14,7 @@ from pipeline.flows.train.groups import Training
 from pipeline.messages import listed
 from pipeline.models.chain import Chain
 from pipeline.records import SUMMARY_FORMAT, Decision, ModelSummary, Provenance, Timings, TrainSummary, jsonable
+from pipeline.redaction import redacted
 from pipeline.serving.pieces import predict_in_order
 from pipeline.serving.predictor import Predictor
 from pipeline.spec.settings import Placement, Retrain, Train
@@ -56,6 +58,11 @@ def train(candidate: Candidate, store: Store, reason: str = "trained on request"
 def publish(candidate: Candidate, store: Store, draft: Draft) -> Models:
     """Make the draft current, once a worker has predicted with it from nothing but its files. Returns its scores."""
     models = candidate.models(draft.trained)
+    if draft.private:
+        candidate.session.warn(
+            f"The model needs a secret, so the store keeps it, and only this account can read {listed(draft.private)} "
+            "there. To share the store, have your code read the secret from the environment, and not keep it."
+        )
     provenance = _provenance(candidate, models)
     provenance |= {"previous": store.current(), "trained": len(draft.trained)}
     version = draft.finish(provenance, candidate.fitter.search)
@@ -67,8 +74,10 @@ def publish(candidate: Candidate, store: Store, draft: Draft) -> Models:
     return models
 
 
-def conclude(candidate: Candidate, store: Store | None, decision: Decision, models: Models) -> TrainSummary:
-    """Log the decision, unless this is a dry run, and return the summary."""
+def conclude(
+    candidate: Candidate, store: Store | None, decision: Decision, models: Models, notes: Mapping[str, Any] = {}
+) -> TrainSummary:
+    """Log the decision with the `notes`, unless this is a dry run, and return the summary."""
     session, schema, settings = candidate.session, candidate.schema, candidate.settings
     assert isinstance(settings, Train)
     if candidate.failures and schema.by:
@@ -76,7 +85,8 @@ def conclude(candidate: Candidate, store: Store | None, decision: Decision, mode
     version, is_dry = store.current() if store else None, getattr(settings, "dry_run", False)
     if store and not is_dry:
         logged = {"version": version, "metric": candidate.metric, "models": models, **_briefly(decision)}
-        store.record(logged | {"fingerprint": _settled_fingerprint(candidate), "build": candidate.build})
+        logged |= {"fingerprint": _settled_fingerprint(candidate), "libraries": candidate.fitter.libraries}
+        store.record({**logged, **notes})
     has_fitted = models[candidate.chain.name]["fits"]
     summary: TrainSummary = {
         "format": SUMMARY_FORMAT,
@@ -119,10 +129,9 @@ def _provenance(candidate: Candidate, models: Models) -> Provenance:
     provenance: Provenance = {
         "model": candidate.chain.name,
         "fingerprint": _settled_fingerprint(candidate),
-        "build": candidate.build,
         "data": {"name": settings.data and settings.data.name, "rows": candidate.rows}
         | {"fingerprint": candidate.inventory.fingerprint()},
-        "settings": jsonable(settings.model_dump(exclude=_NOT_THE_MODELS) | {"by": schema.by_setting}),
+        "settings": redacted(jsonable(settings.model_dump(exclude=_NOT_THE_MODELS) | {"by": schema.by_setting})),
         "parameters": models[candidate.chain.name]["parameters"],
         "backend": settings.backend,
         "metric": candidate.metric,

@@ -117,7 +117,7 @@ class Training:
         for by, final, trial, summary in zip(groups, finals, firsts, tried(dataset, firsts), strict=True):
             record = Trained(None, final.error if final else "", summary, b"")
             if final and final.artifact:
-                history = encode_history(history_of(dataset, digests, by, trial)) if self.tries else b""
+                history = encode_history(history_of(bench.experiment, digests, by, trial)) if self.tries else b""
                 record = record._replace(model=PackedModel.of(final.artifact), history=history)
             records.append(record)
         return records

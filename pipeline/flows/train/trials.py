@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.data.dataset import Dataset
 from pipeline.data.splits import MIN_TRAINING_ROWS, hold_out
 from pipeline.errors import InputError
-from pipeline.execution.experiment import Fit
+from pipeline.execution.experiment import Experiment, Fit
 from pipeline.hashing import derive_seed
 from pipeline.records import HeldOut
 from pipeline.results import FitResult, Prediction
@@ -54,7 +54,11 @@ class TrialSplitter:
         members = self.dataset.members[by]
         if not len(held) or len(members) - len(held) < MIN_TRAINING_ROWS:
             return None
-        return Fit(0, by, derive_seed(self._seed, "trial", by), np.delete(members, members.searchsorted(held)), held)
+        return Fit(0, by, trial_seed(self._seed, by), np.delete(members, members.searchsorted(held)), held)
+
+
+def trial_seed(seed: int, by: str | None) -> int:
+    return derive_seed(seed, "trial", by)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,16 +96,19 @@ class Trial:
         }
 
 
-def history_of(dataset: Dataset, digests: np.ndarray, by: str | None, trial: Trial | None) -> History:
+def history_of(experiment: Experiment, digests: np.ndarray, by: str | None, trial: Trial | None) -> History:
+    dataset = experiment.dataset
     members, held_out = dataset.members[by], trial.held_out.copy() if trial else HeldOut()
-    rows = members[np.argsort(digests[members], kind="stable")]
+    order = np.argsort(digests[members], kind="stable")
+    rows = members[order]
     spread = [] if dataset.schema.classes else spread_of(dataset.y[members])
     if not trial or not trial.model.prediction:
         return History(digests[rows], held_out, spread=spread)
     places = np.searchsorted(trial.fit.test, rows)
     was_held = trial.fit.test.take(places, mode="clip") == rows
     recorded = places[was_held][: _MOST_RECORDED // dataset.schema.n_outputs]
-    return History(digests[rows], held_out, was_held, trial.model.prediction.take(recorded), spread)
+    history = History(digests[rows], held_out, was_held, trial.model.prediction.take(recorded), spread)
+    return replace(history, order=order) if experiment.chains[0].has_users_code else history
 
 
 def without_held_rows(final: Fit, trials: Sequence[Fit]) -> Fit:

@@ -1,10 +1,12 @@
 """Nearest neighbours. They learn nothing but their rows, so any scikit-learn can be given those again."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from pipeline.models.indices import check_range
 from pipeline.models.portable.base import Portable, Unsupported
 
 _PARAMETERS = ("n_neighbors", "weights", "algorithm", "leaf_size", "p", "metric")
@@ -12,6 +14,11 @@ _PARAMETERS = ("n_neighbors", "weights", "algorithm", "leaf_size", "p", "metric"
 
 class NeighboursRegressor(Portable):
     name = "neighbours"
+
+    def __init__(self, about: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        super().__init__(about, arrays)
+        if len(self.classes_):
+            check_range(arrays["y"], len(self.classes_), "a class")
 
     @classmethod
     def parts_of(cls, estimator: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -1,10 +1,12 @@
 """Support vector machines, with the arrays and signs of scikit-learn's public attributes."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from pipeline.models.indices import check_range
 from pipeline.models.portable.base import Portable, Unsupported, squeezed
 
 _CELLS = 1_000_000  # of the kernel's matrix, at once
@@ -12,6 +14,10 @@ _CELLS = 1_000_000  # of the kernel's matrix, at once
 
 class SvmRegressor(Portable):
     name = "svm"
+
+    def __init__(self, about: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        super().__init__(about, arrays)
+        check_range(arrays["counts"], len(arrays["vectors"]) + 1, "a support vector")
 
     @classmethod
     def parts_of(cls, estimator: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.models.indices import check_tree
 from pipeline.models.portable.base import Portable, Unsupported, likeliest, softmax, squeezed
 
 _WALKS = 32_768  # of one row down one tree, at once: few enough to stay in the processor's cache
 _STEPS = 4  # between two looks for the walks that have ended
+_WALKED = ("feature", "threshold", "left", "right", "gaps_go_left", "value")
 
 # Our name for each field of a node, with its type and scikit-learn's name. The last few only describe it, for exports.
 Fields = Mapping[str, tuple[str, str]]
@@ -38,6 +40,16 @@ _BOOSTING: Fields = {
 
 class _Trees(Portable):
     """A row goes left if its value is at most the threshold. A node whose `left` is not above zero is a leaf."""
+
+    def __init__(self, about: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        super().__init__(about, arrays)
+        sizes, left, right = arrays["sizes"], arrays["left"], arrays["right"]
+        if not len(sizes) or sizes.min() < 1 or {len(arrays[name]) for name in _WALKED} != {sizes.sum()}:
+            raise ValueError("its trees do not have the nodes that it counts")
+        roots = np.repeat(self._roots, sizes)
+        check_tree(left + roots, right + roots, arrays["feature"], left > 0, about["features"])
+        if (np.maximum(left, right) >= np.repeat(sizes, sizes)).any() or left.min() < -1:
+            raise ValueError("it names a node that it does not have")
 
     def _leaves(self, x: np.ndarray) -> Iterator[np.ndarray]:
         """For a piece of the rows at a time: (rows, trees), the node in which each ends."""
@@ -76,8 +88,6 @@ class _Trees(Portable):
         children = np.where(
             is_inner[:, None], within + np.repeat(self._roots, self.arrays["sizes"])[:, None], own[:, None]
         )
-        if (children[is_inner] <= own[is_inner, None]).any():
-            raise ValueError("a tree leads back to its own nodes")
         return np.where(is_inner, self.arrays["feature"], 0).astype(np.intp), children.ravel(), is_inner
 
     def _nodes(self, fields: Fields, dtype: np.dtype) -> Iterator[tuple[np.ndarray, np.ndarray]]:

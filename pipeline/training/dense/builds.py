@@ -28,8 +28,11 @@ BUILDS = {
 
 
 @cache
+def source_digest() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]")))).hexdigest()[:8]
+
+
 def file_of(name: str) -> Path:
     """Named after the sources, so that a checkout never loads a build of other ones."""
-    sources = b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]")))
     suffix = "dll" if sys.platform == "win32" else "so"
-    return FOLDER / f"{name}-{hashlib.sha256(sources).hexdigest()[:8]}.{suffix}"
+    return FOLDER / f"{name}-{source_digest()}.{suffix}"
