@@ -1,5 +1,6 @@
 """What counts as a secret, for everything that is shown, stored or exported."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -9,15 +10,20 @@ HIDDEN = "<hidden>"
 _PASSWORD = r"\w*(?:passw|passphrase|secret)\w*|(?:\w*_)?(?:pwd|pass|pw)"
 _CREDENTIAL = rf"{_PASSWORD}|\w*(?:token|credentials?|auth|authorization|(?:api|access|account|private)_?key)"
 _MAY_BE_ONE = rf"{_CREDENTIAL}|\w*key"
-_PLAIN_WORDS = r"[a-z_ ]*"  # as under `sort_key`
+_COLUMN_NAME = r"[^\W\d][\w ]{0,19}"  # as under `sort_key`
+_MARKER = r"\[\w+\]|<\S+>"  # as under `pad_token`
 _SHORTEST = 4  # of a secret that is looked for in other text, where a shorter one occurs by chance
 
 # The last group of each is the secret. One that starts with { or < is a placeholder.
-_IN_URLS = (r"(?<=://)[^/\s:@]*:((?![{<]|\d+/)[^\s'\"]+)@", r"(?<=://)(?:(?<=http://)|(?<=https://))([\w.~%-]+)@")
+_IN_URLS = (
+    r"(?<=://)[^/\s:@]*:((?![{<]|\d+/\S*/)[^\s'\"]+)@",  # but not a port, with a path that has an @
+    r"(?:(?<=http://)|(?<=https://))([\w.~%-]+)@",
+)
 _IN_TEXT = (
     *_IN_URLS,
     rf"\b(?:{_CREDENTIAL}|sig|signature|(?<=[?&])\w*key)=((?![{{<])[^\s&;,'\")\]]+)",
     rf"\b(?:{_CREDENTIAL})(?:['\"]: ?| ?= ?)['\"]((?![{{<])[^'\"]+)['\"]",
+    r"\b(?:pwd|password)=\{([^}]+)\}",  # ODBC's quotes
     r"\bBearer ([\w.~+/=-]{8,})",
 )
 _IN_SOURCE = (
@@ -47,11 +53,24 @@ def redacted(value: Any, name: Any = "", known: Collection[str] = ()) -> Any:
 
 def secrets_in(value: Any, name: Any = "") -> set[str]:
     """Those of what `redacted` hides that are surely secrets, since keeping one makes a file private."""
-    return set(filter(None, _secrets(value, name))) - {HIDDEN}
+    return {secret for secret in _secrets(value, name) if secret and not re.fullmatch(_MARKER, secret)}
 
 
 def holds_secret(content: bytes, known: Collection[str]) -> bool:
-    return any(secret.encode() in content for secret in known if len(secret) >= _SHORTEST)
+    """Also as JSON escapes it, which skops does twice."""
+    forms = {secret for secret in known if len(secret) >= _SHORTEST}
+    for _ in range(2):
+        forms |= {json.dumps(form)[1:-1] for form in forms}
+    return any(form.encode(errors="replace") in content for form in forms)
+
+
+def may_hold_a_secret(url: str) -> bool:
+    """A query may have one under any name. Azure's `container@account` has no colon."""
+    return "?" in url or any(re.search(pattern, url, re.IGNORECASE) for pattern in _IN_URLS)
+
+
+def without_queries(text: str) -> str:
+    return re.sub(r"\?\S+=\S+", "", text)
 
 
 def source_has_secret(source: str) -> bool:
@@ -68,7 +87,7 @@ def _secrets(value: Any, name: Any) -> Iterator[str]:
         yield from (secret for key, each in value.items() for secret in _secrets(each, key))
     elif isinstance(value, list | tuple):
         yield from (secret for each in value for secret in _secrets(each, name))
-    elif _is_named_secret(value, name, _CREDENTIAL if re.fullmatch(_PLAIN_WORDS, _as_text(value)) else _MAY_BE_ONE):
+    elif _is_named_secret(value, name, _CREDENTIAL if re.fullmatch(_COLUMN_NAME, _as_text(value)) else _MAY_BE_ONE):
         yield _as_text(value)
     elif isinstance(value, str):
         yield from (secret for pattern in _IN_TEXT for secret in re.findall(pattern, value, re.IGNORECASE))

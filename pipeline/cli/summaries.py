@@ -78,7 +78,8 @@ def show_cv(out: Console, summary: CvSummary) -> None:
     if "positive" in summary:
         out.print(f"Precision and recall are about {summary['positive']!r}; --positive chooses the class.")
     out.print(summary["verdict"])
-    out.print(f"Done in {summary['seconds']:.1f} s. Scores, predictions and report.html are in {summary['run']}")
+    where = f" Scores, predictions and report.html are in {summary['run']}" if summary["run"] else ""
+    out.print(f"Done in {summary['seconds']:.1f} s.{where}")
 
 
 def show_training(out: Console, summary: TrainSummary) -> None:

@@ -1,6 +1,7 @@
 """Ending this process when its time is up. Importing a library, which only its first fit does, can be left out."""
 
 import faulthandler
+import os
 import sys
 import threading
 import time
@@ -24,7 +25,8 @@ class Countdown:
         self._since = 0.0
         self._is_over = False
         self._lock = threading.RLock()
-        self.pauses = 0
+        self._pid = os.getpid()
+        self._pauses = 0
 
     def __enter__(self) -> Self:
         if self._finder:
@@ -39,6 +41,10 @@ class Countdown:
         if self._finder:
             sys.meta_path.remove(self._finder)
 
+    @property
+    def is_counting(self) -> bool:
+        return not (self._pauses or self._is_over) and os.getpid() == self._pid
+
     @contextmanager
     def importing(self) -> Iterator[None]:
         self._pause(1)
@@ -48,14 +54,16 @@ class Countdown:
             self._pause(-1)
 
     def _pause(self, change: int) -> None:
+        if os.getpid() != self._pid:  # a fork has no watchdog, and would wait for ever for it to stop
+            return
         with self._lock:
             if self._is_over or not self._finder:
                 return
-            if not self.pauses:
+            if not self._pauses:
                 self._left -= time.monotonic() - self._since
                 self._arm(self._left + _LONGEST_PAUSE_SECONDS)
-            self.pauses += change
-            if not self.pauses:
+            self._pauses += change
+            if not self._pauses:
                 self._arm(self._left)
 
     def _arm(self, seconds: float) -> None:
@@ -70,7 +78,7 @@ class _PausingFinder(MetaPathFinder):
         self._countdown = countdown
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if self._countdown.pauses:
+        if not self._countdown.is_counting:
             return None
         with self._countdown.importing():
             others = [finder for finder in sys.meta_path if finder is not self]

@@ -1,10 +1,9 @@
 """Digests of what determines a fit, so that finished work is reused exactly when it would come out the same."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from pipeline.execution.experiment import ChainPlan, Experiment, Fit
 from pipeline.execution.repetition import Answer, agree, answer_of, why_unlike
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 
 
 _FEWEST_ROWS = 8  # on which a repeat is compared. On one, two different trees would often agree
+_MOST_CANDIDATES = 8  # of a search, each of which may run other code
 
 Refit = Callable[[Sequence[Fit]], list[FitResult]]
 
@@ -119,21 +119,28 @@ class FitCache:
         return next(self._folder.load([key])) if self._folder and key in self._folder.saved_keys() else None
 
     def _repeated(self, plan: ChainPlan, lineages: Sequence[str], fits: Iterable[Fit], refit: Refit) -> str | None:
-        """The lineage whose saved fit comes out the same again."""
+        """The lineage whose saved fits come out the same again."""
         repeats: list[Fit] = []
+        rows = Counter[str]()  # compared so far, by candidate
         for fit in fits if lineages else ():
+            if rows[repr(fit.params)] >= _FEWEST_ROWS:
+                continue
             if holders := [lineage for lineage in lineages if self._load(lineage, fit)]:
                 lineages = holders
                 repeats.append(fit)
-            if sum(len(each.test) for each in repeats) >= _FEWEST_ROWS:
+                rows[repr(fit.params)] += len(fit.test)
+            is_enough = rows[repr(fit.params)] >= _FEWEST_ROWS
+            if is_enough and (not fit.params or len(rows) >= _MOST_CANDIDATES):
                 break
         if not repeats:
             return None
-        found = _answer(refit(repeats))
+        found = list(map(_answer, refit(repeats)))
         for lineage in lineages:
-            if agree(found, _answer([self._load(lineage, fit) for fit in repeats]), plan):
+            saved = [_answer(self._load(lineage, fit)) for fit in repeats]
+            unlike = [place for place in range(len(repeats)) if not agree(found[place], saved[place], plan)]
+            if not unlike:
                 return lineage
-        why = why_unlike(found, lambda: _answer(refit(repeats)), plan)
+        why = why_unlike(found[unlike[0]], lambda: _answer(*refit([repeats[unlike[0]]])), plan)
         self._notify(why.explained(self._experiment.chains[plan.chain].name))
         return None
 
@@ -145,8 +152,5 @@ class FitCache:
         return digest(recipe, self._fingerprint(plan.chain), devices, plan.engine, plan.libraries, source_digest())
 
 
-def _answer(results: Sequence[FitResult | None]) -> Answer:
-    answers = [answer_of(result.prediction) for result in results if result and result.prediction]
-    if len(answers) < len(results):
-        return None
-    return answers[0] if len(answers) == 1 else np.concatenate([each.ravel() for each in answers])
+def _answer(result: FitResult | None) -> Answer:
+    return answer_of(result.prediction) if result and result.prediction else None

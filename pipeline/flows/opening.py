@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.data.frames import is_dask_frame
+from pipeline.data.io.locations import lies_among
 from pipeline.data.io.precedent import NO_PRECEDENT, Precedent
 from pipeline.errors import InputError
 from pipeline.execution.experiment import Experiment
@@ -17,7 +18,7 @@ from pipeline.flows.tables import HeldTable, Table
 from pipeline.flows.views import build_views
 from pipeline.messages import Warn
 from pipeline.models.chain import Chain, with_baseline
-from pipeline.spec.settings import Fitting
+from pipeline.spec.settings import Fitting, flag
 
 
 def open_table(
@@ -29,6 +30,7 @@ def open_table(
     shuffled: bool,
     precedent: Precedent = NO_PRECEDENT,
 ) -> Table:
+    _refuse_writing_into_it(settings)
     warnings: list[str] = []  # which stand only if the table is not read again
     try:
         pieces = _pieces(settings, inputs, session, precedent, warnings.append)
@@ -44,6 +46,15 @@ def open_table(
         return table
     loaded = load_experiment(settings, chains, inputs, session.warn, session, shuffled=shuffled, precedent=precedent)
     return HeldTable(*loaded)
+
+
+def _refuse_writing_into_it(settings: Fitting) -> None:
+    for name in ("out", "store"):
+        if (folder := getattr(settings, name, None)) and settings.data and lies_among(folder, settings.data):
+            raise InputError(
+                f"{folder} is inside the table's folder, where its files would be read as rows from then on. "
+                f"Give {flag(name)} a folder elsewhere."
+            )
 
 
 def _pieces(settings: Fitting, inputs: Inputs, session: Session, precedent: Precedent, warn: Warn) -> Pieces | None:

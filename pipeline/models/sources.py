@@ -118,11 +118,21 @@ def _imported(node: ast.AST, relative: str) -> list[tuple[str, ...]]:
         case ast.ImportFrom(module=module, names=names, level=level):
             above = PurePosixPath(relative).parts[:-level] if level else ()
             return [(*above, *(module.split(".") if module else ()), alias.name) for alias in names]
-        case ast.Call(args=[ast.Constant(value=str(name)), *_]) if name and ast.unparse(node.func) in _IMPORTING:
+        case ast.Call(args=[text, *_]) if (name := _known_part(text)) and ast.unparse(node.func) in _IMPORTING:
             return [(*package, *name[1:].split(".")) if name.startswith(".") else tuple(name.split("."))]
         case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List(elts=items) | ast.Tuple(elts=items)):
             return [(*package, str(item.value)) for item in items if isinstance(item, ast.Constant) and package]
     return []
+
+
+def _known_part(name: ast.expr) -> str:
+    """Of a module's name: all of it or, if it is computed, the packages that it starts with."""
+    match name:
+        case ast.Constant(value=str(whole)):
+            return whole
+        case ast.JoinedStr(values=[start, *_]) | ast.BinOp(left=start):
+            return _known_part(start).rpartition(".")[0]
+    return ""
 
 
 def _files_of(folder: Path, parts: tuple[str, ...]) -> list[Path]:

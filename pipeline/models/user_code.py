@@ -53,8 +53,10 @@ class _Importer(MetaPathFinder, Loader):
 
     def _is_on_disk(self, name: str) -> bool:
         """Whether it is a module beside the others that was not gathered, since its name is computed."""
-        stem, top = name.replace(".", "/"), name.partition(".")[0]
-        for file in (f"{stem}/__init__.py", f"{stem}.py") if top in self.code.imports - {"pipeline"} else ():
+        top = name.partition(".")[0]
+        is_users = top in self.paths if top != name else name in self.code.imports and name != "pipeline"
+        stem = name.replace(".", "/")
+        for file in (f"{stem}/__init__.py", f"{stem}.py") if is_users else ():
             if self.code.on_disk(file) is not None:
                 self.paths[name] = file
                 return True

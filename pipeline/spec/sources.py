@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from pipeline.errors import InputError, no_such_file
 from pipeline.messages import nearest
-from pipeline.redaction import redacted
+from pipeline.redaction import may_hold_a_secret, redacted
 from pipeline.spec.settings import Cv, Predict, Retrain, Settings, flag
-from pipeline.spec.values import is_url, may_hold_a_secret, names_code
+from pipeline.spec.values import is_url, names_code
 
 S = TypeVar("S", bound=Settings)
 

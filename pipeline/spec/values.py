@@ -18,6 +18,8 @@ from pydantic import (
     WrapValidator,
 )
 
+from pipeline.redaction import may_hold_a_secret
+
 PARAMETER_FORM = (
     "STAGE.PARAM. STAGE is the name of the built-in, your function or your estimator's class, as in ridge.alpha, "
     "build.width or Pipeline.step__alpha"
@@ -68,11 +70,6 @@ def is_url(value: Any) -> bool:
 
 def _is_remote(value: Any) -> bool:
     return getattr(value, "protocol", "") not in ("", "file", "local")
-
-
-def may_hold_a_secret(url: str) -> bool:
-    """Azure's `container@account` has no colon."""
-    return bool(re.search(r"://[^/@]*:[^@]*@|https?://[^/]*@|\?", url, re.IGNORECASE))
 
 
 def _path_or_url(value: Any, as_path: Callable[[Any], Path]) -> Any:

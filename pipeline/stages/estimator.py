@@ -207,7 +207,8 @@ class FittedEstimator(FittedStage):
         about = probe.about | {"sklearn": sklearn_settings()}
         arrays = probe.arrays | ({} if self.codes is None else {"classes": self.codes})
         saved = SavedStage(about, arrays, probe.files | {"skops": file}, needs_code=bool(foreign), kind="estimator")
-        return saved.checked_for(secrets_in([params_of(self.estimator), getattr(self.estimator, "__dict__", {})]))
+        texts = {name: each for name, each in getattr(self.estimator, "__dict__", {}).items() if isinstance(each, str)}
+        return saved.checked_for(secrets_in([params_of(self.estimator), texts]))
 
     def _places(self, labels: np.ndarray) -> np.ndarray:
         """Where each label stands in the estimator's `classes_`."""

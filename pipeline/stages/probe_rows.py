@@ -1,9 +1,10 @@
 """Rows on which an estimator can be probed, and which say nothing of any one training row.
 
 Numbers are made up. An estimator may reject made-up text, or ignore it, so where it does it gets typical text: values,
-or parts of values, that several rows share. A column that it does not use gets none.
+or parts of values, that several rows share.
 """
 
+import heapq
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +21,7 @@ _ROWS = 8
 _MOST_CELLS = 100_000  # of the probe
 _SAMPLED_CELLS = 2_000_000
 _FEWEST_SHARING = 3  # rows, for a value to be typical
+_MOST_TRIED = 12  # columns, each of which costs a prediction. Those of the most values tell most about a person
 _SAMPLED_TEXTS = 1_000
 _PARTS = re.compile(r"[^\W\d]+|.", re.DOTALL)  # words, and single digits and signs
 
@@ -59,7 +61,8 @@ def _search(x: Any, columns: list[pd.Series], count: int, answer: Answer) -> Any
     if (expected := ask(chosen)) is None:
         chosen = typical
         expected = answer(rows_of(chosen))
-    for place in [place for place, own in enumerate(made_up) if chosen[place] is not own]:
+    real = [place for place, own in enumerate(made_up) if chosen[place] is not own]
+    for place in heapq.nlargest(_MOST_TRIED, real, key=lambda place: columns[place].nunique()):
         trial = [*chosen[:place], made_up[place], *chosen[place + 1 :]]
         found = ask(trial)
         if found is not None and (is_number[place] or np.array_equal(found, expected, equal_nan=True)):

@@ -118,8 +118,11 @@ class Checkpoints:
         return len(damaged)
 
     def _delete(self) -> None:
-        for suffix in ("-wal", "-journal", ""):
-            self._path.with_name(self._path.name + suffix).unlink(missing_ok=True)
+        """An empty file is an empty database, and keeps its permissions."""
+        file = self._path.resolve()
+        for suffix in ("-wal", "-journal"):
+            file.with_name(file.name + suffix).unlink(missing_ok=True)
+        file.write_bytes(b"")
 
 
 def _open(path: Path) -> sqlite3.Connection:

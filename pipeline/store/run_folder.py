@@ -52,6 +52,10 @@ class RunFolder:
         self._dataset, self._checkpoints = dataset, checkpoints
         self._recorded: dict[str, list[tuple[str | None, int, str]]] = {}
 
+    @property
+    def has_results(self) -> bool:
+        return (self.path / SUMMARY).exists()
+
     def saved_keys(self) -> Collection[str]:
         """The keys of the successful fits of this and earlier runs. Failed fits are always run again."""
         return self._checkpoints.keys
@@ -100,6 +104,7 @@ class RunFolder:
             write_fits(drafts[PREDICTIONS], drafts[CURVES], self._dataset, fits)
             drafts[REPORT].write_text(report(drafts[PREDICTIONS], drafts[CURVES]), encoding="utf-8")
             drafts[SUMMARY].write_bytes(as_json(summary))
+        with _writing(self.path, RunError):
             for name in _OUTPUTS - drafts.keys():
                 (self.path / name).unlink(missing_ok=True)
 

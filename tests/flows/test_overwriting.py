@@ -51,7 +51,7 @@ def test_predict_replaces_an_earlier_prediction_and_anything_else_only_by_force(
 
 
 @posix_only
-def test_predict_never_replaces_what_it_reads(predict, table):
+def test_predict_never_replaces_what_it_reads(cli, predict, table):
     Path("lake").mkdir()
     table.to_parquet("lake/part-0.parquet")
     table.to_parquet("outside.parquet")
@@ -65,6 +65,8 @@ def test_predict_never_replaces_what_it_reads(predict, table):
     for out in ("lake/part-0.parquet", "outside.parquet", "lake/more/part-2.parquet"):
         assert "the input or a part of it" in predict(out, "--force", data="lake", code=2).err
     assert contents() == before
+    for verb, flag in (("cv", "--out"), ("train", "--store")):
+        assert "inside the table's folder" in cli(verb, "lake", *RIDGE[1:], flag, "lake/results", code=2).err
     assert predict("lake/_predicted.parquet", data="lake").summary["rows"] == 2 * len(table)
 
 
@@ -78,11 +80,12 @@ def test_what_is_replaced_keeps_its_permissions_and_its_links(cli, predict):
     Path("private").mkdir(0o700)
     Path("exported").symlink_to("private")
     modes = {"real.csv": 0o600, "run/summary.json": 0o600, "run/scores.csv": 0o440, "store/current": 0o640}
+    modes["run/fits.sqlite"] = 0o600
     for name, wanted in modes.items():
         Path(name).chmod(wanted)
 
     predict("link.csv", data="table.csv")
-    cli(*CV, "--model", "another=ridge")
+    cli(*CV, "--model", "another=ridge", "--fresh")
     cli("train", *RIDGE, "--store", "store")
     cli("models", "export", "--store", "store", "--out", "exported")
     assert {name: mode(name) for name in [*modes, "private"]} == modes | {"private": 0o700}
@@ -122,6 +125,10 @@ def test_a_runs_results_stay_until_new_ones_exist(cli, table, monkeypatch):
         cli(*CV, *flags, code=2)
     assert "would replace" in cli("cv", "run/predictions.parquet", "--target", "actual", "--out", "run", code=2).err
     assert contents("run") == before
+    Path("m.py").write_text("from sklearn.linear_model import Ridge\ndef build(): return Ridge(-1)")
+    assert (
+        "keeps the results" in cli("cv", *RIDGE[:3], "--model", "m.py:build", "--folds", 2, "--out", "run", code=1).err
+    )
 
     def full_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

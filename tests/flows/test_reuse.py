@@ -79,6 +79,16 @@ def test_a_run_repeats_one_fit_and_refits_all_if_that_differs(run, table, flags)
     assert_is_ridge(table, 1)
 
 
+def test_a_change_to_one_candidate_of_a_search_is_seen(run):
+    write("m.py", Path("m.py").read_text().replace('hidden["alpha"] + self.more', '[9, hidden["alpha"], 8][self.more]'))
+    winners = []
+    for alpha in (1, 1, 1000):
+        hide(alpha)
+        done = run("cv", "--tune", "build.more=[0,1,2]", "--splits", 1, "--inner-folds", 2)
+        winners.append((done.summary["models"]["m"]["searches"][0]["members"][0]["build.more"], done.reused))
+    assert winners == [(1, 0), (1, 1), (2, 0)]
+
+
 def test_fits_that_were_never_compared_are_never_mixed(run, table):
     for alpha, row in ((1, 0), (500, 1)):
         hide(alpha)

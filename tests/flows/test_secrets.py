@@ -27,7 +27,7 @@ from tests.flows.test_user_code import write
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 TABLE = "table.csv", "--target", "y", "--model", "m.py:build"
-SECRETS = "--set", "build.api_token=S3CRET-1", "--set", "build.db=postgresql://me:S3CRET-2@db/x"
+SECRETS = "--set", "build.api_token=S3CRET-ü1", "--set", "build.db=postgresql://me:S3CRET-2@db/x"
 OWN_RIDGE = "from sklearn.linear_model import Ridge\nclass Own(Ridge): pass\n"
 MODULE = """
 import torch
@@ -62,6 +62,8 @@ def holders(text, *folders):
             "https://example.org/w.h5?v=2&sig=<hidden>&key=<hidden>",
         ),
         ("m.dsn", "Server=db;Uid=me;Pwd=hunter2;", "Server=db;Uid=me;Pwd=<hidden>;"),
+        ("m.dsn", "Uid=me;Pwd={a;b};", "Uid=me;Pwd={<hidden>};"),
+        ("m.db", "mysql://me:12/34@db", "mysql://me:<hidden>@db"),
         ("m.headers", {"X-Api-Key": "abcd", "n": 3}, {"X-Api-Key": "<hidden>", "n": 3}),
         ("m.options", ["Bearer abcdefgh1"], ["Bearer <hidden>"]),
         ("Pipeline.step__password", 123456, "<hidden>"),
@@ -80,11 +82,13 @@ def test_ordinary_values_and_code_are_no_secrets():
         "tokenizer": "words",
         "max_token": 5,
         "url": "abfs://box@account/a:b",
-        "at": "http://db:80/a@b",
+        "at": "http://db:80/a/b@c",
         "passes": 3,
     }
     assert redacted(plain) == plain
-    assert not secrets_in(plain | {"sort_key": "customer_id", "api_token": ""})
+    assert not secrets_in(
+        plain | {"sort_key": "customer_id", "api_token": "", "pad_token": "[PAD]", "group_key": "Shop2"}
+    )
     reads = (
         "import os\nPASSWORD = os.environ['DB_PASSWORD']\nURL = f'db://me:{PASSWORD}@x'\ndef f(token=''): g(key='name')"
     )
@@ -224,6 +228,13 @@ def test_a_probe_holds_no_training_row_and_still_notices_a_change(cluster, tmp_p
     monkeypatch.setattr(TfidfVectorizer, "transform", lambda self, x: 0 * transform(self, x))
     with pytest.raises(manyfit.InputError, match="does not predict what it did"):
         manyfit.load(tmp_path, trust_code=True).predict(frame)
+
+
+def test_a_wide_table_of_text_costs_a_probe_few_predictions():
+    frame, asked = pd.DataFrame(np.random.default_rng(0).choice(["a", "b"], (40, 100))), []
+    frame[50] = [f"Name{row % 10}" for row in range(40)]
+    rows = made_up_rows(frame, lambda rows: asked.append(1) or np.zeros(8))
+    assert (len(asked), set(rows[50]) & set(frame[50])) == (13, set())
 
 
 def test_made_up_rows_keep_the_form_that_an_estimator_insists_on():

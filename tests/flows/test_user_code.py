@@ -1,6 +1,8 @@
 """Users' code: what counts as a change to it, and that it never meets another's modules."""
 
 import json
+import os
+import shutil
 import sys
 import types
 from functools import partial
@@ -95,6 +97,24 @@ def test_what_a_file_draws_as_it_is_imported_is_the_same_on_every_worker(cli, ta
     assert set(predictions_of("run", "m").predicted) == {np.random.RandomState(0).rand()}
 
 
+def test_a_plain_folder_beside_the_model_shadows_no_library(cli, table):
+    write("model/sklearn/kernel_ridge.py", "raise SystemExit")
+    write("model/mine.py", "from sklearn.kernel_ridge import KernelRidge\ndef build(): return KernelRidge()")
+    assert cli("cv", *MODEL, "--splits", 1).summary["models"]["m"]["failed"] == 0
+
+
+def test_a_package_that_only_a_computed_name_imports_is_stored(cli, table):
+    write("model/parts/__init__.py", "")
+    write("model/parts/own.py", "from sklearn.dummy import DummyRegressor\nclass Own(DummyRegressor): pass")
+    write(
+        "model/mine.py",
+        "import importlib\ndef build(name='own'): return importlib.import_module(f'parts.{name}').Own()",
+    )
+    cli("train", *MODEL, "--store", "store")
+    shutil.rmtree("model")
+    assert pipeline.load("store", trust_code=True).predict(table).predicted[0] == pytest.approx(table.y.mean())
+
+
 def test_a_package_installed_anywhere_travels_by_name(tmp_path, monkeypatch):
     write(tmp_path / "deps/anywhere/__init__.py", "import threading\nLOCK = threading.Lock()\ndef f(): return LOCK")
     write(tmp_path / "deps/anywhere-1.dist-info/RECORD", "anywhere/__init__.py,,")
@@ -141,7 +161,7 @@ def test_a_failed_held_out_fit_is_counted_and_said(cli, table):
 
 
 SLOW_TO_IMPORT = """
-import sys, time
+import os, sys, time
 from sklearn.linear_model import Ridge
 sys.path.append({folder!r})
 time.sleep({seconds})
@@ -157,8 +177,9 @@ def build(): return Own()
 
 def test_fit_timeout_leaves_out_imports_and_holds_right_after_them(cli, table, tmp_path):
     write("lib/slow_library.py", "import time; time.sleep(1.5)")
+    in_a_fork = "assert os.waitpid(os.fork() or os._exit(not __import__('tabnanny')), 0)[1] == 0"
     source = partial(SLOW_TO_IMPORT.format, folder=str(tmp_path / "lib"))
-    write("model/mine.py", source(seconds=1.5, then="pass"))
+    write("model/mine.py", source(seconds=1.5, then=in_a_fork if hasattr(os, "fork") else "pass"))
     assert cli("train", *MODEL, "--fit-timeout", 1, "--store", "store").summary["models"]["m"]["failed"] == 0
     write("model/mine.py", source(seconds=0, then="sum(range(10**15))"))  # which holds the GIL
     assert "took longer than --fit-timeout" in cli("cv", *MODEL, "--fit-timeout", 1, "--splits", 1, code=1).err

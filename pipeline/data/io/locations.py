@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError, gist, no_such_file
+from pipeline.redaction import without_queries
 
 Stamp = tuple[int, int]  # a file's size and time
 
@@ -54,8 +55,16 @@ def files_in(folder: Any) -> list[Path]:
         inner = [Path(name) for name in names if name and not name.endswith("/")]
     else:
         inner = _local_files(folder.absolute())
-    found = [folder / file.as_posix() for file in inner if not is_hidden(file)]
+    found = [folder / file.as_posix() for file in inner if not _is_hidden(file)]
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.as_posix()))
+
+
+def lies_among(path: Path, table: Path) -> bool:
+    """Whether Parquet that is written there would be read as a part of the table."""
+    if is_remote(table) or not table.is_dir():
+        return False
+    folder, place = table.resolve(), path.resolve()
+    return place.is_relative_to(folder) and not _is_hidden(place.relative_to(folder))
 
 
 @contextmanager
@@ -66,7 +75,7 @@ def reaching(path: Path) -> Iterator[None]:
     except Exception as error:
         if not is_remote(path) or isinstance(error, InputError | MemoryError):
             raise
-        reason = gist(error).rstrip(".") or type(error).__name__
+        reason = without_queries(gist(error)).rstrip(".") or type(error).__name__
         raise InputError(
             f"Cannot read {path}: {reason}. Check the URL, and the credentials in the storage library's configuration."
         ) from None
@@ -81,6 +90,6 @@ def _local_files(root: Path) -> list[Path]:
     return list(once.values())
 
 
-def is_hidden(path: Path) -> bool:
+def _is_hidden(path: Path) -> bool:
     """Arrow's own rule for `_` would also hide a partition such as `_day=1`."""
     return any(name.startswith(".") or (name.startswith("_") and "=" not in name) for name in path.parts)

@@ -127,7 +127,8 @@ def _common_type(name: str, schemas: Mapping[Path, pa.Schema]) -> pa.DataType:
     files = {schema.field(name).type: file for file, schema in schemas.items()}
     if len(files) == 1:
         return next(iter(files))
-    fields = [pa.schema({name: _comparable(kind)}) for kind in files]
+    zones = {kind.tz for kind in files if pa.types.is_timestamp(kind) and kind.tz}
+    fields = [pa.schema({name: _comparable(kind, min(zones) if len(zones) == 1 else "UTC")}) for kind in files]
     try:
         return pa.unify_schemas(fields, promote_options="permissive").types[0]
     except (pa.ArrowTypeError, pa.ArrowInvalid):
@@ -135,13 +136,13 @@ def _common_type(name: str, schemas: Mapping[Path, pa.Schema]) -> pa.DataType:
         raise InputError(f"Column {name!r} is {found}. Save it with one type in every file.") from None
 
 
-def _comparable(kind: pa.DataType) -> pa.DataType:
+def _comparable(kind: pa.DataType, zone: str) -> pa.DataType:
     """Arrow does not unify polars's text with pandas's, nor the same instants in two zones."""
     if pa.types.is_string_view(kind):
         return pa.large_string()
     if pa.types.is_binary_view(kind):
         return pa.large_binary()
-    return pa.timestamp(kind.unit, "UTC") if pa.types.is_timestamp(kind) and kind.tz else kind
+    return pa.timestamp(kind.unit, zone) if pa.types.is_timestamp(kind) and kind.tz else kind
 
 
 def _row_groups(file: File, metadata: pq.FileMetaData) -> list[RowGroup]:

@@ -70,6 +70,10 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, inputs: Inputs)
             figures["models"][experiment.chains[chain].name]["parameters"] = parameters
         for warning in figures["warnings"]:
             session.warn(warning)
+        asked = [figures["models"][chain.name] for chain in chains]
+        if folder and folder.has_results and all(model["failed"] == model["fits"] for model in asked):
+            session.notify(f"Every fit failed, so {folder.path} keeps the results of the run before.")
+            folder = None
         summary: CvSummary = {
             "format": FORMAT,
             "run": str(folder.path) if folder else None,

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from pipeline.data.io.locations import files_in, is_hidden, is_remote
+from pipeline.data.io.locations import files_in, is_remote, lies_among
 from pipeline.data.io.parquet import is_parquet
 from pipeline.errors import InputError, RunError
 from pipeline.files import is_same_file, remedy_for, replacing, require_replaceable
@@ -43,10 +43,7 @@ def check_output(settings: Predict) -> None:
 def _is_in_table(out: Path, table: Path) -> bool:
     if is_remote(table) or not table.is_dir():
         return is_same_file(out, table)
-    folder, target = table.resolve(), out.resolve()
-    if target.is_relative_to(folder) and is_parquet(out) and not is_hidden(target.relative_to(folder)):
-        return True
-    return any(is_same_file(out, file) and is_parquet(file) for file in files_in(table))
+    return is_parquet(out) and (lies_among(out, table) or any(is_same_file(out, file) for file in files_in(table)))
 
 
 def _holds_predictions(path: Path) -> bool:

@@ -68,8 +68,8 @@ class Repeats:
             return found
         if agree(found, answer_of(history.prediction), plan):
             return Repetition.SAME
-        if not self._candidate.recipe.encodes_like(version.recipe(by)):
-            return Repetition.UNKNOWN  # a new category is enough to change a network's start
+        if history.order is None or not self._candidate.recipe.encodes_like(version.recipe(by)):
+            return Repetition.UNKNOWN  # another order of the rows, or a new category, is enough to change a fit
         return why_unlike(found, lambda: self._repeat(wanted, version.search), plan)
 
     def _repeat(self, wanted: "_Wanted", search: KeptSearch | None) -> Any:
