@@ -7,11 +7,16 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 
-_PASSWORD = r"\w*(?:passw|passphrase|secret)\w*|(?:\w*_)?(?:pwd|pass|pw)"
-_CREDENTIAL = rf"{_PASSWORD}|\w*(?:token|credentials?|auth|authorization|(?:api|access|account|private)_?key)"
-_MAY_BE_ONE = rf"{_CREDENTIAL}|\w*key"
-_COLUMN_NAME = r"[^\W\d][\w ]{0,19}"  # as under `sort_key`
-_MARKER = r"\[\w+\]|<\S+>"  # as under `pad_token`
+_HARMLESS = (
+    r"(?!(?:(?:sort|group|join|merge|primary|foreign|partition|index|time|date|target|label)_?key"
+    r"|(?:pad|unk|oov|cls|sep|mask|bos|eos)_token|\w*_(?:name|var|env|file|path))\b)"
+)
+_PASSWORD = rf"{_HARMLESS}(?:\w*(?:passw\w*|passphrase|secrets?(?:_\w+|key)?|_pass)|(?:\w*_)?(?:pwd|pw))"
+_CREDENTIAL = (
+    rf"{_PASSWORD}|{_HARMLESS}\w*(?:token|credentials?|auth|authorization|(?:api|access|account|private)[-_]?key)"
+)
+_MAY_BE_ONE = rf"{_CREDENTIAL}|{_HARMLESS}\w*key|pass"
+_COLUMN_NAME = r"[^\W\d][\w ]{0,19}"  # which is no secret for being under some `key`
 _SHORTEST = 4  # of a secret that is looked for in other text, where a shorter one occurs by chance
 
 # The last group of each is the secret. One that starts with { or < is a placeholder.
@@ -26,10 +31,13 @@ _IN_TEXT = (
     r"\b(?:pwd|password)=\{([^}]+)\}",  # ODBC's quotes
     r"\bBearer ([\w.~+/=-]{8,})",
 )
+_IS_GIVEN = r"""(?:['"](?:\]?\s*=|:|,)|(?:: ?\w+)?\s*=)\s*b?['"]"""  # as a variable, an entry or a default
 _IN_SOURCE = (
     *_IN_URLS,
-    rf"\b(?:{_CREDENTIAL})(?:['\"]\]?|: ?\w+)? ?[=:] ?b?['\"]((?![{{<])[^'\"\n]{{{_SHORTEST},}})['\"]",
-    rf"[?&;'\"](?:{_CREDENTIAL}|sig|signature)=((?![{{<%])[^\s&;'\"]+)",
+    rf"""\b(?:{_CREDENTIAL})(?!['"],){_IS_GIVEN}((?![{{<\[])[^'"\n]{{{_SHORTEST},}})['"]""",
+    rf"""\b(?:getenv|environ\.get)\(['"](?:{_MAY_BE_ONE}){_IS_GIVEN}([^'"\n]{{{_SHORTEST},}})['"]""",
+    rf"""\b(?:{_MAY_BE_ONE})(?!['"],){_IS_GIVEN}((?=[\w-]*\d)[\w./+=-]{{20,}})['"]""",
+    rf"""(?:[?&;'"]|; |=\S+ (?<!, ))(?:{_CREDENTIAL}|sig|signature)=((?![{{<%])[^\s&;'"]+)""",
     r"\bBearer ([\w.~+/=-]{8,})",
 )
 
@@ -53,7 +61,7 @@ def redacted(value: Any, name: Any = "", known: Collection[str] = ()) -> Any:
 
 def secrets_in(value: Any, name: Any = "") -> set[str]:
     """Those of what `redacted` hides that are surely secrets, since keeping one makes a file private."""
-    return {secret for secret in _secrets(value, name) if secret and not re.fullmatch(_MARKER, secret)}
+    return {secret for secret in _secrets(value, name) if secret not in ("", HIDDEN)}
 
 
 def holds_secret(content: bytes, known: Collection[str]) -> bool:

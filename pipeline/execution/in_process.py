@@ -10,7 +10,6 @@ from pipeline.execution.inspection import inspect_chain, select_engine
 from pipeline.execution.tasks import FitOutcome, prepare, run_stage
 from pipeline.hashing import digest
 from pipeline.messages import Warn
-from pipeline.training.spec import Footprint
 
 _checked: LRUCache[str, ChainPlan] = LRUCache(64)  # checking an engine takes many times as long as a fit
 
@@ -36,7 +35,7 @@ def _with_engines(experiment: Experiment, plan: ChainPlan, sample: Fit, warn: Wa
     if chain.raw:
         shapes += experiment.raw.shape[1:], str(getattr(experiment.raw, "dtype", ""))  # type: ignore[assignment]
     sizes = dataset.schema.by and len(sample.train)
-    builds = [stage.cost.signature for stage in plan.stages if isinstance(stage.cost, Footprint)]
+    builds = [stage.build for stage in plan.stages]
     key = digest(chain.fingerprint, builds, experiment.settings.model_dump(exclude={"seed"}), shapes, sizes)
     known = _checked.get(key)
     plan = replace(plan, token=known.token) if known else plan

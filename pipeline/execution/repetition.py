@@ -17,10 +17,10 @@ class Repetition(Enum):
     """How it went. The value says why the work is done again."""
 
     SAME = ""
-    CHANGED = "a repeated fit differs from the saved one, so something that it reads or imports has changed"
+    CHANGED = "it is not as it was, so something that it reads or imports has changed"
     ERRATIC = "it answers differently each time, so something in it is random without a seed"
     FAILED = "repeating a saved fit has failed"
-    UNKNOWN = "there is no saved fit that could be repeated"
+    UNKNOWN = "no saved fit can be repeated on this table, so a change in what it reads may go unseen"
 
     def explained(self, model: str) -> str:
         return f"{model} is fitted again: {self.value}."

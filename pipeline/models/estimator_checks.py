@@ -86,6 +86,15 @@ def shares_state(one: Any, other: Any) -> bool:
     return bool({id(part) for part in _stateful(one)} & {id(part) for part in _stateful(other)})
 
 
+def fingerprint(estimator: Any) -> str:
+    """A digest of the unfitted estimator. Empty if it cannot be pickled, as with a lambda."""
+    import joblib
+
+    with suppress(Exception):
+        return joblib.hash(estimator)
+    return ""
+
+
 def _stateful(estimator: Any) -> Iterator[Any]:
     yield from parts_of(estimator)
     params = params_of(estimator).values()

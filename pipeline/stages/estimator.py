@@ -62,6 +62,8 @@ class EstimatorKind(StageKind):
         shares = is_function and estimator_checks.shares_state(built, context.builder(sample.x.shape[1:])())
         premises = {"whether each call returns a new estimator": not shares}
         plan = StagePlan("ESTIMATE", wants_gpu=rapids.is_cuml(built), details=shares, premises=premises)
+        if is_function:
+            plan = replace(plan, build=estimator_checks.fingerprint(built))
         if not context.last:
             data, _ = self.training_data(context, sample.x, sample.rows, 0)
             sample.x = self.fit(replace(context, plan=plan), data).transform_training_rows(sample.x)
@@ -197,7 +199,8 @@ class FittedEstimator(FittedStage):
                 "file, and give the model as file.py:function."
             )
         try:
-            probe = probes.probed(made_up_rows(self.training_rows, self.answer), self.answer)
+            with warnings.catch_warnings(action="ignore"):  # they would be about made-up rows
+                probe = probes.probed(made_up_rows(self.training_rows, self.answer), self.answer)
         except Exception as error:
             probe = SavedStage()
             warnings.warn(

@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.data.dataset import NamedInput
 from pipeline.errors import InputError
+from pipeline.hashing import digest
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
 from pipeline.results import SavedStage
@@ -93,7 +94,7 @@ class NetworkKind(NeuralKind):
         if encodes:
             sample.x = FittedNetwork(context, untrained).transform(x)
         cost = footprint_of(self.network(context, shape, facts.goal), is_plain=context.settings.engine == "keras")
-        return self.plan(context, facts, cost, x)
+        return self.plan(context, facts, cost, x, digest(cost.signature, untrained.model.get_weights()))
 
     def choose_engine(self, context: FitContext, network: Network, sample: Replica) -> Choice:
         from pipeline.training.engines.select import choose_engine

@@ -47,7 +47,9 @@ class NeuralKind(StageKind):
     def builder(self, context: StageContext, input_shape: tuple[int, ...]) -> Callable[[], Any]:
         return context.builder(input_shape)
 
-    def plan(self, context: FitContext, facts: NetworkFacts, cost: Footprint, x: np.ndarray) -> StagePlan:
+    def plan(
+        self, context: FitContext, facts: NetworkFacts, cost: Footprint, x: np.ndarray, build: str = ""
+    ) -> StagePlan:
         details = Details(facts, x[:64] if context.index else None)
         wants_gpu = context.settings.engine != "native"
         premises = {
@@ -55,7 +57,7 @@ class NeuralKind(StageKind):
             "whether they need validation rows, which --validation-size gives to all": _validates(context, facts),
         }
         plan = StagePlan("TRAIN", wants_gpu, trains=facts.trainable, uses_epochs=True)
-        return replace(plan, details=details, premises=premises, cost=cost)
+        return replace(plan, details=details, premises=premises, cost=cost, build=build)
 
     def select_engine(self, context: FitContext, data: FitData) -> Choice:
         if (sample := context.plan.details.sample) is not None:

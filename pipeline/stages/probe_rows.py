@@ -23,6 +23,7 @@ _SAMPLED_CELLS = 2_000_000
 _FEWEST_SHARING = 3  # rows, for a value to be typical
 _MOST_TRIED = 12  # columns, each of which costs a prediction. Those of the most values tell most about a person
 _SAMPLED_TEXTS = 1_000
+_QUANTITIES = {"integer", "floating", "mixed-integer-float", "boolean", "date", "datetime", "datetime64", "timedelta64"}
 _PARTS = re.compile(r"[^\W\d]+|.", re.DOTALL)  # words, and single digits and signs
 
 Answer = Callable[[Any], np.ndarray]
@@ -78,8 +79,7 @@ def _like(x: Any, rows: Any) -> Any:
 
 
 def _is_quantity(column: pd.Series) -> bool:
-    kind = pd.api.types.infer_dtype(column)
-    return kind in ("integer", "floating", "mixed-integer-float", "boolean", "datetime64", "timedelta64")
+    return pd.api.types.infer_dtype(column) in _QUANTITIES
 
 
 def _numbers(values: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -98,7 +98,9 @@ def _made_up(column: pd.Series, count: int, seed: int) -> pd.Series:
         return pd.Series(pd.Categorical.from_codes(codes, names, column.dtype.ordered))
     if present.empty:
         return column.iloc[turns * 0].reset_index(drop=True)
-    if column.dtype.kind in "mM":
+    if pd.api.types.infer_dtype(present) == "date":
+        values = _made_up(pd.to_datetime(present.astype(object)), count, seed).dt.date
+    elif column.dtype.kind in "mM" or pd.api.types.infer_dtype(present) == "datetime":
         span = present.max() - present.min()
         values = pd.Series([present.min() + span * (turn + 1) / (count + 1) for turn in turns]).dt.floor("s")
     elif _is_quantity(column):

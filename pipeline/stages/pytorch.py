@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.hashing import digest
 from pipeline.models.chain import Stage
 from pipeline.results import SavedStage
 from pipeline.runtime import current_role
@@ -49,7 +50,7 @@ class PyTorchKind(NeuralKind):
         import torch
 
         from pipeline.training.pytorch import validation
-        from pipeline.training.pytorch.build import build_module
+        from pipeline.training.pytorch.build import build_module, state_of
         from pipeline.training.pytorch.select import objective_of, suits_a_cpu_stack
 
         settings, network = context.settings, self.network(context, sample.x.shape[1:], context.schema.task)
@@ -84,9 +85,8 @@ class PyTorchKind(NeuralKind):
         sample.libraries.add("torch")
         sample.warnings += target_scale_warnings(context, sample, facts)
         stacks = suits_a_cpu_stack(first, products, settings.batch_size)
-        seconds = _STACK_STEP_SECONDS if stacks else _LOOP_STEP_SECONDS
-        cost = Footprint(products, stacks, stacks, signature=first.structure(), step_seconds=seconds)
-        plan = self.plan(context, facts, cost, x)
+        cost = Footprint(products, stacks, stacks, step_seconds=_STACK_STEP_SECONDS if stacks else _LOOP_STEP_SECONDS)
+        plan = self.plan(context, facts, cost, x, digest(first.structure(), state_of(first.module)))
         obstacle = "" if torch.version.cuda else "this build of PyTorch has no CUDA"
         return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle, gpu_check=_check_gpu)
 

@@ -11,6 +11,8 @@ from pipeline.models.sources import Code
 from pipeline.records import jsonable
 from pipeline.redaction import redacted, secrets_in
 
+_LINEAGE = "sources"  # its key in a store
+
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
@@ -23,6 +25,7 @@ class Recipe:
     identifying: list[str]  # the columns whose values tell one row from another
     raw: dict[str, Any] | None = None  # for a chain that takes X as it is: its columns' types, or its shape
     libraries: dict[str, str] = field(default_factory=dict)  # the versions that fitted it
+    builds: list[str] = field(default_factory=list)  # a digest of what each stage of the user's own was built as
     lineage: str = ""  # with code of the user's: the same for recipes that a repeated fit has shown to be fitted alike
     members: list[Mapping[str, Any]] = field(default_factory=lambda: [{}])  # the parameters that a search gave each
     interval: float | None = None  # the level of its prediction intervals
@@ -45,6 +48,14 @@ class Recipe:
                 stages[index] = replace(stages[index], code=code.with_files({name: source}))
         return replace(self, stages=tuple(stages))
 
+    def is_shaped_like(self, other: "Recipe") -> bool:
+        """Whether both give a model's function the same sizes."""
+        ours, theirs = (
+            (schema.width, schema.n_outputs, [column.codes for column in schema.categorical])
+            for schema in (self.schema, other.schema)
+        )
+        return ours == theirs
+
     def encodes_like(self, other: "Recipe") -> bool:
         """Whether both give a model the same input for the same rows."""
         ours, theirs = ([replace(each, low=None, high=None) for each in own.schema.features] for own in (self, other))
@@ -61,7 +72,7 @@ class Recipe:
             for stage in self.stages
         ]
         saved = {**vars(self), "schema": self.schema.to_json(), "stages": stages, "members": jsonable(self.members)}
-        saved["builds"] = list(filter(None, [saved.pop("lineage")]))
+        saved[_LINEAGE] = saved.pop("lineage")
         return saved
 
     @classmethod
@@ -71,8 +82,8 @@ class Recipe:
             return Code(entry, {name: data.decode() for name, data in own.items()}, folder)
 
         stages = tuple(Stage(**{**stage, "code": stage["code"] and code(**stage["code"])}) for stage in saved["stages"])
-        plain = {name: value for name, value in saved.items() if name not in ("builds", "sources")}
-        lineage = "".join(saved.get("builds", ()))
+        plain = {name: value for name, value in saved.items() if name != _LINEAGE}
+        lineage = saved.get(_LINEAGE, "")
         return cls(**{**plain, "schema": Schema.from_json(saved["schema"]), "stages": stages, "lineage": lineage})
 
 

@@ -179,6 +179,18 @@ def test_a_change_is_judged_as_a_recipe_beside_new_rows_and_ends_a_search(run, t
     assert done.status == "kept"
 
 
+def test_under_a_sliding_window_another_build_is_still_a_new_recipe(run, tmp_path):
+    write("m.py", Path("m.py").read_text().replace("Own(more)", f"Own(float(open({str(tmp_path / 'more')!r}).read()))"))
+    hide(1)
+    seen = []
+    for night, more in enumerate(("0", "0", "60")):
+        write("more", more)
+        regression_table(130)[night : 120 + night].to_csv("table.csv", index=False)
+        done = run("retrain")
+        seen.append((done.status, done.summary.get("test"), "no saved fit can be repeated" in done.err))
+    assert seen[1:] == [("promoted", "same split", True), ("kept", "recipe", False)]
+
+
 def test_unchanged_groups_keep_their_models_only_while_the_model_is_the_same(run):
     frame = grouped_table({"p": 60, "q": 50, "r": 40})
     seen = []

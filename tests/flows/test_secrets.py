@@ -77,6 +77,16 @@ def test_a_secret_is_hidden_by_its_name_or_its_form(name, value, shown):
     assert not secrets_in({name: shown})
 
 
+SPELLED_OUT = [
+    "OPENAI_KEY = 'sk-abcdefghij0123456789'",
+    "H = {'X-Api-Key': 'abcd'}",
+    "D = 'host=db user=me password=abcd'",
+    "D = 'Uid=me; Pwd=abcd;'",
+    "PASSWORD   = 'abcd'",
+    "os.environ.get('DB_PASSWORD', 'abcd')",
+]
+
+
 def test_ordinary_values_and_code_are_no_secrets():
     plain = {
         "tokenizer": "words",
@@ -84,6 +94,7 @@ def test_ordinary_values_and_code_are_no_secrets():
         "url": "abfs://box@account/a:b",
         "at": "http://db:80/a/b@c",
         "passes": 3,
+        "sort_key": "Date",
     }
     assert redacted(plain) == plain
     assert not secrets_in(
@@ -92,8 +103,18 @@ def test_ordinary_values_and_code_are_no_secrets():
     reads = (
         "import os\nPASSWORD = os.environ['DB_PASSWORD']\nURL = f'db://me:{PASSWORD}@x'\ndef f(token=''): g(key='name')"
     )
+    reads += """
+COLOURS = {"pass": "green", "insulin_secretion": "float"}; COLUMNS = ["token", "password", "other"]
+PAD_TOKEN, TOKEN_VAR = "[PAD]", 1; unk_token = "UNKNOWN"; SECRET_NAME = "prod/db"; g(a=1, token=os.getenv("T"))
+"""
     assert not source_has_secret(reads)
-    for line in ("DB_PASSWORD = 'abcd'", "C = {'api_key': 'abcd'}", "U = 'db://me:abcd@x'", "token: str = 'abcd'"):
+    for line in (
+        "DB_PASSWORD = 'abcd'",
+        "C = {'api_key': 'abcd'}",
+        "U = 'db://me:abcd@x'",
+        "token: str = 'abcd'",
+        *SPELLED_OUT,
+    ):
         assert source_has_secret(f"{reads}\n{line}")
 
 
@@ -249,5 +270,7 @@ def test_made_up_rows_keep_the_form_that_an_estimator_insists_on():
     assert (
         pd.to_datetime(made_up_rows(dates, lambda rows: pd.to_datetime(rows.day).dt.day.to_numpy()).day).notna().all()
     )
+    days = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=200).date})
+    assert made_up_rows(days, lambda rows: np.array([day.month for day in rows.day])).day.nunique() == 8
     codes = np.random.default_rng(0).choice([1.5, 7.0], (50, 2))
     assert set(made_up_rows(codes, OneHotEncoder(sparse_output=False).fit(codes).transform).flat) == {1.5, 7.0}

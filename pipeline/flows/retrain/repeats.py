@@ -60,6 +60,13 @@ class Repeats:
         return {lineage: self._check(version, by, content) for lineage, (_, by, content) in best.items()}
 
     def _check(self, version: Version, by: str | None, content: int) -> Repetition:
+        """Where no fit can be repeated, as under a sliding window, what the code builds is all there is to go by."""
+        repetition, recipe = self._repeated(version, by, content), version.recipe(by)
+        if repetition is Repetition.UNKNOWN and recipe.builds and self._candidate.recipe.is_shaped_like(recipe):
+            return Repetition.UNKNOWN if recipe.builds == self._candidate.fitter.builds else Repetition.CHANGED
+        return repetition
+
+    def _repeated(self, version: Version, by: str | None, content: int) -> Repetition:
         history = version.history(by)
         if history.prediction is None:
             return Repetition.UNKNOWN

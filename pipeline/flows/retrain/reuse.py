@@ -46,12 +46,8 @@ def _is_same_model(record: Record, current: Version, store: Store, repeats: Repe
 def build_on(candidate: Candidate, current: Version, lineages: Mapping[str, Repetition]) -> None:
     """Take over what still holds of the current version, and say why the rest does not."""
     unlike = {lineage: each for lineage, each in lineages.items() if each is not Repetition.SAME}
-    candidate.lineage = next((lineage for lineage in lineages if lineage not in unlike), "")
+    candidate.lineage = next((lineage for lineage in lineages if lineage not in unlike), None)
     if unlike.get(current.newest_recipe.lineage) is not Repetition.CHANGED:
         candidate.take_over(current.search)
-    contents = candidate.inventory.contents
-    stored = current.groups.contents() if unlike else ()
-    with_same_rows = {current.recipes[key].lineage for by, key, content in stored if contents.get(by) == content}
-    for lineage, repetition in unlike.items():
-        if repetition is Repetition.CHANGED or lineage in with_same_rows:
-            candidate.session.notify(repetition.explained(candidate.chain.name))
+    for repetition in unlike.values():
+        candidate.session.notify(repetition.explained(candidate.chain.name))

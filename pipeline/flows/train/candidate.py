@@ -44,7 +44,7 @@ class Candidate:
             session.warn(skipped_groups(self.skipped))
         self.recipe = recipe_of(experiment, profile_from(self.inventory.ranges), table.describe_raw)
         self.fitter = Fitter(session, table, self.groups)
-        self.lineage = ""  # of the stored recipes whose fit it has repeated, if any
+        self.lineage: str | None = None  # of the stored recipes whose fit it has repeated, if any
         self.trials: dict[str | None, Tried] = {}
         self.failures: dict[str | None, str] = {}
         self._searched = np.empty(0, np.uint64)
@@ -94,8 +94,10 @@ class Candidate:
 
     def fit(self, training: Training, groups: Sequence[str | None], draft: Draft | None, history: Any = None) -> None:
         """Add the final fits to the draft. Without trials, `history` gives each group's from an earlier one."""
-        lineage = self.lineage or (str(draft.number) if draft and self.chain.has_users_code else "")
-        recipe = replace(self.recipe, libraries=self.fitter.libraries, lineage=lineage, members=self.fitter.members)
+        fitter = self.fitter
+        recipe = replace(self.recipe, libraries=fitter.libraries, builds=fitter.builds, members=fitter.members)
+        if draft and self.chain.has_users_code:
+            recipe = replace(recipe, lineage=str(draft.number) if self.lineage is None else self.lineage)
         sizes, contents = self.inventory.sizes, self.inventory.contents
         what = self.chain.name if training.keeps else f"{self.chain.name}, on trial"
         for by, record in self.records(training, groups, what):

@@ -103,6 +103,10 @@ class Fitter:
         return plan.libraries | (library_versions({"scipy", "skops"}) if has_files else {})
 
     @property
+    def builds(self) -> list[str]:
+        return [stage.build for stage in self.plans[0].stages] if self._chain.has_users_code else []
+
+    @property
     def members(self) -> list[Params]:
         return self.members_of(self.search)
 
