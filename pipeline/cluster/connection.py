@@ -21,6 +21,7 @@ from pipeline.cluster.open_files import make_room
 from pipeline.cluster.pool import Pool, incompatible
 from pipeline.cluster.progress import Progress, Stages
 from pipeline.cluster.supervisor.client import Supervisor
+from pipeline.cluster.tls import security_for
 from pipeline.cluster.watchdog import watch_newcomer
 from pipeline.errors import InputError, RunError
 
@@ -46,7 +47,7 @@ class _OwnClient(_TidyClient):
     """For a cluster that this user has started."""
 
     def __init__(self, address: str, key: Path | str, **options: Any) -> None:
-        super().__init__(address, security=keys.security_for(key), **options)
+        super().__init__(address, security=security_for(key), **options)
 
     @property
     def dashboard_link(self) -> str | None:

@@ -6,15 +6,12 @@ It is one file, in the supervisor's private scratch folder, so it goes when the 
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
 
 from pipeline.files import write_bytes
-
-if TYPE_CHECKING:
-    from distributed import Security
 
 SUPERVISOR = "pipeline.cluster.supervisor.process"  # the module, whose first argument is that folder
 _KEY = "key.pem"
@@ -43,16 +40,6 @@ def new_key(folder: Path) -> Path:
     secret = private.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     write_bytes(folder / _KEY, unsigned.sign(private, hashes.SHA256()).public_bytes(pem) + secret, private=True)
     return folder / _KEY
-
-
-def security_for(key: Path | str) -> "Security":
-    """Each side accepts only the holder of this same key, whatever Dask's configuration says."""
-    from distributed import Security
-
-    roles = ("client", "scheduler", "worker")
-    files = {f"tls_{role}_{part}": str(key) for role in roles for part in ("cert", "key")}
-    defaults = dict.fromkeys(("tls_ciphers", "tls_min_version", "tls_max_version"))
-    return Security(require_encryption=True, tls_ca_file=str(key), **files, **defaults)
 
 
 def announce(folder: Path, address: str) -> None:

@@ -3,14 +3,20 @@
 import json
 import os
 import re
+import select
+import socket
+import ssl
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from pipeline.cluster.keys import own_cluster_at
+from pipeline.cluster.keys import new_key, own_cluster_at
 from pipeline.cluster.opening import open_workers, standing_cluster
+from pipeline.cluster.tls import security_for
 from pipeline.files import cache_folder
 from pipeline.spec.settings import Placement
 from tests.cluster.strangers import assert_locked
@@ -58,6 +64,29 @@ def test_a_second_terminal_finds_a_warm_clusters_key_and_the_manuals_client_gets
         warm.wait(60)
     assert not Path(about["key"]).exists()
     assert own_cluster_at(about["address"]) is None
+
+
+def test_a_connection_that_breaks_takes_no_other_with_it(tmp_path):
+    """It would beside OpenSSL 3.4 and later, which `.ci/long newest` has."""
+    security = security_for(new_key(tmp_path))
+
+    def connected():
+        near, far = socket.socketpair()
+        with ThreadPoolExecutor() as thread:
+            client = thread.submit(security.get_connection_args("client")["ssl_context"].wrap_socket, far)
+            return security.get_listen_args("scheduler")["ssl_context"].wrap_socket(near, True), client.result()
+
+    (sound, its_peer), (broken, gone) = connected(), connected()
+    with sound, its_peer, broken:
+        sound.setblocking(False)
+        gone.close()
+        select.select([broken], [], [], 10)
+        with suppress(OSError):
+            broken.recv(1)
+        with pytest.raises(OSError):  # noqa: PT011 (each OpenSSL has its own)
+            broken.sendall(bytes(10**7))
+        with pytest.raises(ssl.SSLWantReadError):
+            sound.recv(1)
 
 
 @posix_only

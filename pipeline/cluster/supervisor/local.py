@@ -22,6 +22,7 @@ from pipeline.cluster.jobs import Library
 from pipeline.cluster.supervisor import dashboard, fork_server
 from pipeline.cluster.supervisor.nanny import WatchfulNanny
 from pipeline.cluster.supervisor.preload import preload
+from pipeline.cluster.tls import security_for
 from pipeline.cluster.worker_specs import Request, WorkerSpec, plan_gpus
 from pipeline.errors import gist
 from pipeline.runtime import Tag
@@ -105,7 +106,7 @@ class LocalWorkers:
     @property
     def _network(self) -> dict[str, Any]:
         """Left to itself, a joined worker listens on every interface, and so does its HTTP server."""
-        options: dict[str, Any] = {"security": keys.security_for(self._key)} if self._key else {}
+        options: dict[str, Any] = {"security": security_for(self._key)} if self._key else {}
         if host := self.request.host:
             options |= {"host": host, "dashboard_address": unparse_host_port(host, 0)}
         return options
