@@ -51,7 +51,7 @@ def _holds_predictions(path: Path) -> bool:
     try:
         if separator := _SEPARATORS.get(path.suffix.lower()):
             with path.open(encoding="utf-8", newline="") as file:
-                names = next(csv.reader(file, delimiter=separator))
+                names = next(csv.reader(file, delimiter=separator), [])
         else:
             names = pyarrow.parquet.read_schema(path).names
     except (ValueError, csv.Error):
