@@ -151,7 +151,8 @@ def test_the_warning_about_a_rare_class_names_its_unit():
 
 def test_parquet_files_that_spell_a_type_differently_are_one_table(tmp_path):
     instant = pd.Timestamp("2024-03-01 12:00Z")
-    kinds = [(pa.string(), "UTC"), (pa.string_view(), "Europe/Berlin"), (pa.large_string(), "+05:30")]
+    view = pa.string_view() if pa.cpp_version_info.major >= 21 else pa.string()  # an older Arrow cannot write one
+    kinds = [(pa.string(), "UTC"), (view, "Europe/Berlin"), (pa.large_string(), "+05:30")]
     for part, (text, zone) in enumerate(kinds):
         columns = {"shop": pa.array([f"s{part}"], text), "at": pa.array([instant], pa.timestamp("us", zone))}
         pq.write_table(pa.table(columns), tmp_path / f"part-{part}.parquet")
