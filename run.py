@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 LONGEST_WINDOWS_ROOT = 71  # below it comes a file of TensorFlow's, and 260 characters are the limit
-IN_PARALLEL = ["--numprocesses=auto", "--dist=loadfile"]
+IN_PARALLEL = ["--numprocesses=auto", "--dist=loadfile", "--no-loadscope-reorder"]  # a folder's tests share a cluster
 PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
 
 
