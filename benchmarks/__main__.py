@@ -30,6 +30,7 @@ ON_THE_CPU = {
     "driver": large.driver,
     "beyond-memory": large.beyond_memory,
     "year": nights.year,
+    "year-of-classes": nights.year_of_classes,
     "stores": nights.large_stores,
     "soak": soak.soak,
 }

@@ -2,18 +2,25 @@
 
 import warnings
 from collections import defaultdict
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
+from scipy.special import expit
 
 import pipeline
 from benchmarks.harness import generated_table
 from benchmarks.speed import CPU
+from benchmarks.spoiling import SPOILED, SPOILED_KINDS, SPOILED_RARE
 
 GROUPS, HISTORY, NIGHTS, AHEAD = 50, 90, 365, 30
 FEATURES = ["temperature", "price", "footfall"]
 WORSE = 1.2  # the RMSE of the next days, over the current recipe's
+WORSE_RECIPE, KEPT_OUT = "a recipe 20% worse gets into any group", "an honest refresh is kept out"
+FALSE_ALARM, ROUNDED = "a good night raises the alarm", "rounded old rows are refused, or taken for new"
+AT_MOST = {WORSE_RECIPE: 5, KEPT_OUT: 10, FALSE_ALARM: 2, ROUNDED: 2}  # per cent. For a spoiled table, 1
 
 
 def drifting_shops(seed=0):
@@ -34,40 +41,77 @@ def drifting_shops(seed=0):
 def year(bench):
     """365 nights of 50 drifting groups, at one row a night. Each bad file or recipe is tried in a dry run"""
     frame, seen, random = drifting_shops(), defaultdict(list), np.random.default_rng(1)
-    settings = {"by": "shop", "time": "day", "store": bench.folder / "year"}
-    with pipeline.start_cluster(gpus="none") as cluster, warnings.catch_warnings(action="ignore"):
-
-        def retrain(rows, **more):
-            summary = pipeline.retrain("ridge", rows, "sales", client=cluster, **settings, **more)
-            return summary, [each["status"] == "promoted" for each in summary.get("groups", {}).values()]
-
-        retrain(frame[frame.day < HISTORY])
+    with _nightly(bench.folder / "year", "ridge", frame[frame.day < HISTORY], "sales") as retrain:
         for day in range(HISTORY, HISTORY + NIGHTS):
             today = frame[frame.day <= day]
             if day % 3 == 0:
                 worse = {"ridge.alpha": _worse_alpha(frame, day)}
-                seen["worse"].append(any(retrain(today, set=worse, dry_run=True)[1]))
-            name, labels = _spoiled(today, day, random)
-            seen[name].append(any(retrain(today.assign(sales=labels), dry_run=True)[1]))
-            summary, promoted = retrain(today)
-            seen["kept"] += [not each for each in promoted]
-            seen["noisy"].append(bool(summary["alarm"]) or any(" new rows " in each for each in summary["warnings"]))
-    for name, what, at_most in [
-        ("worse", "a recipe 20% worse gets into any group", 5),
-        ("kept", "a group's honest refresh is kept out", 10),
-        ("scrambled", "a file of scrambled labels gets into any group", 1),
-        ("multiplied", "a file with the newest labels × 100 gets into any group", 1),
-        ("noisy", "a good night raises the alarm or a drift warning", 2),
+                seen[WORSE_RECIPE].append(any(retrain(today, set=worse, dry_run=True).promoted))
+            for name, spoil in list(SPOILED.items())[day % 3 :: 3]:
+                seen[name].append(any(retrain(spoil(today, today.day == day, random), dry_run=True).promoted))
+            if day % 3 == 1:
+                summary = retrain(today.assign(invoice=1.2 * today.sales), dry_run=True).summary
+                seen["a new column that leaks"].append(not summary["columns"]["invoice"].startswith("left out"))
+            if day % 3 == 2:
+                rounded = retrain(today.round(2).astype(dict.fromkeys(FEATURES, "float32"))[::-1], dry_run=True)
+                seen[ROUNDED].append(not all(rounded.promoted) or rounded.summary["live"]["rows"] != GROUPS)
+            _honest_night(retrain(today), seen)
+    _report(bench, seen)
+
+
+def year_of_classes(bench):
+    """365 nights of one logistic model, at 50 rows a night, of which 3% are in a rare class"""
+    random, days = np.random.default_rng(0), np.repeat(np.arange(HISTORY + NIGHTS), GROUPS)
+    x = random.normal(size=(len(days), 6))
+    slopes = 1 + random.normal(0, 0.01, (HISTORY + NIGHTS, 2)).cumsum(axis=0)[days]
+    is_bad = random.random(len(days)) < expit(0.8 * slopes[:, 0] * x[:, 0] - 3.8)
+    is_high = random.random(len(days)) < expit(4 * slopes[:, 1] * x[:, 1])
+    frame = pd.DataFrame(x).add_prefix("x").assign(day=days)
+    seen = defaultdict(list)
+    for name, labels, spoils in [
+        ("rare", np.where(is_bad, "yes", "no"), SPOILED_RARE),
+        ("kinds", np.select([is_bad, is_high], ["bad", "high"], "low"), SPOILED_KINDS),
     ]:
-        about = f"{sum(seen[name]):,} of {len(seen[name]):,}"
-        bench.report(what, about, 100 * np.mean(seen[name]), at_most=at_most, unit="%")
+        table = frame.assign(kind=labels)
+        with _nightly(bench.folder / name, "logistic", table[days < HISTORY], "kind", by=None) as retrain:
+            for day in range(HISTORY, HISTORY + NIGHTS):
+                today = table[days <= day]
+                for what, spoil in list(spoils.items())[day % 3 :: 3]:
+                    seen[what].append(any(retrain(spoil(today, today.day == day, random), dry_run=True).promoted))
+                _honest_night(retrain(today), seen)
+    _report(bench, seen)
 
 
-def _spoiled(today, day, random):
-    if day % 2:
-        return "multiplied", today.sales.mask(today.day == day, 100 * today.sales)
-    within_shops = today.groupby("shop").sales.transform(random.permutation)
-    return "scrambled", within_shops if day % 4 else random.permutation(today.sales)
+class Night(NamedTuple):
+    summary: dict
+    promoted: list[bool]  # by group
+
+
+@contextmanager
+def _nightly(store, model, first, target, by="shop"):
+    """Trains on the `first` table, and gives a `retrain` that takes all else from the store."""
+    with pipeline.start_cluster(gpus="none"), warnings.catch_warnings(action="ignore"):
+        pipeline.train(model, first, target, store=store, by=by, time="day")
+
+        def retrain(rows, **more):
+            summary = pipeline.retrain(None, rows, store=store, **more)
+            return Night(
+                summary, [each["status"] == "promoted" for each in summary.get("groups", {"": summary}).values()]
+            )
+
+        yield retrain
+
+
+def _honest_night(night, seen):
+    seen[KEPT_OUT] += [not each for each in night.promoted]
+    seen[FALSE_ALARM].append(bool(night.summary["alarm"]))
+
+
+def _report(bench, seen):
+    for name, outcomes in seen.items():
+        what = name if name in AT_MOST else f"gets in: {name}"
+        about = f"{sum(outcomes):,} of {len(outcomes):,}"
+        bench.report(what, about, 100 * np.mean(outcomes), at_most=AT_MOST.get(name, 1), unit="%")
 
 
 def _worse_alpha(frame, day):

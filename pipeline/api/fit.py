@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -19,7 +19,9 @@ from pipeline.errors import InputError, RunError
 from pipeline.execution.loading.held import with_implied
 from pipeline.flows import start
 from pipeline.flows.cv.flow import CvResult
+from pipeline.flows.retrain.settings import night_of
 from pipeline.models.chain import POOLED, Chain, configure
+from pipeline.report.decisions import decision_lines, held_out_line, live_line
 from pipeline.report.page import scores_html
 from pipeline.scoring.metrics import CLASSIFICATION, REGRESSION
 from pipeline.scoring.scorers import name_in
@@ -30,7 +32,6 @@ from pipeline.store.run_folder import IMPORTANCE, SCORES, SEGMENTS, TRIALS
 from pipeline.store.run_tables import predictions_frame
 
 Metric = Callable[..., float]
-T = TypeVar("T", bound=Train)
 
 
 class CrossValidation:
@@ -125,6 +126,17 @@ def cross_validate(
     )
 
 
+class Training(dict[str, Any]):
+    """What `--json` prints, as a dict. It shows as a few lines."""
+
+    def __repr__(self) -> str:
+        decided, serves = decision_lines(self)
+        alarm = self.get("alarm") or ""
+        alarms = [f"Alarm: {alarm}."] * (alarm not in decided)
+        lines = [decided, *alarms, live_line(self), held_out_line(self), serves]
+        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines if line)
+
+
 @listing_keywords(Train, TrainKeywords)
 def train(
     model: Any,
@@ -136,15 +148,18 @@ def train(
     weight: Any = None,
     client: Any = None,
     **settings: Unpack[TrainKeywords],
-) -> dict[str, Any]:
+) -> Training:
     """Fit `model` on all rows, or one for each value of `by=`, into a new current version of `store`.
 
     The arguments are those of `cross_validate`. Returns the summary that the `train` command prints.
     """
     keywords, client = with_cluster_defaults(settings, client)
-    given, chain, arguments = _for_a_store(Train, model, X, y, metric, weight, keywords | {"store": store})
+    with in_callers_process():
+        values, arguments = _for_a_store(model, X, y, metric, weight, keywords | {"store": store})
+        given = validate(Train, values)
+        [chain] = configure([_one_chain(model)], given.set, {})
     with in_callers_process(), session_for(given, client) as session:
-        return dict(start.train(given, chain, session, arguments))
+        return Training(start.train(given, chain, session, arguments))
 
 
 @listing_keywords(Retrain, RetrainKeywords)
@@ -158,36 +173,43 @@ def retrain(
     weight: Any = None,
     client: Any = None,
     **settings: Unpack[RetrainKeywords],
-) -> dict[str, Any]:
-    """Train on today's data, and promote the result unless it is worse than the model that serves.
+) -> Training:
+    """Train on today's table, and promote the result if the table is sound and the model is not worse.
 
-    The arguments are those of `train`. Returns the summary that the `retrain` command prints: see its `status`,
-    `reason` and `alarm`. With `dry_run=True` nothing is written. With `strict=True`, an alarm or a fit that failed
-    raises RunError.
+    The arguments are those of `train`. What is left out is as the store's current version had it, and so is a `model`
+    of None. An empty value, such as `drop=[]` or `weight=""`, returns a setting to its default.
+
+    Returns the summary that the `retrain` command prints: see its `status`, `reason`, `alarm` and `live`. With
+    `dry_run=True` nothing is written. With `strict=True`, an alarm or a fit that failed raises RunError.
     """
     keywords, client = with_cluster_defaults(settings, client)
-    given, chain, arguments = _for_a_store(Retrain, model, X, y, metric, weight, keywords | {"store": store})
+    with in_callers_process():
+        values, arguments = _for_a_store(model, X, y, metric, weight, keywords | {"store": store})
+        given, chain, kept = night_of(values, None if model is None else _one_chain(model), arguments=arguments)
     if given.cron:
         raise InputError("cron= is for the command. Call retrain from your own scheduler.")
     with in_callers_process(), session_for(given, client) as session:
-        summary = start.retrain(given, chain, session, arguments)
+        summary = start.retrain(given, chain, session, arguments, kept)
     if given.strict:
         start.raise_for_failures(summary)
     start.raise_for_alarm(given, summary)
-    return dict(summary)
+    return Training(summary)
 
 
 def _for_a_store(
-    kind: type[T], model: Any, x: Any, y: Any, metric: Any, weight: Any, settings: dict[str, Any]
-) -> tuple[T, Chain, Arguments]:
+    model: Any, x: Any, y: Any, metric: Any, weight: Any, settings: dict[str, Any]
+) -> tuple[dict[str, Any], Arguments]:
     x, y = _as_table(x), as_pandas(y)
-    with in_callers_process():
-        named, arguments = _scoring(metric, weight)
-        given = validate(kind, {"task": task_of(model), **named} | with_implied(settings, x, y))
-        chains = configure(chains_from(model, for_store=True), given.set, {})
-        if len(chains) > 1:
-            raise InputError("A store serves one model. Compare several with cross_validate, and train the best.")
-    return given, chains[0], replace(arguments, x=x, y=y)
+    named, arguments = _scoring(metric, weight)
+    implied = {name: value for name, value in {"task": task_of(model), **named}.items() if value is not None}
+    return implied | with_implied(settings, x, y), replace(arguments, x=x, y=y)
+
+
+def _one_chain(model: Any) -> Chain:
+    chains = chains_from(model, for_store=True)
+    if len(chains) != 1:
+        raise InputError("A store serves one model. Compare several with cross_validate, and train the best.")
+    return chains[0]
 
 
 def _as_table(x: Any) -> Any:

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -51,11 +51,18 @@ def _present(
 def _invoked(kind: type[S], typed: Invocation) -> Iterator[tuple[S, Path, Terminal]]:
     """The settings, the folder from which their files are found, and the terminal that shows the run."""
     notices: list[str] = []
-    settings, folder = from_command_line(kind, typed.flags, notices.append)
+    values, folder = from_command_line(kind, typed.flags, notices.append)
+    settings = validate(kind, values)
+    with _terminal(settings, typed, notices) as terminal:
+        yield settings, folder, terminal
+
+
+@contextmanager
+def _terminal(settings: spec.Settings, typed: Invocation, notices: Iterable[str]) -> Iterator[Terminal]:
     with Terminal(typed.warnings, quiet=getattr(settings, "quiet", False)) as terminal:
         for notice in notices:
             terminal.notice(notice)
-        yield settings, folder, terminal
+        yield terminal
 
 
 def _chains(settings: spec.Fitting, folder: Path) -> list[Chain]:
@@ -103,20 +110,24 @@ def predict(typed: Invocation) -> None:
 
 
 def retrain(typed: Invocation) -> None:
-    """Train on today's data, and promote the result unless it is worse than the model that serves."""
+    """Train on today's table as the store's model was, and promote the result if the table and the model are sound."""
     from pipeline.cli.schedule import rounds
+    from pipeline.flows.retrain.settings import night_of
 
-    def one_round() -> None:  # reads the flow file and the model's code afresh
-        with _invoked(spec.Retrain, typed) as (settings, folder, terminal), Session(settings, terminal) as session:
-            summary = start.retrain(settings, _chains(settings, folder)[0], session)
+    def one_round() -> None:  # reads the flow file, the store and the model's code afresh
+        notices: list[str] = []
+        values, folder = from_command_line(spec.Retrain, typed.flags, notices.append)
+        settings, chain, kept = night_of(values, folder=folder)
+        with _terminal(settings, typed, notices) as terminal, Session(settings, terminal) as session:
+            summary = start.retrain(settings, chain, session, kept=kept)
         _present(summary, typed, summaries.show_training, settings.quiet)
         start.raise_for_alarm(settings, summary)
 
-    settings, folder = from_command_line(spec.Retrain, typed.flags, Observer().notice)
-    if not settings.cron:
+    values, folder = from_command_line(spec.Retrain, typed.flags, Observer().notice)
+    if not values.get("cron"):
         return one_round()
-    _chains(settings, folder)  # a mistyped model should stop us now, not fail every night
-    for _ in rounds(settings.cron, Terminal(quiet=settings.quiet).notice):
+    settings = night_of(values, folder=folder).settings  # a mistyped model should stop us now, not fail every night
+    for _ in rounds(str(settings.cron), Terminal(quiet=settings.quiet).notice):
         try:
             one_round()
         except (InputError, RunError) as error:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from pipeline.base.messages import counted, figure, interval
 from pipeline.cli.progress import describe_worker
+from pipeline.report.decisions import decision_lines, live_line
 from pipeline.scoring.choices import choices
 from pipeline.spec.summaries import CvSummary, TrainSummary
 
@@ -103,11 +104,8 @@ def show_training(out: Console, summary: TrainSummary) -> None:
     _failures(out, summary)
     if summary.get("current_score") is not None:
         out.print(f"The model that was serving has {summary['metric']} {_figure(summary['current_score'])} there.")
-    out.print(f"{'would be ' * summary.get('dry_run', False)}{summary['status']}: {summary['reason']}.")
-    serves = (
-        "Nothing was written." if "dry_run" in summary else f"{summary['store']} serves version {summary['version']}."
-    )
-    out.print(f"{serves} Done in {summary['seconds']:.1f} s.")
+    for line in filter(None, [live_line(summary), *decision_lines(summary)]):
+        out.print(line)
 
 
 def show_prediction(out: Console, summary: Mapping[str, Any]) -> None:
@@ -132,9 +130,14 @@ def show_history(out: Console, summary: Mapping[str, Any]) -> None:
     def row(decision: Mapping[str, Any]) -> list[Any]:
         alarm, reason = decision.get("alarm"), decision["reason"]
         reason += f". Alarm: {alarm}" if alarm and alarm not in reason else ""
-        return [decision["time"], decision["status"] + " (alarm)" * bool(alarm), decision["version"], reason]
+        status, live = decision["status"] + " (alarm)" * bool(alarm), decision.get("live") or {"rows": 0}
+        scores = ["", "", ""]
+        if live["rows"]:
+            scores = [f"{live['rows']:,}", f"{decision['metric']} {_figure(live['score'])}", _figure(live["baseline"])]
+        return [decision["time"], status, decision["version"], *scores, reason]
 
-    _table(out, ["time", "status", "serving", "reason"], map(row, summary["decisions"]))
+    header = ["time", "status", "serving", "new rows", "live", "baseline", "reason"]
+    _table(out, header, map(row, summary["decisions"]))
 
 
 def show_pruning(out: Console, summary: Mapping[str, Any]) -> None:

@@ -26,6 +26,7 @@ class LeftOut(StrEnum):
     DROPPED = "left out: --drop"
     NOT_NAMED = "left out: not a --feature"
     NO_INPUT = "left out: the model has no input for it"
+    NEW = "left out: new since the current version"
     EMPTY = "left out: empty"
     CONSTANT = "left out: constant"
     ROW_COUNTER = "left out: row counter"

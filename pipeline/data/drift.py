@@ -16,6 +16,7 @@ Profile = dict[str, dict[str, float]]  # by column: the share that is `empty` an
 _RANGES_AWAY = 3  # from the nearer end of training's range
 _FAR_SHARE = 0.25  # of a column's values other than zero, which no change of unit moves
 _CHANCE = 1e-4  # of so many gaps in a row
+_FEW_GAPS = 0.2
 _MOST_NAMED = 3
 _MOST_COLUMNS = 10_000  # of an array
 
@@ -35,7 +36,7 @@ Ranges = dict[str, Range]
 def ranges_of(x: Any, schema: Schema) -> Ranges:
     """`x` is a dataset's features, or the caller's own X."""
     ranges = {}
-    for name, values, is_number in _columns(x, schema, slice(None)):
+    for name, values, is_number in columns_in(x, schema, slice(None)):
         filled = values[np.isfinite(values)]
         ends = (float(filled.min()), float(filled.max())) if is_number and len(filled) else (np.inf, -np.inf)
         ranges[name] = Range(len(values), len(filled), *ends)
@@ -65,22 +66,19 @@ class Drift:
     examples: dict[str, float] = field(default_factory=dict)
 
     def look_at(self, x: Any, schema: Schema, rows: np.ndarray, profile: Profile) -> None:
-        for name, values, is_number in _columns(x, schema, rows):
+        for name, values, is_number in columns_in(x, schema, rows):
             if seen := profile.get(name):
-                self.add_gaps(name, len(values), int(np.isnan(values).sum()), profile)
+                self.profile.setdefault(name, seen)
+                self.counts.update({(name, "rows"): len(values), (name, "gaps"): int(np.isnan(values).sum())})
                 if is_number and "low" in seen:
                     self._look_at_numbers(name, values[np.isfinite(values) & (values != 0)], seen["low"], seen["high"])
-
-    def add_gaps(self, name: str, rows: int, gaps: int, profile: Profile) -> None:
-        self.profile.setdefault(name, profile[name])
-        self.counts.update({(name, "rows"): rows, (name, "gaps"): gaps})
 
     def add(self, other: "Drift") -> None:
         self.counts.update(other.counts)
         self.profile, self.examples = other.profile | self.profile, other.examples | self.examples
 
-    def warnings(self, rows: str = "rows") -> list[Caution]:
-        """At most two. `rows` is what to call those that were looked at."""
+    def warnings(self) -> list[Caution]:
+        """At most two."""
         far = [name for name in self.examples if self.counts[name, "far"] > _FAR_SHARE * self.counts[name, "numbers"]]
         found = []
         if far:
@@ -89,7 +87,7 @@ class Drift:
             found.append(
                 Caution(
                     "far-from-training",
-                    f"These {rows} are far from what training saw: {described}{more}. Check the units.",
+                    f"These rows are far from what training saw: {described}{more}. Check the units.",
                     far,
                 )
             )
@@ -97,11 +95,15 @@ class Drift:
             found.append(
                 Caution(
                     "newly-empty",
-                    f"All of these {rows} are empty in {quoted_list(empty, _MOST_NAMED)}, unlike those of training.",
+                    f"All of these rows are empty in {quoted_list(empty, _MOST_NAMED)}, unlike those of training.",
                     empty,
                 )
             )
         return found
+
+    def emptied(self) -> list[str]:
+        """Of the columns that are newly empty, those whose gaps were too few to be likely to come in runs."""
+        return [name for name in self.profile if self._is_newly_empty(name) and self.profile[name]["empty"] < _FEW_GAPS]
 
     def beyond_training(self) -> list[str]:
         """The columns that mostly lie outside training's range. A season does that too, so this is only a clue."""
@@ -126,7 +128,7 @@ class Drift:
         return self.counts[name, "gaps"] == rows and max(self.profile[name]["empty"], 0.05) ** rows < _CHANCE
 
 
-def _columns(x: Any, schema: Schema, rows: np.ndarray | slice) -> Iterator[tuple[str, np.ndarray, bool]]:
+def columns_in(x: Any, schema: Schema, rows: np.ndarray | slice) -> Iterator[tuple[str, np.ndarray, bool]]:
     """Each column's name, its values with NaN for a gap, and whether they are quantities. Dates always move on."""
     if isinstance(x, Features):
         place = 0

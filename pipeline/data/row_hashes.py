@@ -32,7 +32,7 @@ def row_digests(
     total = np.zeros(len(frame), np.uint64)
     for each in cells:
         bits = _value_bits(each, interpreter, settings.date_format)[len(each.rows) - len(frame) :]
-        total += mixed(bits ^ _text_bits([folded(each.name)]))
+        total += mixed(bits ^ text_bits([folded(each.name)]))
     return mixed(total)
 
 
@@ -81,7 +81,7 @@ def _value_bits(cells: Cells, interpreter: Interpreter, date_format: str | None)
     words = np.flatnonzero(np.isnan(values) & ~cells.missing)
     bits = float_bits(values)
     written = texts.take(words).to_pylist()
-    bits[words] = _text_bits(written)
+    bits[words] = text_bits(written)
     for truth, word in enumerate(["false", "true"]):
         bits[words[np.array([text.lower() == word for text in written], bool)]] = float_bits(np.array([truth], float))
     return bits[codes]
@@ -102,7 +102,7 @@ def float_bits(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), values + 0.0, np.inf).view(np.uint64)
 
 
-def _text_bits(texts: list[str]) -> np.ndarray:
+def text_bits(texts: Sequence[str]) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts), "<u8")
 
 

@@ -52,7 +52,7 @@ class Tally:
             self._show(self.done, self.total)
 
     def finish(self) -> None:
-        if self.done < self.total:
+        if 0 < self.done < self.total:
             self.total = self.done
             self._show(self.done, self.total)
 
@@ -175,7 +175,8 @@ class Runner:
 
     def _reduce(self, work: Work, items: list[Any], planned: list[Fits], results: list[Results]) -> Records:
         if work.loads_models:
-            records = self._queues.reduce(identity_to_reduce(self.experiment.shard, planned), work, items, results)
+            identity = identity_to_reduce(self.experiment, work, items, planned)
+            records = self._queues.reduce(identity, work, items, results)
         else:
             records = work.reduce(self.experiment, items, results, self.session.warn)
         return list(zip(items, records, strict=True))

@@ -7,6 +7,8 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from pipeline.base.messages import Warn
 from pipeline.cluster.batches import OutOfMemory
 from pipeline.data.shard import Identity, Shard
@@ -30,7 +32,11 @@ class Work(Protocol):
         """Each item's fits."""
 
     def reduce(self, experiment: Experiment, items: Sequence[Any], results: Sequence[Results], warn: Warn) -> list[Any]:
-        """Each item's record, which is all that the flow gets. It can see the rows `as_given` that were tested."""
+        """Each item's record, which is all that the flow gets."""
+
+    def rows_to_read(self, experiment: Experiment, items: Sequence[Any], planned: Sequence[Fits]) -> list[np.ndarray]:
+        """Those that `reduce` can see `as_given`."""
+        return [fit.test for fits in planned for fit in fits.values()]
 
 
 class Lost(NamedTuple):
@@ -60,7 +66,7 @@ def begin(experiment: Experiment, plans: Plans, work: Work, items: Sequence[Any]
     planned = work.plan(experiment, items)
     ensembles = Ensembles(experiment, plans, planned)
     batch = prepare(experiment, plans, ensembles.single_fits)
-    shard = shard and replace(shard, identity=identity_to_reduce(shard, planned))
+    shard = shard and replace(shard, identity=identity_to_reduce(experiment, work, items, planned))
     return replace(batch, seconds=time.perf_counter() - started, shard=shard, planned=(items, ensembles))
 
 
@@ -88,5 +94,5 @@ def reduce(
     return work.reduce(experiment, items, results, warnings.append), warnings
 
 
-def identity_to_reduce(shard: Shard, planned: Sequence[Fits]) -> Identity:
-    return shard.identity.giving_only([fit.test for fits in planned for fit in fits.values()])
+def identity_to_reduce(experiment: Experiment, work: Work, items: Sequence[Any], planned: Sequence[Fits]) -> Identity:
+    return experiment.shard.identity.giving_only(work.rows_to_read(experiment, items, planned))

@@ -47,7 +47,12 @@ def train(settings: Train, chain: Chain, session: Session, arguments: Arguments 
         return flow.run(settings, chain, store, session, arguments)
 
 
-def retrain(settings: Retrain, chain: Chain, session: Session, arguments: Arguments = NO_ARGUMENTS) -> TrainSummary:
+def retrain(
+    settings: Retrain, chain: Chain, session: Session, arguments: Arguments = NO_ARGUMENTS, kept: str = ""
+) -> TrainSummary:
+    """`kept` tells which of the settings are the store's."""
+    if kept:
+        session.notify(kept)
     with nullcontext(Store.if_made(settings.store)) if settings.dry_run else Store.writing(settings.store) as store:
         _expect_training(settings, chain, session)
         with importing():

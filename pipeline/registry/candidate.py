@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.io.conventions import NO_CONVENTIONS
 from pipeline.data.usable_groups import skipped_groups, usable
 from pipeline.execution import preflight
 from pipeline.execution.experiment import ChainPlan
 from pipeline.execution.fit import Params
 from pipeline.execution.inspection import library_versions
 from pipeline.execution.loading.opening import open_table
+from pipeline.execution.loading.precedent import NO_PRECEDENT, Precedent
 from pipeline.execution.metrics import metrics_for, packed, suited_to, with_baseline_for
 from pipeline.execution.runner import Assignment, Runner
 from pipeline.execution.session import Session
@@ -38,11 +38,9 @@ class Candidate:
         """Read the table. A `champion` will be asked to recognise its rows, and to predict some."""
         self.session = session
         self.arguments = arguments
-        conventions = champion.conventions if champion else NO_CONVENTIONS
-        stored = champion.split_by if champion else None
-        self.experiment, self.table = open_table(
-            settings, with_baseline([chain]), arguments, session, conventions, stored
-        )
+        self.asked = settings  # before the table had its say
+        precedent = _precedent(champion, settings, chain) if champion else NO_PRECEDENT
+        self.experiment, self.table = open_table(settings, with_baseline([chain]), arguments, session, precedent)
         experiment = self.experiment
         assert isinstance(experiment.settings, Train)
         self.settings = experiment.settings
@@ -82,6 +80,11 @@ class Candidate:
         return self._runner
 
     @property
+    def columns(self) -> dict[str, str]:
+        """The table's, with what became of each."""
+        return dict.fromkeys(self.recipe.identifying, "as it is") | self.experiment.dataset.roles
+
+    @property
     def plan(self) -> ChainPlan:
         """Use after `start`."""
         assert self._runner
@@ -96,11 +99,14 @@ class Candidate:
         fits_each: int = 1,
     ) -> Iterator[tuple[str | None, Any]]:
         """Each group with its record, or with `Lost`."""
-        ordered = sorted(groups, key=self.table.home)
-        chains = range(len(self.experiment.chains))
-        assignment = Assignment(work, chains, lambda: map(item, ordered), len(ordered), label, fits_each)
-        for records in self.start().run([assignment]):
-            yield from ((own.by, record) for own, record in records)
+        self.start()
+        return self._run(work, range(len(self.experiment.chains)), item, groups, label, fits_each)
+
+    def look(
+        self, work: Work, item: Callable[[str | None], Any], groups: Sequence[str | None], label: str
+    ) -> Iterator[tuple[str | None, Any]]:
+        """The same for work that fits nothing, and so needs neither the model's engines nor its devices."""
+        return self._run(work, [len(self.experiment.chains) - 1], item, groups, label, 1) if groups else iter(())
 
     def hold_outs(self, earlier: KeptSearch | None = None) -> HoldOuts:
         """How it is tried. The rows that an `earlier` search saw never judge its choice."""
@@ -137,3 +143,26 @@ class Candidate:
         return replace(
             self.recipe, libraries=self.libraries(), builds=self.builds(), members=list(members), lineage=lineage
         )
+
+    def _run(
+        self,
+        work: Work,
+        chains: Sequence[int],
+        item: Callable[[str | None], Any],
+        groups: Sequence[str | None],
+        label: str,
+        fits_each: int,
+    ) -> Iterator[tuple[str | None, Any]]:
+        ordered = sorted(groups, key=self.table.home)
+        assignment = Assignment(work, chains, lambda: map(item, ordered), len(ordered), label, fits_each)
+        for records in self.start(engines=False).run([assignment]):
+            yield from ((own.by, record) for own, record in records)
+
+
+def _precedent(champion: Version, settings: Train, chain: Chain) -> Precedent:
+    """A way of splitting that the user gave is among the settings, unless it has been reset."""
+    was_stated = any(champion.manifest["settings"].get(name) for name in ("time", "group", "shuffle"))
+    columns = [*champion.columns, *(stage.name for stage in chain.stages if stage.source == "column")]
+    return Precedent(
+        champion.conventions, None if was_stated else champion.split_by, None if settings.takes_any_columns else columns
+    )

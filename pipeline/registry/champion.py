@@ -1,26 +1,49 @@
 """The current version as the champion: whether its models may run, and what they predict. Workers hold it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from pipeline.base.hashing import digest
 from pipeline.base.installed import installed_version
-from pipeline.base.messages import Caution, Warn
 from pipeline.cluster.batches import run_each
 from pipeline.cluster.jobs import Step, WorkerLost
 from pipeline.data.dataset import Dataset
+from pipeline.data.row_keys import Values
 from pipeline.data.shard import Shard
 from pipeline.errors import InputError
+from pipeline.execution.experiment import Experiment
+from pipeline.execution.fit import Params
 from pipeline.execution.session import Session
 from pipeline.models.chain import Chain
+from pipeline.registry.changes import Change
 from pipeline.results import Prediction
 from pipeline.serving.predictor import Predictor
 from pipeline.spec.settings import Retrain
-from pipeline.store.group_records import GroupModel, Groups
+from pipeline.store.group_records import GroupModel, Groups, HeldGroups, decode_history
 from pipeline.store.model_version import Version
 from pipeline.store.recipe import Recipe
+
+
+class Contest(NamedTuple):
+    """A group, with its champion's records if it has one."""
+
+    by: str | None
+    members: Sequence[Params]
+    champion: GroupModel | None = None
+    model: bytes = b""
+    history: bytes = b""
+    has_seen_all: bool = False  # its champion has, though some rows are not known again
+
+    @classmethod
+    def of(
+        cls, current: Version, by: str | None, members: Sequence[Params] = (), seen: Collection[str | None] = ()
+    ) -> Self:
+        if by not in (groups := current.groups):
+            return cls(by, members)
+        return cls(by, members, groups[by], groups.record(by, "models"), groups.record(by, "histories"), by in seen)
 
 
 class Champion:
@@ -45,17 +68,22 @@ class Champion:
         self.require_trust(models.values())
         return self._predictor.obstacle(by, models)
 
+    def change(self, experiment: Experiment, values: Values, contest: Contest) -> Change:
+        assert contest.champion
+        recipe, history = self.recipes[contest.champion.recipe], decode_history(contest.history)
+        change = Change.of(contest.champion, recipe, history, experiment.dataset, experiment.shard.identity, values)
+        return change.without_new_rows() if contest.has_seen_all else change
+
     def predictions(
-        self, shard: Shard, held: Mapping[str | None, np.ndarray], models: Groups, warn: Warn
+        self, shard: Shard, held: Mapping[str | None, np.ndarray], contests: Iterable[Contest]
     ) -> dict[str | None, Prediction]:
-        """For these rows of each group, in today's classes."""
-        self.require_trust(models.values())
-        given = shard.identity.as_given(np.concatenate(list(held.values())))
-        try:
-            found = self._predictor.predict(given, 0, False, models).prediction
-        except InputError as error:  # a column of another type
-            cannot_read(error, warn)
+        """For these rows of each group, in today's classes. Raises InputError if it cannot read them."""
+        if not held:
             return {}
+        models = HeldGroups({each.by: (each.champion, each.model) for each in contests if each.champion})
+        self.require_trust(models[by] for by in held)
+        given = shard.identity.as_given(np.concatenate(list(held.values())))
+        found = self._predictor.predict(given, 0, False, models).prediction
         predictions, start = {}, 0
         for by, rows in held.items():
             outputs = found.take(slice(start, start + len(rows))).outputs
@@ -79,11 +107,6 @@ def obstacles_in(version: Version, champion: Champion, session: Session) -> dict
     found = {list(examples)[place]: answer for place, answer in run_each(session.executor, steps, session.notify)}
     found |= {alike: "Loading it ends the process." for alike, each in found.items() if isinstance(each, WorkerLost)}
     return {key: found[alike] for key, alike in doubted.items() if found.get(alike)}
-
-
-def cannot_read(error: InputError, warn: Warn) -> None:
-    text = f"The current model cannot read this table, so its record stands in. {error}"
-    warn(Caution("champion-cannot-read", text))
 
 
 def in_todays_classes(dataset: Dataset, prediction: Prediction, known: Sequence[str], rows: np.ndarray) -> Prediction:

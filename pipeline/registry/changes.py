@@ -1,113 +1,129 @@
-"""What has changed in a group since its model was trained, and on which rows its candidate is therefore tried."""
+"""What has changed in a group since its model was trained: which rows are old, which rewritten, and which new."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from pipeline.data.dataset import Dataset
 from pipeline.data.row_hashes import places_among
+from pipeline.data.row_keys import Values, features_of
 from pipeline.data.shard import Identity
 from pipeline.errors import InputError
-from pipeline.execution.fit import Fit
-from pipeline.registry.hold_out import HELD_SHARE, Splitter
-from pipeline.scoring.oddities import FEWEST_ROWS, Oddity, lost_rows, odd_features, odd_labels, repeated_rows
 from pipeline.store.group_records import GroupModel, History
 from pipeline.store.recipe import Recipe
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """`places` has, for each of the group's rows, its place among those that the model saw, or -1."""
+    """The arrays have an entry for each of the group's `members`."""
 
     group: GroupModel  # the champion
-    members: np.ndarray
-    recipe: Recipe  # of the champion
+    recipe: Recipe
     history: History
-    places: np.ndarray | None = None  # None if its rows cannot be recognised
-    digests: np.ndarray | None = None  # by which they were
+    members: np.ndarray
+    places: np.ndarray  # among the rows that the model saw, or -1
+    is_same: np.ndarray  # to the last digit
+    is_new: np.ndarray  # a row that is neither was rewritten, and may or may not have a place
+    digests: np.ndarray | None = None  # None if no row could be recognised
+    problem: InputError | None = None  # why not, if the table is to blame
+
+    @classmethod
+    def of(
+        cls, group: GroupModel, recipe: Recipe, history: History, dataset: Dataset, identity: Identity, values: Values
+    ) -> Self:
+        members = dataset.members[group.by]
+        nowhere = np.full(len(members), -1)
+        unknown = cls(group, recipe, history, members, nowhere, nowhere >= 0, nowhere >= 0)
+        if not history.knows_its_rows:
+            return unknown
+        try:
+            digests = identity.digests_by(recipe.identifying)[members]
+        except InputError as error:
+            return replace(unknown, problem=error)
+        exact = places_among(digests, history.seen)
+        is_earlier = _is_earlier(dataset, members, exact, history)
+        is_doubted = np.ones(len(members), bool) if dataset.times is None else is_earlier
+        places = _with_rewritten(exact, members, is_doubted, history, values)
+        is_new = (places < 0) & ~(is_earlier & ((places >= 0).sum() < len(history.seen)))
+        return cls(group, recipe, history, members, places, exact >= 0, is_new, digests)
 
     @property
     def by(self) -> str | None:
         return self.group.by
 
     @property
-    def unseen(self) -> np.ndarray:
-        return self.members[:0] if self.places is None else self.members[self.places < 0]
+    def new(self) -> np.ndarray:
+        return self.members[self.is_new]
 
     @property
-    def seen(self) -> np.ndarray:
-        return self.members[:0] if self.places is None else self.members[self.places >= 0]
+    def old(self) -> np.ndarray:
+        return self.members[~self.is_new]
+
+    @property
+    def same(self) -> np.ndarray:
+        return self.members[self.is_same]
+
+    @property
+    def rewritten(self) -> np.ndarray:
+        return self.members[~self.is_new & ~self.is_same]
+
+    @property
+    def gone(self) -> int:
+        """How many of the rows that it saw are not known again."""
+        return len(self.history.seen) - int((self.places >= 0).sum())
 
     @property
     def held(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows that the champion was tried on, and their places among that hold-out's."""
-        if self.places is None or (was_held := self.history.was_held) is None:
+        if (was_held := self.history.was_held) is None:
             return self.members[:0], self.members[:0]
         is_held = (self.places >= 0) & was_held[self.places]
         return self.members[is_held], (np.cumsum(was_held) - 1)[self.places[is_held]]
 
+    def searched(self, digests: np.ndarray) -> np.ndarray:
+        """The rows that a search saw, when they had these `digests`."""
+        was_searched = np.isin(self.history.seen, digests)
+        if self.history.was_searched is not None:
+            was_searched |= self.history.was_searched
+        return self.members[(self.places >= 0) & was_searched[self.places]]
 
-def recognised(change: Change, identity: Identity) -> Change:
-    """Raises InputError if the table lacks a column by which the model knows its rows."""
-    if not change.history.knows_its_rows:
-        raise InputError("It was trained on an array, and has no record of the rows.")
-    digests = identity.digests_by(change.recipe.identifying)[change.members]
-    return replace(change, places=places_among(digests, change.history.seen), digests=digests)
+    def without_new_rows(self) -> Self:
+        """For a model that has evidently trained on them, in another form."""
+        return replace(self, is_new=np.zeros_like(self.is_new))
 
-
-def oddity_in(dataset: Dataset, change: Change, loss_ratio: float) -> Oddity | None:
-    """The least likely one. `loss_ratio` is as for `lost_rows`."""
-    history, old = change.history, change.seen
-    schema, numbers = dataset.schema, dataset.features.numbers
-    new = change.members if change.places is None else change.unseen
-    new = new if dataset.times is None else new[np.argsort(dataset.times[new], kind="stable")]
-    found = [
-        lost_rows(len(change.members), len(history.seen), loss_ratio),
-        odd_features(schema.scalable[: numbers.shape[1]], numbers[old], numbers[new]),
-    ]
-    if not schema.classes:
-        found.append(odd_labels(schema.targets, dataset.y[old], dataset.y[new], history.spread))
-    if change.places is not None and change.digests is not None:
-        found.append(repeated_rows(history.seen, change.digests[change.places < 0]))
-    return min(filter(None, found), key=lambda each: each.chance, default=None)
+    def without_its_hold_out(self) -> Self:
+        """For a model that was tried under another rule of splitting, whose scores say nothing about today's."""
+        return replace(self, history=replace(self.history, held_out={}, was_held=None, prediction=None))
 
 
-def on_new_rows(splitter: Splitter, change: Change) -> Fit | None:
-    """If there are enough that the champion has not seen."""
-    new, dataset = change.unseen, splitter.dataset
-    if dataset.units is not None:  # --group: it has seen others of these rows' values
-        new = new[~np.isin(dataset.units[new], dataset.units[change.seen])]
-    new = new[~splitter.searched[new]]
-    # The candidate gets half of the new rows at least, or it could not show that it has followed a drift.
-    wanted = max(FEWEST_ROWS, min(len(new) / 2, HELD_SHARE * len(change.members)))
-    return splitter.hold_out(change.by, new, wanted) if len(new) > wanted else None
+def _is_earlier(dataset: Dataset, members: np.ndarray, exact: np.ndarray, history: History) -> np.ndarray:
+    """Whether each row is of a time that the model has seen."""
+    if dataset.times is None:
+        return np.zeros(len(members), bool)
+    times = dataset.times[members]
+    return times <= (times[exact >= 0].max(initial=-np.inf) if history.latest is None else history.latest)
 
 
-def on_same_split(splitter: Splitter, change: Change) -> Fit | None:
-    """It holds out what the champion's hold-out did, and a share of the new rows. So two can be paired."""
-    held, dataset = change.held[0], splitter.dataset
-    if dataset.times is not None:
-        fit = splitter.hold_out(change.by, np.union1d(held, change.unseen))
-    else:
-        fit = splitter.holding(change.by, _with_new_rows(splitter, change, held))
-    if len(held) and fit and HELD_SHARE / 3 < len(fit.test) / len(change.members) < 2 * HELD_SHARE:
-        return fit
-    return splitter.hold_out(change.by)
-
-
-def _with_new_rows(splitter: Splitter, change: Change, held: np.ndarray) -> np.ndarray:
-    """A new row's digest decides, so that no night's order of rows does. Rows of one --group value stay together."""
-    members, new = change.members, change.unseen
-    is_drawn = splitter.digests[new] % np.uint64(round(1 / HELD_SHARE)) == 0
-    if (units := splitter.dataset.units) is None:
-        held = np.union1d(held, new[is_drawn])
-    else:
-        own, first = np.unique(units[new], return_index=True)
-        drawn = np.setdiff1d(own[is_drawn[first]], units[change.seen])
-        held = members[np.isin(units[members], np.union1d(units[held], drawn))]
-    return held[~splitter.searched[held]]
-
-
-def without_its_hold_out(change: Change) -> Change:
-    """For a model that was tried under another rule of splitting, whose scores say nothing about today's."""
-    return replace(change, history=History(change.history.seen, spread=change.history.spread))
+def _with_rewritten(
+    exact: np.ndarray, members: np.ndarray, is_doubted: np.ndarray, history: History, values: Values
+) -> np.ndarray:
+    """The places, with those of rows that were rounded or relabelled. A few matches among many would be chance."""
+    places = exact.copy()
+    if history.keys is None or history.grid is None:
+        return places
+    is_gone = np.ones(len(history.seen), bool)
+    is_gone[exact[exact >= 0]] = False
+    at_stake = min(is_gone.sum(), (is_doubted & (exact < 0)).sum())
+    if not at_stake:
+        return places
+    # Features that a remaining row shares are a common combination, and do not stand for one row.
+    features = features_of(history.keys)
+    is_singular = ~np.isin(features, features[~is_gone])
+    for relabelled in (False, True):
+        rows = np.flatnonzero(is_doubted & (places < 0))
+        gone = np.flatnonzero(is_gone & is_singular if relabelled else is_gone)
+        found = values.places_among(members[rows], history.grid, history.keys[gone], relabelled=relabelled)
+        places[rows[found >= 0]] = gone[found[found >= 0]]
+        is_gone[gone[found[found >= 0]]] = False
+    return places if (places != exact).sum() >= at_stake / 2 else exact

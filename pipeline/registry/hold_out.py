@@ -20,13 +20,10 @@ from pipeline.execution.fit import Fit, Params
 from pipeline.results import FitResult, Prediction
 from pipeline.scoring.comparisons import SkillScore
 from pipeline.scoring.metric_set import MetricSet, PackedMetrics
-from pipeline.scoring.oddities import spread_of
 from pipeline.scoring.statistics import number
-from pipeline.spec.summaries import HeldOut
-from pipeline.store.group_records import History
+from pipeline.spec.summaries import HeldOut, Live
 
 HELD_SHARE = 0.2
-_MOST_RECORDED = 100_000  # numbers, of a hold-out's predictions
 NO_ROWS = np.empty(0, np.intp)
 
 
@@ -63,8 +60,12 @@ class HoldOuts:
     def digests(self, experiment: Experiment) -> np.ndarray:
         return experiment.shard.identity.digests_by(self.identifying)
 
-    def splitter(self, experiment: Experiment) -> "Splitter":
-        return Splitter(experiment.dataset, experiment.settings.seed, self.digests(experiment), self.searched)
+    def splitter(self, experiment: Experiment, searched: Sequence[np.ndarray] = ()) -> "Splitter":
+        """`searched` are further rows that the search saw, when they were written otherwise."""
+        digests = self.digests(experiment)
+        is_searched = np.isin(digests, self.searched)
+        is_searched[np.concatenate([NO_ROWS, *searched])] = True
+        return Splitter(experiment.dataset, experiment.settings.seed, digests, is_searched)
 
     def scored(
         self, experiment: Experiment, results: Sequence[Results], name: str, warn: Warn
@@ -76,11 +77,11 @@ class HoldOuts:
 
 
 class Splitter:
-    """Chooses the rows to hold out. Those that an earlier run's search saw, known by their digests, never are."""
+    """Chooses the rows to hold out. Those that an earlier run's search saw never are."""
 
     def __init__(self, dataset: Dataset, seed: int, digests: np.ndarray, searched: np.ndarray) -> None:
         self.dataset, self.digests, self._seed = dataset, digests, seed
-        self.searched = np.isin(digests, searched)
+        self.searched = searched
         if (units := dataset.units) is not None and self.searched.any():
             for members in dataset.members.values():
                 own, was_searched = units[members], self.searched[members]
@@ -138,29 +139,16 @@ class HoldOut:
         return self._leads[metric]
 
     @cached_property
+    def live(self) -> Live:
+        score, baseline = (number(self.headline(each.prediction)) for each in (self.model, self.baseline))
+        return {"rows": len(self.rows), "score": score, "baseline": baseline}
+
+    @cached_property
     def figures(self) -> HeldOut:
         lead = self.lead()
         return {
             "metric": self.metrics.headline,
-            "rows": len(self.rows),
-            "score": number(self.headline(self.model.prediction)),
-            "baseline": number(self.headline(self.baseline.prediction)),
+            **self.live,
             "lead": asdict(lead) if lead else None,
             "ahead": bool(lead and lead.is_likely),
         }
-
-
-def history_of(experiment: Experiment, digests: np.ndarray, by: str | None, tried: HoldOut | None) -> History:
-    dataset = experiment.dataset
-    members, held_out = dataset.members[by], tried.figures.copy() if tried else HeldOut()
-    order = np.argsort(digests[members], kind="stable")
-    rows = members[order]
-    spread = [] if dataset.schema.classes else spread_of(dataset.y[members])
-    if not tried or not tried.model.prediction:
-        return History(digests[rows], held_out, spread=spread)
-    places = np.searchsorted(tried.rows, rows)
-    was_held = tried.rows.take(places, mode="clip") == rows
-    recorded = places[was_held][: _MOST_RECORDED // dataset.schema.n_outputs]
-    prediction = replace(tried.model.prediction.take(recorded), bounds=None)
-    history = History(digests[rows], held_out, was_held, prediction, spread)
-    return replace(history, order=order) if experiment.chains[0].has_users_code else history

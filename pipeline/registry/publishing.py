@@ -1,27 +1,31 @@
 """The end of a training run: making its draft the current version, logging its decision, and its summary."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.base.messages import Caution, quoted_list
 from pipeline.base.redaction import redacted
+from pipeline.data.dataset import LeftOut
 from pipeline.execution.run_setup import setup_of
 from pipeline.registry.candidate import Candidate
+from pipeline.registry.given import OF_THE_MODEL, given_to, vouch_for
 from pipeline.registry.scorecard import Models, Scorecard
 from pipeline.registry.tuning import Tuning
 from pipeline.serving.pieces import predict_in_order
 from pipeline.serving.predictor import Predictor
-from pipeline.spec.settings import Placement, Retrain, Train
 from pipeline.spec.summaries import SUMMARY_FORMAT, Decision, Provenance, Timings, TrainSummary, jsonable
 from pipeline.store.draft import Draft
 from pipeline.store.model_store import Store
 
-_NOT_THE_MODELS = {"data", "model", "store", "quiet", *Placement.model_fields}
-_NOT_THE_MODELS |= Retrain.model_fields.keys() - Train.model_fields.keys()
-
 
 def publish(
-    candidate: Candidate, store: Store, draft: Draft, models: Models, tuning: Tuning, scorecard: Scorecard
+    candidate: Candidate,
+    store: Store,
+    draft: Draft,
+    models: Models,
+    tuning: Tuning,
+    scorecard: Scorecard,
+    nights: Sequence[float] = (),
 ) -> None:
     """Make the draft current, once a worker has predicted with it from nothing but its files."""
     if draft.private:
@@ -34,7 +38,7 @@ def publish(
     provenance = _provenance(candidate, models, scorecard)
     if tuning.search:
         provenance["search"] = tuning.search.record
-    provenance |= {"previous": store.current(), "trained": len(draft.trained)}
+    provenance |= {"previous": store.current(), "trained": len(draft.trained), "nights": list(nights)}
     version = draft.finish(provenance, tuning.search)
     sample = candidate.table.examples(draft.trained[0])
     predictor = Predictor(version, candidate.settings.backend, trust_code=version.manifest["needs_code"])
@@ -63,6 +67,7 @@ def conclude(
         logged = {"version": version, "metric": metric, "models": models, **_briefly(decision)}
         logged |= {"fingerprint": _settled_fingerprint(candidate, scorecard), "libraries": candidate.libraries()}
         store.record({**logged, **notes})
+        vouch_for(store.path, given_to(candidate))
         if decision["status"] != "unchanged":  # or a scheduled run would undo another's interrupted search
             store.forget_search()
     runner = candidate.start() if scorecard.attempted else None
@@ -104,7 +109,7 @@ def _settled_fingerprint(candidate: Candidate, scorecard: Scorecard) -> str | No
 def _provenance(candidate: Candidate, models: Models, scorecard: Scorecard) -> Provenance:
     settings, warnings = candidate.settings, candidate.session.routine_warnings
     data = {"name": settings.data and settings.data.name, "rows": candidate.rows}
-    own = settings.model_dump(exclude=_NOT_THE_MODELS) | {"by": candidate.schema.by_setting}
+    own = settings.model_dump(include=set(OF_THE_MODEL) - {"model"}) | {"by": candidate.schema.by_setting}
     return {
         "model": candidate.chain.name,
         "fingerprint": _settled_fingerprint(candidate, scorecard),
@@ -113,6 +118,8 @@ def _provenance(candidate: Candidate, models: Models, scorecard: Scorecard) -> P
         "parameters": models[candidate.chain.name]["parameters"],
         "backend": settings.backend,
         "split_by": candidate.experiment.dataset.split_by.to_json(),
+        "given": given_to(candidate),
+        "columns": [name for name, role in candidate.columns.items() if role is not LeftOut.NEW],
         "metric": candidate.metrics.headline,
         "scores": {name: {key: each["mean"] for key, each in own["metrics"].items()} for name, own in models.items()},
         "warnings": list(map(str, warnings)),

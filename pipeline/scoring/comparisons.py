@@ -41,14 +41,20 @@ class SkillScore:
         error = (losses - ratio * baseline).std(ddof=1) / math.sqrt(len(losses)) / baseline.mean()
         return cls(float(1 - ratio), float(error), chance_of_excess(baseline - losses), len(losses))
 
+    @classmethod
+    def pooled(cls, leads: Sequence["SkillScore"]) -> Self:
+        """The mean of several groups', of which none can outweigh the others."""
+        shares = np.clip([each.share for each in leads], -1, 1)
+        error = math.hypot(*(each.error / max(1, -each.share) for each in leads)) / len(leads)
+        if len(leads) > 1:
+            error = max(error, float(shares.std(ddof=1)) / math.sqrt(len(leads)))
+        rows = sum(each.rows for each in leads)
+        return cls(float(shares.mean()), error, _p(float(shares.mean()), error, rows), rows)
+
     @property
     def is_likely(self) -> bool:
-        """Worth defending. The paired test alone misses even a nearly perfect model on a few rows."""
+        """The paired test alone misses even a nearly perfect model on a few rows."""
         return self.p < CLEARLY or self.share > self.error
-
-    def stands_out(self, among: int) -> bool:
-        """Whether luck alone would hardly give one of so many models this lead."""
-        return _p(self.share, self.error, self.rows) < SURELY / among
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,11 @@ class Columns(Settings):
     def _named_only(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(filter(None, names))  # by="" means no groups
 
+    @property
+    def takes_any_columns(self) -> bool:
+        """An empty --feature has `retrain` take the table's columns as `train` would."""
+        return "feature" in self.model_fields_set and not self.feature
+
 
 class Splitting(Settings):
     """Splits"""

@@ -54,11 +54,13 @@ def _explain(kind: type[Settings], problem: Any) -> str:
     return f"{flag(name)} {redacted(text)} (it is {redacted(repr(problem['input'])):.100})."
 
 
-def from_command_line(kind: type[S], flags: Mapping[str, Any], notify: Callable[[str], None]) -> tuple[S, Path]:
-    """The settings, and the folder that their models' paths are relative to. Flags override a flow file."""
+def from_command_line(
+    kind: type[Settings], flags: Mapping[str, Any], notify: Callable[[str], None]
+) -> tuple[dict[str, Any], Path]:
+    """The settings' values, and the folder that their models' paths are relative to. Flags override a flow file."""
     source = Path(flags.get("data", ""))
     if source.suffix.lower() != ".toml" or is_url(flags["data"]):
-        return validate(kind, flags), Path()
+        return dict(flags), Path()
     values = read_flow_file(source)
     if "data" not in values:
         raise InputError(f'{source} names no table. Add a line such as data = "table.csv".')
@@ -72,7 +74,7 @@ def from_command_line(kind: type[S], flags: Mapping[str, Any], notify: Callable[
             merged[key] = [*_listed(merged[key]), *value]
         elif key != "data":
             merged[key] = value
-    return validate(kind, merged), Path("" if "model" in flags else os.path.expanduser(source.parent))
+    return merged, Path("" if "model" in flags else os.path.expanduser(source.parent))
 
 
 def _listed(value: Any) -> list[Any]:

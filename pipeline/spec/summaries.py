@@ -6,9 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 SUMMARY_FORMAT = 1  # of what the commands print with --json
 Status = Literal["promoted", "added", "kept", "unchanged", "rolled back", "pruned"]
-Test = Literal[
-    "labels", "rows", "lead", "new rows", "same split", "recorded lead", "recipe", "table", "loading", "fit", "none"
-]
+Test = Literal["table", "recipe", "new rows", "same split", "recorded lead", "loading", "fit", "none"]
 
 
 def jsonable(value: Any) -> Any:
@@ -117,6 +115,24 @@ class HeldOut(TypedDict, total=False):
     ahead: bool
 
 
+class Usual(TypedDict):
+    """The same under the loss by which tables are watched, whatever the headline is."""
+
+    loss: float
+    lead: dict[str, Any] | None
+
+
+class Live(TypedDict):
+    """The headline of the serving model and of its baseline on a night's new rows, before anything was trained."""
+
+    rows: int
+    score: float | None
+    baseline: float | None
+
+
+NOT_LIVE: Live = {"rows": 0, "score": None, "baseline": None}
+
+
 class Decision(TypedDict):
     """What became of a candidate: for one group or, with `groups`, for all."""
 
@@ -124,6 +140,7 @@ class Decision(TypedDict):
     reason: str
     test: NotRequired[Test]  # that decided
     alarm: NotRequired[str | None]  # why someone should look
+    live: NotRequired[Live]
     held_out: NotRequired[HeldOut]
     current_score: NotRequired[float | None]
     p_worse: NotRequired[float | None]
@@ -161,6 +178,9 @@ class Provenance(TypedDict):
     parameters: NotRequired[dict[str, Any]]  # since format 2
     backend: str
     split_by: NotRequired[dict[str, Any]]  # since format 3
+    given: NotRequired[dict[str, Any]]  # the settings that the user gave, or None where JSON cannot hold one
+    columns: NotRequired[list[str]]  # that the table had, and that `retrain` reads
+    nights: NotRequired[list[float]]  # the serving model's typical loss on the latest ones, over its usual loss
     metric: str
     scores: dict[str, dict[str, float | None]]
     previous: NotRequired[int | None]

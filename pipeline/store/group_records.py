@@ -8,13 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.results import FitArtifact, Prediction, SavedStage
-from pipeline.spec.summaries import HeldOut
+from pipeline.spec.summaries import HeldOut, Usual
 from pipeline.store.arrays import decode_arrays, encode_arrays
 
 RecordKind = Literal["models", "histories"]
 RECORD_KINDS: tuple[RecordKind, ...] = ("models", "histories")
 _SIZE_BYTES = 8
 _SHARED = ("statistics", "target", "interval")  # by a model's stages
+_IN_HEADER = ("held_out", "spread", "usual", "latest")  # of a history
 
 
 class GroupModel(NamedTuple):
@@ -35,6 +36,13 @@ class History:
     prediction: Prediction | None = None  # for those in order, or for the first of very many
     spread: list[float] = field(default_factory=list)  # of each target: its mean distance from its median
     order: np.ndarray | None = None  # with code of the user's: the place of each of `seen` among the group's rows
+    # Since format 3:
+    usual: Usual | None = None
+    constant: Prediction | None = None  # the baseline's one row
+    latest: float | None = None  # of the rows' times
+    keys: np.ndarray | None = None  # of each of `seen`, which outlast rounding: see `row_keys`
+    grid: np.ndarray | None = None  # of those keys
+    was_searched: np.ndarray | None = None  # which of `seen` a search saw, perhaps under other digests
 
     @property
     def knows_its_rows(self) -> bool:
@@ -129,19 +137,34 @@ def decode_model(record: bytes, files: Mapping[str, bytes]) -> FitArtifact:
 
 
 def encode_history(history: History) -> bytes:
-    rows = {"seen": history.seen} | ({} if history.was_held is None else {"held": np.packbits(history.was_held)})
-    if history.order is not None:
-        rows["order"] = history.order.astype(np.min_scalar_type(len(history.order)))
-    predicted = history.prediction.outputs if history.prediction else {}
-    return _encode({"held_out": history.held_out, "spread": history.spread}, {"rows": rows, "predicted": predicted})
+    marks = {"held": history.was_held, "searched": history.was_searched}
+    order = None if history.order is None else history.order.astype(np.min_scalar_type(len(history.order)))
+    rows = {"seen": history.seen, "order": order, "keys": history.keys, "grid": history.grid}
+    rows |= {name: np.packbits(each) for name, each in marks.items() if each is not None}
+    parts = {"rows": {name: each for name, each in rows.items() if each is not None}}
+    parts["predicted"] = history.prediction.outputs if history.prediction else {}
+    parts["constant"] = history.constant.outputs if history.constant else {}
+    return _encode({name: getattr(history, name) for name in _IN_HEADER}, parts)
 
 
 def decode_history(record: bytes) -> History:
     header, parts = _decode(record)
-    seen, held = parts["rows"]["seen"], parts["rows"].get("held")
-    was_held = None if held is None else np.unpackbits(held, count=len(seen)).astype(bool)
-    prediction = Prediction(**parts["predicted"]) if "predicted" in parts else None
-    return History(seen, header["held_out"], was_held, prediction, header["spread"], parts["rows"].get("order"))
+    rows = parts["rows"]
+
+    def marks(name: str) -> np.ndarray | None:
+        return np.unpackbits(rows[name], count=len(rows["seen"])).astype(bool) if name in rows else None
+
+    return History(
+        rows["seen"],
+        was_held=marks("held"),
+        was_searched=marks("searched"),
+        prediction=Prediction(**parts["predicted"]) if "predicted" in parts else None,
+        constant=Prediction(**parts["constant"]) if "constant" in parts else None,
+        order=rows.get("order"),
+        keys=rows.get("keys"),
+        grid=rows.get("grid"),
+        **{name: header[name] for name in _IN_HEADER if name in header},
+    )
 
 
 def _encode(header: dict[str, Any], parts: Mapping[str, Mapping[str, Any]]) -> bytes:

@@ -150,6 +150,12 @@ class Version:
         return split._replace(finer=tuple(split.finer), is_feature=is_feature)
 
     @property
+    def columns(self) -> list[str]:
+        """Those of its table. Before format 3, only the ones that were used or dropped are known."""
+        used = [name for recipe in self.recipes.values() for name in recipe.identifying]
+        return self.manifest.get("columns") or [*used, *self.manifest["settings"].get("drop", ())]
+
+    @property
     def search(self) -> KeptSearch | None:
         if "search" not in self.manifest:
             return None

@@ -52,6 +52,11 @@ def test_a_pages_commands_run(cli, page):
             marks=pytest.mark.processes,
         ),
         ("docs/scikit-learn.md", [r"} 0\.[45]"]),
+        pytest.param(
+            "docs/retraining.md",
+            ["promoted.*rmse 17.41.*kept.*82 times.*'temperature' = 51.98.*rmse 121.2.*version 2"],
+            marks=pytest.mark.filterwarnings("ignore:The table looks spoiled"),
+        ),
         ("docs/pytorch.md", ["beats the baseline"] * 2),
     ],
 )

@@ -75,7 +75,7 @@ def test_a_new_flow_is_two_functions_and_a_fit_has_parameters_of_its_own(fits_ea
     y = x["a"].to_numpy() + random.normal(size=60)
     settings, items = Cv(gpus="none"), [SimpleNamespace(by=None, alpha=alpha) for alpha in (0.1, 30.0, 500.0)]
     with Session(settings, Observer(), inline=True) as session:
-        experiment, table = open_table(settings, [parse_chain("ridge", Path())], Arguments(x, y), session, None)
+        experiment, table = open_table(settings, [parse_chain("ridge", Path())], Arguments(x, y), session)
         runner = Runner(session, experiment, table, Fit(0, 0, None, 0, TRAIN, TEST), 3)
         runner.planner.complete()
         batches = runner.run([Assignment(Alphas(), [0], lambda: items, 3, "ridge", fits_each)])

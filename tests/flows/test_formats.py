@@ -12,6 +12,7 @@ import pipeline
 from pipeline.base.installed import installed_version
 from pipeline.store.model_store import Store
 from tests.flows.support import regression_table, run_export
+from tests.flows.write_stores import table
 from tests.libraries import skip_before
 
 FORMAT_1, FORMAT_2 = (Path(__file__).with_name(name) for name in ("format1", "format2"))
@@ -81,3 +82,19 @@ def test_a_store_of_format_1_still_recognises_its_rows(cli):
     for version in [None] if upgraded else [None, 2]:
         found = pipeline.load("store", version=version).predict(expected.iloc[:, :-2])
         np.testing.assert_allclose(found.predicted, expected.predicted, atol=1e-4)
+
+
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
+@pytest.mark.parametrize(("name", "target"), [("ridge-y", "y"), ("logistic-kind", "kind")])
+def test_an_old_store_is_watched_retrains_by_its_own_settings_and_rolls_back(cli, folder, name, target):
+    shutil.unpack_archive(folder / "old-libraries.zip")
+    rows = pd.concat([table(60, 0), table(40, 3)], ignore_index=True)
+    spoiled = rows.y + 50 if target == "y" else rows.kind.replace({"ant": "cat", "cat": "ant"})
+    rows.assign(**{target: spoiled}).to_csv("table.csv", index=False)
+    assert cli("retrain", "table.csv", "--store", name, "--strict", code=3).summary["test"] == "table"
+    rows.to_csv("table.csv", index=False)
+    summary = cli("retrain", "table.csv", "--store", name, "--strict").summary
+    assert (summary["status"], summary["version"], summary["live"]["rows"]) == ("promoted", 2, 40)
+    assert list(summary["models"]) == [name.partition("-")[0], "baseline"]
+    cli("models", "rollback", "--store", name)
+    assert_predicts_as_it_did(Path(name))

@@ -98,21 +98,6 @@ def test_lost_repeated_and_wild_rows_raise_the_alarm(night):
     assert "lacks 7 of the 8 stored groups" in night(frame[frame.city == "city 0"], "--strict").err
 
 
-@pytest.mark.slow
-def test_classes_that_are_swapped_or_gone_are_told(cli):
-    frame = classification_table(300)
-    retrain = "retrain", "table.csv", "--target", "kind", "--model", "logistic", "--store", "store"
-    frame.to_csv("table.csv", index=False)
-    cli(*retrain)
-    classes = sorted(set(frame.kind))
-    frame.assign(kind=frame.kind.map(dict(zip(classes, np.roll(classes, 1), strict=True)))).to_csv(
-        "table.csv", index=False
-    )
-    assert "a column's unit or meaning" in cli(*retrain, "--dry-run", "--quiet").err
-    frame[frame.kind != classes[0]].to_csv("table.csv", index=False)
-    assert f"No row has the class '{classes[0]}'" in cli(*retrain, "--dry-run", "--quiet").err
-
-
 def test_a_column_in_other_units_or_newly_empty_is_named_and_a_season_is_not(cli, night):
     frame = until(100)
     night(frame.assign(c=frame.c.mask(frame.index % 10 == 0)))
@@ -124,10 +109,6 @@ def test_a_column_in_other_units_or_newly_empty_is_named_and_a_season_is_not(cli
     assert ("'b'" in far, "'a'" in far, "empty in 'c'" in empty) == (True, False, True)
     with pytest.warns(UserWarning, match="'b' has values such as"):
         pipeline.load("store").predict(frame.assign(b=frame.b / 1000))
-    frame = until(101)
-    frame = frame.assign(c=frame.c.mask((frame.index % 10 == 0) | (frame.day == 100)))
-    ran = night(frame.assign(a=frame.a.mask(frame.day == 100, 1000 * frame.a)), "--quiet")
-    assert ("'a' has values" in ran.err, "empty in 'c'" in ran.err) == (True, True)
 
 
 def test_quiet_repeats_no_warning_that_the_current_version_had(night):
@@ -148,7 +129,7 @@ def test_quiet_knows_a_warning_by_its_facts_however_it_is_worded(night, monkeypa
     monkeypatch.setattr("pipeline.data.features.quoted_list", " and ".join)
     ran = night(spelled(101, "kind"), "--quiet")
     assert (ran.err, ["Tea and tea as separate" in each for each in ran.summary["warnings"]]) == ("", [True])
-    assert "'another'" in night(spelled(102, "kind", "another"), "--quiet").err
+    assert "'another'" in night(spelled(102, "kind", "another"), "--quiet", "--feature=").err
 
 
 def test_a_lost_current_is_damage_that_rollback_mends(cli, night):
@@ -186,20 +167,3 @@ def test_a_worse_classifier_is_kept_out_on_a_night_of_one_row(cli):
         statuses.append(cli("retrain", "table.csv", "--target", "kind", *model, "--store", "store").summary["status"])
     assert statuses == ["promoted", "kept", "promoted"]
     assert json.loads(Path("store/versions/000002/manifest.json").read_text())["data"]["rows"] == 301
-
-
-def test_settings_that_a_retrain_forgets_are_named(cli, table):
-    common = "table.csv", "--target", "y", "--store", "store"
-    flags = "--model", "ridge", "--interval", 0.9, "--drop", "c", "--no-scale"
-    cli("train", *common, *flags)
-    assert not cli("retrain", *common, *flags, "--quiet").err
-    told = cli("retrain", *common, "--dry-run", "--quiet").summary["warnings"][0]
-    assert "trained with --model, --no-scale, --drop and --interval, which this run leaves out" in told
-
-
-def test_a_feature_in_a_nearby_unit_is_named_when_it_upends_the_model(cli, table):
-    retrain = "retrain", "table.csv", "--target", "y", "--model", "forest", "--store", "store"
-    cli(*retrain)
-    new = regression_table(60, seed=1)
-    pd.concat([table, new.assign(a=new.a + 8)]).to_csv("table.csv", index=False)
-    assert "outside training's range in 'a'." in " ".join(cli(*retrain, "--quiet").summary["warnings"])

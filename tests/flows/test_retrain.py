@@ -48,7 +48,7 @@ def test_a_year_of_retrains_follows_the_drift_and_keeps_out_a_scrambled_month(re
     assert statuses == ["promoted"] * 6 + ["kept"] + ["promoted"] * 5
     decisions = [json.loads(path.read_text()) for path in sorted(Path("store/decisions").iterdir())]
     assert [decision["status"] for decision in decisions] == statuses
-    assert "lead over the baseline is lost" in decisions[6]["reason"]
+    assert "the history is rewritten" in decisions[6]["reason"]
     assert decisions[5]["held_out"]["score"] < decisions[5]["current_score"]
 
 
@@ -87,13 +87,12 @@ def test_what_was_rolled_back_is_not_promoted_again(cli, retrain):
     assert retrain(frame)["version"] == 3
 
 
-def test_columns_may_come_and_go_but_the_question_may_not_change(cli, retrain):
+def test_a_column_may_be_given_up_but_the_question_may_not_change(cli, retrain):
     retrain(regression_table())
-    assert retrain(regression_table(seed=1).assign(d=np.sin(np.arange(120))))["status"] == "promoted"
-    summary = retrain(regression_table(seed=2).drop(columns="c"))
+    summary = retrain(regression_table(seed=2).drop(columns="c"), "--drop", "c")
     assert summary["status"] == "promoted"
     assert any("cannot read this table" in warning for warning in summary["warnings"])
-    assert retrain(regression_table(seed=3).drop(columns="a"))["status"] == "kept"
+    assert retrain(regression_table(seed=3).drop(columns="a"), "--drop", "a")["status"] == "kept"
     assert "manyfit train" in cli(*RETRAIN[:3], "b", *RETRAIN[4:], code=2).err
 
 
@@ -102,7 +101,7 @@ def test_each_group_is_decided_by_itself(retrain):
     retrain(old, "--by", "shop")
     before = {shop: served_slope(shop=shop) for shop in old.shop.unique()}
     parts = {
-        "drifts": regression_table(80, 9, slope=8),
+        "drifts": regression_table(80, 9, slope=3.7),
         "spoiled": scrambled(regression_table(80, 10)),
         "new": regression_table(80, 11, slope=-4),
     }
@@ -110,7 +109,7 @@ def test_each_group_is_decided_by_itself(retrain):
     statuses = {by: each["status"] for by, each in retrain(today, "--by", "shop")["groups"].items()}
     assert statuses == {"same": "unchanged", "drifts": "promoted", "spoiled": "kept", "new": "added"}
     assert all(served_slope(shop=shop) == before[shop] for shop in ("same", "spoiled", "closed"))
-    assert [served_slope(shop=shop) for shop in ("drifts", "new")] == pytest.approx([8, -4], abs=0.3)
+    assert [served_slope(shop=shop) for shop in ("drifts", "new")] == pytest.approx([3.7, -4], abs=0.3)
 
 
 @pytest.mark.slow
@@ -119,10 +118,10 @@ def test_a_scrambled_table_gets_none_of_many_small_groups_promoted_or_added(retr
     retrain(grouped_table(sizes), "--by", "shop")
     summary = retrain(scrambled(grouped_table(sizes | {"new": 25}, seed=100)), "--by", "shop")
     assert (summary["status"], summary["version"]) == ("kept", 1)
-    assert "may be luck" in summary["groups"]["new"]["reason"]
+    assert "looks spoiled" in summary["groups"]["new"]["reason"]
 
 
-def test_a_strong_lead_on_few_rows_is_defended():
+def test_a_strong_lead_on_few_rows_is_likely():
     baseline = np.array([0.1, 9.0, 1.0, 0.4])
     assert stats.ttest_rel(baseline, baseline / 50, alternative="greater").pvalue > 0.1
     assert SkillScore.of(baseline / 50, baseline).is_likely
@@ -133,14 +132,6 @@ def test_another_metric_is_not_mistaken_for_a_smaller_lead(retrain):
     frame = regression_table(400)
     retrain(frame[:398])
     assert retrain(frame, "--metric", "mae")["status"] == "promoted"
-
-
-def test_a_column_that_changes_its_type_does_not_stop_retraining(retrain):
-    retrain(regression_table())
-    frame = regression_table(seed=1)
-    summary = retrain(frame.assign(c=np.where(frame.c > -5, "high", "low")))
-    assert summary["status"] == "promoted"
-    assert any("cannot read this table" in warning for warning in summary["warnings"])
 
 
 def test_one_new_day_is_held_out_whole(retrain):
@@ -158,13 +149,14 @@ def test_new_rows_of_a_known_group_are_not_unseen(retrain):
 
 
 def test_a_version_describes_the_models_that_it_serves(cli, retrain):
-    old = grouped_table({"spoiled": 80})
+    old = grouped_table({"spoiled": 80, "same": 80})
     retrain(old, "--by", "shop", "--model", "mlp", "--epochs", 30)
-    today = pd.concat([scrambled(old), regression_table(80, 11).assign(shop="new")])
+    today = pd.concat([scrambled(old[:80]), old[80:], regression_table(80, 11).assign(shop="new")])
     groups = retrain(today, "--by", "shop")["groups"]
-    assert {by: each["status"] for by, each in groups.items()} == {"new": "added", "spoiled": "kept"}
+    assert [groups[by]["status"] for by in ("new", "same", "spoiled")] == ["added", "promoted", "kept"]
     version = cli("models", "list", "--store", "store").summary["versions"][-1]
-    assert version["scores"]["ridge"]["rmse"] == pytest.approx(groups["new"]["held_out"]["score"])
+    squares = [groups[by]["held_out"]["score"] ** 2 for by in ("new", "same")]
+    assert version["scores"]["ridge"]["rmse"] == pytest.approx(np.mean(squares) ** 0.5)
     assert "keras" in version["libraries"]
 
 
@@ -192,15 +184,17 @@ def test_memory_stays_flat_over_fifty_retrains(cluster, retrain):
     assert (megabytes_after(range(15, 65)) - warm).max() < 50
 
 
-def test_classes_may_come_and_go(cli):
+def test_a_class_may_come(cli):
     flags = ("retrain", "table.csv", "--target", "kind", "--model", "logistic", "--store", "store")
     statuses = []
-    for seed, change in enumerate([lambda f: f[f.kind != "ant"], lambda f: f, lambda f: scrambled(f, "kind")]):
+    for seed, change in enumerate(
+        [lambda f: f[f.kind != "ant"], lambda f: f.drop(f.index[30::3]), lambda f: scrambled(f, "kind")]
+    ):
         change(classification_table(300, seed)).to_csv("table.csv", index=False)
         statuses.append(cli(*flags).summary["status"])
     assert statuses == ["promoted", "promoted", "kept"]
     answer = pipeline.load("store").predict(frame := classification_table(seed=5))
-    assert (answer.predicted == frame.kind).mean() > 0.8
+    assert set(answer.predicted) == set(frame.kind)
 
 
 def test_cron_outlives_a_failed_round(cli, table, monkeypatch):

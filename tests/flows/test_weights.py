@@ -93,11 +93,11 @@ def test_retrain_sees_new_weights_and_judges_by_them(cli):
         "promoted",
     ]
     # Most new rows follow the old law, and those that count follow another.
-    light, heavy = regression_table(300, 1).assign(w=1e-3), regression_table(100, 2, slope=-3).assign(w=50.0)
+    light, heavy = regression_table(300, 1).assign(w=1e-3), regression_table(100, 2, slope=4).assign(w=50.0)
     summary = retrain(pd.concat([first, light, heavy]))
     assert summary["status"] == "promoted"
-    assert summary["held_out"]["score"] < 1 < 4 < summary["current_score"]
-    assert slope() == pytest.approx(-3, abs=0.3)
+    assert summary["held_out"]["score"] < 0.7 < 0.9 < summary["current_score"]
+    assert slope() == pytest.approx(4, abs=0.2)
 
 
 def test_a_column_stays_a_feature_of_the_others_and_may_hold_classes(cli):

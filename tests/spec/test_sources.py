@@ -32,7 +32,7 @@ anything = st.recursive(
 def read(folder, written, flags=None):
     path = folder.mktemp("flow") / "flow.toml"
     path.write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in ({"data": "/t"} | written).items()))
-    return from_command_line(Cv, {"data": str(path), **(flags or {})}, pytest.fail)[0]
+    return validate(Cv, from_command_line(Cv, {"data": str(path), **(flags or {})}, pytest.fail)[0])
 
 
 def as_typed(values):

@@ -13,7 +13,6 @@ from pipeline.data.build import build_dataset
 from pipeline.data.dataset import Dataset, LeftOut, NamedInput, SplitBy, take
 from pipeline.data.frames import Notes, as_pandas, is_dask_frame, polars_types, without_missing_codes
 from pipeline.data.input import AsGiven
-from pipeline.data.io.conventions import NO_CONVENTIONS, Conventions
 from pipeline.data.io.locations import is_location
 from pipeline.data.io.read import read_table
 from pipeline.data.leakage import check_inputs
@@ -27,6 +26,7 @@ from pipeline.errors import InputError
 from pipeline.execution.experiment import Experiment
 from pipeline.execution.inspection import HEAD_ROWS
 from pipeline.execution.loading.inputs import Source, experiment_with_inputs
+from pipeline.execution.loading.precedent import NO_PRECEDENT, Precedent, listing
 from pipeline.execution.loading.splitting import find_split, with_split
 from pipeline.execution.session import Session
 from pipeline.models.chain import BASELINE, Chain
@@ -61,7 +61,7 @@ def read_held(
     arguments: Arguments,
     session: Session,
     split: SplitBy | None,
-    conventions: Conventions = NO_CONVENTIONS,
+    precedent: Precedent = NO_PRECEDENT,
 ) -> tuple[Experiment, HeldTable]:
     warn = session.warn
     x = _demonstration() if arguments.demonstration else as_pandas(arguments.x)
@@ -71,11 +71,12 @@ def read_held(
     if x is not None and y is None and not settings.target:
         raise InputError("There is no target. Give y: the values, or the name of a column of X.")
     if settings.data or isinstance(x, pd.DataFrame):
-        rows = read_table(settings, warn, conventions) if settings.data else x
+        rows = read_table(settings, warn, precedent.conventions) if settings.data else x
+        rows, settings, new = precedent.narrowed(rows, settings, warn)
         if y is not None and not settings.target:
             rows, settings = _with_target(rows, y, settings)
     else:
-        rows = _as_array(side_by_side(x, named) if named else x, settings, chains)
+        rows, new = _as_array(side_by_side(x, named) if named else x, settings, chains), []
     chains = [
         replace(chain, raw=(bool(named) and chain is not BASELINE) or takes_x_as_it_is(chain, rows, settings))
         for chain in chains
@@ -111,6 +112,7 @@ def read_held(
     experiment = experiment_with_inputs(source, chains, settings, split, warn, session)
     if isinstance(rows, pd.DataFrame):
         check_inputs(experiment.shard, getattr(settings, "gap", 0), warn)
+    experiment = listing(new, experiment)
     return experiment, HeldTable(experiment.shard, rows, settings)
 
 

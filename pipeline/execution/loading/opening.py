@@ -10,7 +10,7 @@ from pipeline.base.messages import Caution, Warn, flag
 from pipeline.data.dataset import Dataset, SplitBy
 from pipeline.data.frames import is_dask_frame
 from pipeline.data.input import AsGiven
-from pipeline.data.io.conventions import NO_CONVENTIONS, Conventions
+from pipeline.data.io.conventions import Conventions
 from pipeline.data.io.locations import lies_among
 from pipeline.data.own_columns import TextForm
 from pipeline.data.table import Table
@@ -20,6 +20,7 @@ from pipeline.execution.inspection import HEAD_ROWS
 from pipeline.execution.loading.held import input_as_given, read_held, takes_x_as_it_is
 from pipeline.execution.loading.inputs import Source, experiment_with_inputs
 from pipeline.execution.loading.pieces import CannotShard, Pieces, of_dask_frame, of_parquet
+from pipeline.execution.loading.precedent import NO_PRECEDENT, Precedent, listing
 from pipeline.execution.loading.splitting import stated_split
 from pipeline.execution.session import Session
 from pipeline.models.chain import Chain
@@ -32,16 +33,15 @@ def open_table(
     chains: Sequence[Chain],
     arguments: Arguments,
     session: Session,
-    conventions: Conventions = NO_CONVENTIONS,
-    stored: SplitBy | None = None,
+    precedent: Precedent = NO_PRECEDENT,
 ) -> tuple[Experiment, Table]:
-    """Unless the user says how to split, a `stored` choice stands."""
+    """Unless the user says how to split, the precedent's choice stands."""
     _refuse_writing_into_it(settings)
-    split = stated_split(settings, arguments) or stored
+    split = stated_split(settings, arguments) or precedent.split
     warnings: list[Caution] = []  # which stand only if the table is not read again
     try:
-        pieces = _pieces(settings, arguments, session, conventions, warnings.append)
-        opened = pieces and _sharded(pieces, settings, chains, arguments, warnings.append, split)
+        pieces = _pieces(settings, arguments, session, precedent.conventions, warnings.append)
+        opened = pieces and _sharded(pieces, settings, chains, arguments, warnings.append, split, precedent)
     except CannotShard as reason:
         session.notify(f"The table is read into this process, because {reason}.")
         opened = None
@@ -51,7 +51,7 @@ def open_table(
     if opened:
         _pass_on(warnings, session)
         return opened
-    return read_held(settings, chains, arguments, session, split, conventions)
+    return read_held(settings, chains, arguments, session, split, precedent)
 
 
 def _refuse_writing_into_it(settings: Fitting) -> None:
@@ -74,7 +74,13 @@ def _pieces(
 
 
 def _sharded(
-    pieces: Pieces, settings: Fitting, chains: Sequence[Chain], arguments: Arguments, warn: Warn, split: SplitBy | None
+    pieces: Pieces,
+    settings: Fitting,
+    chains: Sequence[Chain],
+    arguments: Arguments,
+    warn: Warn,
+    split: SplitBy | None,
+    precedent: Precedent,
 ) -> tuple[Experiment, Table]:
     from pipeline.execution.loading.census import CensusColumns
     from pipeline.execution.loading.sharded import ShardedTable
@@ -87,6 +93,8 @@ def _sharded(
         values is not None for values in (arguments.groups, arguments.weights, None if settings.target else arguments.y)
     ):
         raise CannotShard("y, groups or weight is given as values. Give the name of a column instead")
+    known, settings, new = precedent.narrowed(pieces.head, settings, warn)
+    pieces = replace(pieces, head=known)
     chains = [replace(chain, raw=takes_x_as_it_is(chain, pieces.head, settings)) for chain in chains]
     columns = CensusColumns(pieces, settings)
 
@@ -104,7 +112,7 @@ def _sharded(
         return pieces.head.take(first), input_as_given(pieces.head, first, dataset, settings, "plain")
 
     source = Source(columns.build, as_given, head, columns.find_split, columns.with_split)
-    experiment = experiment_with_inputs(source, chains, settings, split, warn, pieces.session)
+    experiment = listing(new, experiment_with_inputs(source, chains, settings, split, warn, pieces.session))
     return experiment, ShardedTable(experiment, columns)
 
 

@@ -1,52 +1,35 @@
 """The work of retraining: each changed group's candidate on held-out rows, and the evidence against its champion."""
 
-import math
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from pipeline.base.messages import Warn, ignore
+from pipeline.base.messages import Warn
 from pipeline.data.dataset import Dataset
-from pipeline.data.drift import Drift
+from pipeline.data.row_keys import Values
 from pipeline.errors import InputError
 from pipeline.execution.ensemble import Fits, Results
 from pipeline.execution.experiment import Experiment
-from pipeline.execution.fit import Fit, Params
+from pipeline.execution.fit import Fit
 from pipeline.execution.work import Work
-from pipeline.registry import changes
-from pipeline.registry.champion import Champion, cannot_read, in_todays_classes
+from pipeline.registry import rematch
+from pipeline.registry.champion import Champion, Contest, in_todays_classes
 from pipeline.registry.changes import Change
 from pipeline.registry.decisions import Finding
 from pipeline.registry.held_rows import held_out_rows
-from pipeline.registry.hold_out import HELD_SHARE, NO_ROWS, HoldOut, HoldOuts, Splitter, beside_baseline, history_of
+from pipeline.registry.histories import Historian
+from pipeline.registry.hold_out import HELD_SHARE, HoldOut, HoldOuts, Splitter, beside_baseline
 from pipeline.results import Prediction
-from pipeline.scoring.comparisons import MUCH, SURELY, Losses, SkillScore
+from pipeline.scoring.comparisons import Losses, SkillScore
 from pipeline.scoring.promotion import Evidence
 from pipeline.scoring.statistics import number
 from pipeline.spec.summaries import HeldOut
-from pipeline.store.group_records import GroupModel, HeldGroups, decode_history, encode_history
-from pipeline.store.model_version import Version
+from pipeline.store.group_records import encode_history
 
 # A group has one of these hold-outs, or both. Then the first is reported, and the second recorded.
 _NEW_ROWS, _SAME_SPLIT = "new rows", "same split"
-
-
-class Contest(NamedTuple):
-    """A group, with its champion's records if it has one."""
-
-    by: str | None
-    members: Sequence[Params]
-    champion: GroupModel | None = None
-    model: bytes = b""
-    history: bytes = b""
-
-    @classmethod
-    def of(cls, current: Version, by: str | None, members: Sequence[Params] = ()) -> "Contest":
-        if by not in (groups := current.groups):
-            return cls(by, members)
-        return cls(by, members, groups[by], groups.record(by, "models"), groups.record(by, "histories"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,79 +44,62 @@ class Comparison(Work):
     needs_identity = loads_models = True
 
     def plan(self, experiment: Experiment, items: Sequence[Contest]) -> list[Fits]:
-        splitter, planned = self.hold_outs.splitter(experiment), list[Fits]()
-        for item in items:
-            change = self._change(experiment, item, ignore)
+        changes = self._changes(experiment, items)
+        splitter, planned = self._splitter(experiment, changes), list[Fits]()
+        for item, change in zip(items, changes, strict=True):
             held = self._held(splitter, change) if change else {_SAME_SPLIT: splitter.hold_out(item.by)}
-            if change and _NEW_ROWS in held:
-                self.champion.require_trust([change.group])
             planned.append(beside_baseline(experiment, held, item.members))
         return planned
 
     def reduce(
         self, experiment: Experiment, items: Sequence[Contest], results: Sequence[Results], warn: Warn
     ) -> list[Finding]:
-        found = [self._change(experiment, item, warn) for item in items]
+        changes = self._changes(experiment, items)
         on_new_rows = self.hold_outs.scored(experiment, results, _NEW_ROWS, warn)
         on_same_split = self.hold_outs.scored(experiment, results, _SAME_SPLIT, warn)
         reported = [new or same for new, same in zip(on_new_rows, on_same_split, strict=True)]
         recorded = [same or new for new, same in zip(on_new_rows, on_same_split, strict=True)]
-        answers = self._champions_answers(experiment, items, on_new_rows, warn)
-        drift = self._drift(experiment, filter(None, found))
-        digests, findings = self.hold_outs.digests(experiment), []
-        groups = zip(items, found, reported, recorded, held_out_rows(experiment, reported), strict=True)
+        answers = self._champions_answers(experiment, items, on_new_rows)
+        searched = self._splitter(experiment, changes).searched if len(self.hold_outs.searched) else None
+        historian, findings = Historian(experiment, self.hold_outs, searched), []
+        groups = zip(items, changes, reported, recorded, held_out_rows(experiment, reported), strict=True)
         for item, change, first, last, rows in groups:
             answer = answers.get(item.by)
-            history = history_of(experiment, digests, item.by, last)
-            was_ahead = bool(change and change.history.held_out.get("ahead"))
-            if history.held_out and was_ahead:  # a lead that was once shown must be defended from then on
-                history.held_out["ahead"] = True
             figures: dict[str, Any] = {"held_out": first.figures if first else HeldOut()}
             if first and answer:
                 figures["current_score"] = number(first.headline(answer))
             is_infinite = bool(first and np.isinf(first.headline(first.model.prediction)))
-            has_collapsed = bool(was_ahead and first and answer and _is_far_behind_the_baseline(first, answer))
             evidence = self._evidence(experiment.dataset, change, first, last, answer)
-            findings.append(
-                Finding(rows, evidence, figures, is_infinite, has_collapsed, encode_history(history), drift)
-            )
+            history = encode_history(historian.history(item.by, last))
+            findings.append(Finding(rows, evidence, figures, is_infinite, history))
         return findings
 
-    def _change(self, experiment: Experiment, item: Contest, warn: Warn) -> Change | None:
-        if not (group := item.champion):
-            return None
-        recipe = self.champion.recipes[group.recipe]
-        change = Change(group, experiment.dataset.members[group.by], recipe, decode_history(item.history))
-        try:
-            change = changes.recognised(change, experiment.shard.identity)
-        except InputError as error:
-            cannot_read(error, warn)
-        return change if self.splits_alike else changes.without_its_hold_out(change)
+    def _changes(self, experiment: Experiment, items: Sequence[Contest]) -> list[Change | None]:
+        values = Values.of(experiment.inputs[0], experiment.dataset)
+        changes = [self.champion.change(experiment, values, item) if item.champion else None for item in items]
+        return changes if self.splits_alike else [each and each.without_its_hold_out() for each in changes]
+
+    def _splitter(self, experiment: Experiment, changes: Sequence[Change | None]) -> Splitter:
+        digests = self.hold_outs.searched
+        searched = [each.searched(digests) for each in changes if each and len(digests)]
+        return self.hold_outs.splitter(experiment, searched)
 
     def _held(self, splitter: Splitter, change: Change) -> dict[str, Fit | None]:
-        if change.group.recipe in self.broken or not (on_new_rows := changes.on_new_rows(splitter, change)):
-            return {_SAME_SPLIT: changes.on_same_split(splitter, change)}
+        if change.group.recipe in self.broken or not (on_new_rows := rematch.on_new_rows(splitter, change)):
+            return {_SAME_SPLIT: rematch.on_same_split(splitter, change)}
         is_enough = len(on_new_rows.test) >= HELD_SHARE / 2 * len(change.members)  # to be the group's record
         if is_enough and not (len(change.held[0]) and change.group.recipe in self.others):
             return {_NEW_ROWS: on_new_rows}
-        return {_NEW_ROWS: on_new_rows, _SAME_SPLIT: changes.on_same_split(splitter, change)}
+        return {_NEW_ROWS: on_new_rows, _SAME_SPLIT: rematch.on_same_split(splitter, change)}
 
     def _champions_answers(
-        self, experiment: Experiment, items: Sequence[Contest], on_new_rows: Sequence[HoldOut | None], warn: Warn
+        self, experiment: Experiment, items: Sequence[Contest], on_new_rows: Sequence[HoldOut | None]
     ) -> dict[str | None, Prediction]:
         held = {item.by: each.rows for item, each in zip(items, on_new_rows, strict=True) if each}
-        models = HeldGroups(
-            {item.by: (item.champion, item.model) for item in items if item.champion and item.by in held}
-        )
-        return self.champion.predictions(experiment.shard, held, models, warn) if held else {}
-
-    def _drift(self, experiment: Experiment, found: Iterable[Change]) -> Drift:
-        """Of the rows that are new, against the latest table that was trained on."""
-        own, drift = experiment.inputs[0], Drift()
-        rows = np.concatenate([NO_ROWS, *(each.members if each.places is None else each.unseen for each in found)])
-        if len(rows):
-            drift.look_at(own.x, own.schema, rows, self.champion.profile)
-        return drift
+        try:
+            return self.champion.predictions(experiment.shard, held, items)
+        except InputError:  # which the watch has met, and told
+            return {}
 
     def _evidence(
         self,
@@ -144,24 +110,23 @@ class Comparison(Work):
         answer: Prediction | None,
     ) -> Evidence:
         if not change:
-            return Evidence(first.lead() if first else None, is_new=True)
-        recorded = change.history.held_out
-        # Leads can be compared only in one metric, and the headline may have changed since.
-        lead = (first.lead(recorded.get("metric")) or first.lead()) if first else None
-        on_new_rows = _losses(first, first.model.prediction, answer) if first and answer else None
-        evidence = Evidence(
-            lead,
-            has_other_recipe=change.group.recipe in self.others,
-            is_mostly_unseen=change.places is None or len(change.unseen) > len(change.members) / 2,
-            before=SkillScore(**saved) if (saved := recorded.get("lead")) else None,
-            was_ahead=recorded.get("ahead", False),
-            oddity=changes.oddity_in(dataset, change, on_new_rows.shortfall.ratio if on_new_rows else math.inf),
-            on_new_rows=on_new_rows,
-        )
+            return Evidence(is_new=True)
+        has_other_recipe, recorded = change.group.recipe in self.others, change.history.held_out
         if not (first and last):
-            return evidence
-        baseline = float(first.losses(first.baseline.prediction).mean())
-        return replace(evidence, on_same_split=_on_same_split(dataset, change, last), baseline=baseline)
+            return Evidence(has_other_recipe=has_other_recipe)
+        # Leads can be compared only in one metric, and the headline may have changed since.
+        lead, before = first.lead(recorded.get("metric")) or first.lead(), recorded.get("lead")
+        return Evidence(
+            has_other_recipe=has_other_recipe,
+            leads=(lead, SkillScore(**before)) if lead and before else None,
+            on_new_rows=_on_new_rows(first, answer) if answer else None,
+            on_same_split=_on_same_split(dataset, change, last),
+            baseline=float(first.losses(first.baseline.prediction).mean()),
+        )
+
+
+def _on_new_rows(hold_out: HoldOut, answer: Prediction) -> Losses | None:
+    return Losses.of(hold_out.losses(hold_out.model.prediction), hold_out.losses(answer), len(hold_out.rows))
 
 
 def _on_same_split(dataset: Dataset, change: Change, hold_out: HoldOut) -> Losses | None:
@@ -174,12 +139,3 @@ def _on_same_split(dataset: Dataset, change: Change, hold_out: HoldOut) -> Losse
     ours = hold_out.model.prediction.take(np.searchsorted(hold_out.rows, rows))
     theirs = in_todays_classes(dataset, recorded.take(places[is_shared]), change.recipe.schema.classes, rows)
     return Losses.of(hold_out.metrics.losses(rows, ours), hold_out.metrics.losses(rows, theirs), len(rows))
-
-
-def _losses(hold_out: HoldOut, ours: Prediction | None, theirs: Prediction | None) -> Losses | None:
-    return Losses.of(hold_out.losses(ours), hold_out.losses(theirs), len(hold_out.rows))
-
-
-def _is_far_behind_the_baseline(hold_out: HoldOut, answer: Prediction) -> bool:
-    losses = _losses(hold_out, answer, hold_out.baseline.prediction)
-    return bool(losses and losses.shortfall.ratio > MUCH and losses.shortfall.p < SURELY / 10)

@@ -21,15 +21,15 @@ from pipeline.store.model_store import Store
 
 
 def run(settings: Train, chain: Chain, store: Store, session: Session, arguments: Arguments) -> TrainSummary:
-    return train(Candidate(settings, chain, session, arguments), store, "trained on request")
+    decision: Decision = {"status": "promoted", "reason": "trained on request"}
+    return train(Candidate(settings, chain, session, arguments), store, decision)
 
 
-def train(candidate: Candidate, store: Store | None, reason: str) -> TrainSummary:
+def train(candidate: Candidate, store: Store | None, decision: Decision) -> TrainSummary:
     """Without a store, the model is only tried."""
     scorecard = Scorecard(candidate)
     training = Training(candidate.hold_outs(), keeps=bool(store))
     tuning = tune(candidate, training, Group, candidate.groups, store)
-    decision: Decision = {"status": "promoted", "reason": reason}
     if not store:
         fit_groups(candidate, training, candidate.groups, tuning, scorecard)
         return conclude(candidate, None, decision, scorecard.models(scorecard.held, tuning), scorecard)

@@ -9,7 +9,8 @@ from pipeline.execution.ensemble import Fits, Results
 from pipeline.execution.experiment import Experiment
 from pipeline.execution.work import Work
 from pipeline.registry.held_rows import HeldOutRows, held_out_rows
-from pipeline.registry.hold_out import Group, HoldOuts, beside_baseline, final_fit, history_of
+from pipeline.registry.histories import Historian
+from pipeline.registry.hold_out import Group, HoldOuts, beside_baseline, final_fit
 from pipeline.store.group_records import PackedModel, encode_history
 
 _FINAL, _HELD = "final", "held"
@@ -46,14 +47,13 @@ class Training(Work):
         self, experiment: Experiment, items: Sequence[Group], results: Sequence[Results], warn: Warn
     ) -> list[Trained]:
         tried = self.hold_outs.scored(experiment, results, _HELD, warn) if self.hold_outs else [None] * len(items)
+        historian = Historian(experiment, self.hold_outs) if self.hold_outs else None
         records = []
         for group, own, hold_out, rows in zip(items, results, tried, held_out_rows(experiment, tried), strict=True):
             final = own.get(_FINAL)
             if not final or not final.artifact:
                 records.append(Trained(None, final.error if final else "", rows, b""))
                 continue
-            history = self.hold_outs and history_of(experiment, self.hold_outs.digests(experiment), group.by, hold_out)
-            records.append(
-                Trained(PackedModel.of(final.artifact), "", rows, encode_history(history) if history else b"")
-            )
+            history = encode_history(historian.history(group.by, hold_out)) if historian else b""
+            records.append(Trained(PackedModel.of(final.artifact), "", rows, history))
         return records

@@ -1,0 +1,153 @@
+"""Whether a serving model's errors on some rows are a break, or only a season or slow drift. See docs/retraining.md."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.special import bdtrc, ndtr
+
+from pipeline.base.messages import counted
+from pipeline.data.dataset import Dataset
+from pipeline.data.row_keys import Values
+from pipeline.scoring.comparisons import HARMED, SkillScore
+from pipeline.scoring.oddities import FEWEST_ROWS, Beside, Oddity
+from pipeline.scoring.residuals import Residuals
+from pipeline.spec.summaries import Usual
+
+_FAR, _FARTHEST = 10, 100  # a row's loss over the usual one, from which it is far: at least, and at most
+_BEYOND_NIGHTS = 5  # times the loss of nine earlier nights in ten
+_MISSED = 5  # times far
+_FAR_BY_CHANCE = 0.15  # by Markov's inequality a tenth at most, if the usual loss were known exactly
+_PASSING = 5  # periods that a holiday or a storm may last
+_RARE, _FEWEST_ZEROS = 0.05, 4  # the share of old labels that are zero, and how many new ones are then too many
+_UNRELATED = 0.3  # a correlation
+
+
+def far_after(nights: Sequence[float]) -> float:
+    """How many times its usual loss a row must have to be far. `nights` are the earlier ones' typical multiples."""
+    return float(np.clip(_BEYOND_NIGHTS * np.quantile(nights, 0.9), _FAR, _FARTHEST)) if nights else _FAR
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A serving model's, on some rows of its group. A *multiple* is a row's loss over the model's usual loss."""
+
+    rows: int
+    mean: float  # multiple
+    median: float
+    far: int  # rows
+    is_passing: bool  # so far, those may be a holiday: they are of a few periods, and their values are ordinary
+    lead: SkillScore | None
+    before: SkillScore | None
+    correlation: float  # of its predictions with the target
+    oddities: list[Oddity]
+    example: str  # of a value that is out of range
+    is_all_zero: bool  # the target, as in few old rows
+
+    @classmethod
+    def of(
+        cls, dataset: Dataset, values: Values, rows: np.ndarray, old: np.ndarray, residuals: Residuals, usual: Usual,
+        far: float,
+    ) -> Self:  # fmt: skip
+        """`old` rows are as the model saw them. If they are few, and it predicts most others well, those stand in."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            multiples = np.nan_to_num(residuals.losses / usual["loss"], posinf=1e99)
+        is_far = multiples > far
+        stands_in = len(old) < max(FEWEST_ROWS, len(rows) / 2) and is_far.mean() < 0.5
+        like = np.union1d(old, rows[~is_far]) if stands_in else old
+        times = dataset.times
+        like = like if times is None else like[np.argsort(times[like], kind="stable")]
+        beside = Beside(values.names, values.at(like), values.at(rows))
+        is_passing = False
+        if times is not None and is_far.any():
+            periods = np.unique(times[rows], return_inverse=True)[1]
+            is_passing = len(set(periods[is_far])) <= _PASSING and beside.is_ordinary(is_far, periods + 1)
+        return cls(
+            len(rows),
+            float(multiples.mean()),
+            float(np.median(multiples)),
+            int(is_far.sum()),
+            bool(is_passing),
+            residuals.lead,
+            SkillScore(**usual["lead"]) if usual["lead"] else None,
+            residuals.correlation,
+            beside.oddities(multiples > _MISSED * far),
+            beside.example(int(multiples.argmax())) if is_far.any() and not stands_in else "",
+            not dataset.schema.classes and _is_newly_zero(dataset.y[rows], dataset.y[old]),
+        )
+
+
+def break_in_new_rows(groups: Sequence[Errors], level: float, *, in_time: bool) -> str:
+    """Why they are a break, with no more than this chance of a false alarm; empty if they are none."""
+    broken = [each for each in groups if each.far > each.rows / 2 and not each.is_passing]
+    if reason := _far_off(groups, broken, level, "new row") or _all_zero(groups):
+        return reason
+    if not in_time:
+        return _lost_lead(groups, level, "new row", keeps=0.5)
+    # A model of the seasons explains nothing within a week, and on a holiday any model overshoots.
+    is_unrelated = np.median([each.correlation for each in groups]) < _UNRELATED
+    return _lost_lead(groups, level, "new row", keeps=0) if is_unrelated and loss_has_risen(groups) else ""
+
+
+def break_in_history(groups: Sequence[Errors], level: float) -> str:
+    """The same for the old rows, of which some were rewritten. No season explains a change in those."""
+    return (
+        _far_off(groups, [each for each in groups if each.far > each.rows / 4], level, "old row")
+        or _lost_lead(groups, level, "old row", keeps=0.5)
+        or _lost_lead(groups, level, "old row", keeps=0)
+    )
+
+
+def loss_has_risen(groups: Sequence[Errors]) -> bool:
+    return bool(groups) and float(np.median([each.mean for each in groups])) > HARMED
+
+
+def has_seen(errors: Errors) -> bool:
+    """Whether it predicts the rows too well for them to be new."""
+    return errors.rows >= FEWEST_ROWS and errors.mean < 1 / HARMED
+
+
+def typical_multiple(groups: Sequence[Errors]) -> float:
+    return float(np.median([each.median for each in groups]))
+
+
+def _far_off(groups: Sequence[Errors], broken: Sequence[Errors], level: float, noun: str) -> str:
+    rows, far = sum(each.rows for each in groups), sum(each.far for each in groups)
+    if len(broken) <= len(groups) / 2 or bdtrc(far - 1, rows, _FAR_BY_CHANCE) >= level:
+        return ""
+    example = next((f" ({each.example})" for each in broken if each.example), "")
+    multiple = np.median([each.mean for each in broken])
+    times = f"{multiple:,.0f}" if multiple < 1e6 else "over a million"
+    return f"on {counted(rows, noun)}, the current model's loss is {times} times its usual one{example}"
+
+
+def _all_zero(groups: Sequence[Errors]) -> str:
+    """A poor model would not notice."""
+    rows = sum(each.rows for each in groups)
+    if rows < _FEWEST_ZEROS or not all(each.is_all_zero for each in groups):
+        return ""
+    return f"the target is 0 in all {rows:,} new rows, and in few old ones or none"
+
+
+def _lost_lead(groups: Sequence[Errors], level: float, noun: str, *, keeps: float) -> str:
+    """Whether it is clearly below the share that a model `keeps`. Scrambled labels raise a poor model's loss little."""
+    pairs = [(each.lead, each.before) for each in groups if each.lead and each.before]
+    if len(pairs) <= len(groups) / 2:
+        return ""
+    now, before = (SkillScore.pooled(side) for side in zip(*pairs, strict=True))
+    if before.share < -2 * before.error:  # it never had one
+        return ""
+    error = math.hypot(now.error, keeps * before.error)
+    shortfall = min(keeps * before.share, before.share) - now.share
+    if shortfall <= 0 or (error and ndtr(-shortfall / error) >= level):
+        return ""
+    rows = counted(sum(each.rows for each in groups), noun)
+    explained = f"{now.share:.0%}" if now.share > 0 else "none"
+    once = f", against {before.share:.0%} when it was trained" * (before.share >= 0.005)
+    return f"on {rows}, the current model explains {explained} of the target's variation{once}"
+
+
+def _is_newly_zero(new: np.ndarray, old: np.ndarray) -> bool:
+    return not new.any() and (~old.any(axis=1)).sum() <= _RARE * len(old)

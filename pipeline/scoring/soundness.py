@@ -1,0 +1,102 @@
+"""The gate's first question, from what was seen in each changed group: is tonight's table sound?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pipeline.base.messages import counted, quoted_list
+from pipeline.data.drift import Drift
+from pipeline.scoring.breaks import Errors, break_in_history, break_in_new_rows, loss_has_risen
+from pipeline.scoring.comparisons import SURELY
+from pipeline.scoring.oddities import Oddity
+
+_LEVEL = 0.001  # of a false alarm from one test on one night
+_FEWEST_GROUPS = 3  # to speak for a table that has more
+
+Reasons = dict[str | None, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Signs:
+    """Of one group that has a model."""
+
+    new: Errors | None = None
+    history: Errors | None = None  # on all its old rows, if any of them were rewritten
+    oddity: Oddity | None = None  # of its rows as a whole
+    replaces: bool = False  # the rows that it was scored on stand in for some that are gone
+
+    @property
+    def errors(self) -> list[Errors]:
+        return list(filter(None, (self.new, self.history)))
+
+
+@dataclass(frozen=True)
+class Soundness:
+    whole: str = ""  # why no group may be trained
+    groups: Reasons = field(default_factory=dict)  # why some may not
+
+    @property
+    def alarm(self) -> str:
+        return self.whole or about_groups(self.groups)
+
+
+def judge_table(groups: Mapping[str | None, Signs], stored: int, drift: Drift, *, in_time: bool) -> Soundness:
+    """`groups` are those that have changed, of so many `stored`. `drift` is of their new and rewritten rows."""
+    own = {by: _break_in([each], _LEVEL / len(groups), in_time) for by, each in groups.items()}
+    unsound = _with_odd_rows(groups) | {by: reason for by, reason in own.items() if reason}
+    unsound = {by: unsound[by] for by in groups if by in unsound}
+    if len(groups) < min(_FEWEST_GROUPS, stored) or not groups:
+        return Soundness(groups=dict.fromkeys(groups, _emptied(drift)) if _emptied(drift) else unsound)
+    signs = list(groups.values())
+    if reason := _emptied(drift) or _moved(signs, drift) or _break_in(signs, _LEVEL, in_time):
+        return Soundness(reason)
+    return Soundness(about_groups(unsound)) if len(unsound) > len(groups) / 2 else Soundness(groups=unsound)
+
+
+def about_groups(reasons: Reasons) -> str:
+    if not reasons:
+        return ""
+    by, first = next(iter(reasons.items()))
+    if by is None:
+        return first
+    if len(reasons) == 1:
+        return f"in the group {by!r}, {first}"
+    return f"{counted(len(reasons), 'group')} are refused ({quoted_list(map(str, reasons), 4)}). In the first, {first}"
+
+
+def _break_in(groups: Sequence[Signs], level: float, in_time: bool) -> str:
+    """Of one kind of rows, only if most groups have them."""
+    new, history = ([each for each in side if each] for side in zip(*((g.new, g.history) for g in groups), strict=True))
+    if len(history) > len(groups) / 2 and (reason := break_in_history(history, level)):
+        return f"the history is rewritten: {reason}"
+    return break_in_new_rows(new, level, in_time=in_time) if len(new) > len(groups) / 2 else ""
+
+
+def _with_odd_rows(groups: Mapping[str | None, Signs]) -> Reasons:
+    """By Benjamini and Hochberg's rule over all rows, so many odd ones count even if each might be luck."""
+    found = [(odd, by) for by, each in groups.items() for errors in each.errors for odd in errors.oddities]
+    found.sort(key=lambda each: each[0].chance)
+    rows = sum(errors.rows for each in groups.values() for errors in each.errors)
+    is_beyond_luck = [odd.chance * rows <= SURELY * rank for rank, (odd, _) in enumerate(found, 1)]
+    count = int(np.flatnonzero(is_beyond_luck).max(initial=-1)) + 1
+    reasons = {by: odd.reason for odd, by in reversed(found[:count])}
+    wholes = {by: each.oddity for by, each in groups.items() if each.oddity}
+    is_common = len(wholes) > len(groups) / 2
+    return reasons | {by: odd.reason for by, odd in wholes.items() if is_common or odd.chance < SURELY / len(groups)}
+
+
+def _emptied(drift: Drift) -> str:
+    names = drift.emptied()
+    return f"{quoted_list(names)} is empty in every new row, and was filled in training" if names else ""
+
+
+def _moved(groups: Sequence[Signs], drift: Drift) -> str:
+    """A column in another unit, which may matter too little for a break."""
+    replacing = [each.errors[-1] for each in groups if each.replaces]
+    if len(replacing) <= len(groups) / 2 or not loss_has_risen(replacing) or not (names := drift.beyond_training()):
+        return ""
+    return (
+        f"the history is rewritten: most values of {quoted_list(names, 3)} lie outside training's range, "
+        "and the current model's loss has more than doubled"
+    )

@@ -1,0 +1,182 @@
+"""The gate's first question: spoiled tables are kept out, and seasons, holidays and corrections are not."""
+
+import shlex
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import mean_absolute_error, roc_auc_score
+
+import pipeline
+from pipeline.cluster.inline import open_inline
+from tests.flows.support import regression_table
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def days(count=260):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"day": range(count), "temp": random.uniform(0, 30, count), "x": random.normal(size=count)})
+    return frame.assign(y=100 + frame.temp + 5 * frame.x + random.normal(0, 3, count))
+
+
+def kinds(frame):
+    return frame.assign(y=np.select([frame.y > 125, frame.y > 112], ["high", "mid"], "low"))
+
+
+def newest(frame, count, **changes):
+    is_new = frame.day > frame.day.max() - count
+    return frame.assign(**{name: frame[name].mask(is_new, value) for name, value in changes.items()})
+
+
+def reverse(frame):
+    return frame.y.replace({"high": "low", "low": "high"})
+
+
+TABLE, KINDS = days(), kinds(days())
+SPOILED = {
+    "fahrenheit": (TABLE.assign(temp=1.8 * TABLE.temp + 32), "values of 'temp' lie outside"),
+    "fahrenheit lately": (newest(TABLE, 60, temp=1.8 * TABLE.temp + 32), "on 60 new rows"),
+    "swapped": (TABLE.rename(columns={"temp": "x", "x": "temp"}), "history is rewritten"),
+    "emptied": (TABLE.assign(x=np.nan), "'x', which the current model uses, is empty"),
+    "emptied lately": (newest(TABLE, 60, x=np.nan), "'x' is empty in every new row"),
+    "gone": (TABLE.drop(columns="x"), "no column 'x'"),
+    "text": (TABLE.assign(x=np.where(TABLE.x > 0, "up", "down")), "cannot read it"),
+    "zeros": (newest(TABLE, 60, y=0), "'y' = 0"),
+    "a few zeros": (newest(TABLE, 4, y=0), "'y' = 0"),
+    "old zeros": (TABLE.assign(y=TABLE.y.mask(TABLE.day.between(50, 54), 0)), "'y' = 0"),
+    "misjoined lately": (newest(TABLE, 60, y=TABLE.y.shift(7)), "60 new rows"),
+    "reversed": (KINDS.assign(y=reverse(KINDS)), "history is rewritten"),
+    "reversed lately": (newest(KINDS, 60, y=reverse(KINDS)), "60 new rows"),
+    "class gone": (KINDS[KINDS.y != "high"], "no row has the class 'high'"),
+}
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    """By whether their target is a number. Tests leave them as they are."""
+    folder = tmp_path_factory.mktemp("stores")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeline.execution.session.open_cluster", lambda *_: open_inline())
+        pipeline.train("ridge", TABLE[:200], "y", time="day", metric="mae", store=folder / "numbers")
+        pipeline.train("logistic", KINDS[:200], "y", time="day", store=folder / "kinds")
+    return {True: folder / "numbers", False: folder / "kinds"}
+
+
+def tried(stores, frame):
+    return pipeline.retrain(None, frame, store=stores[frame.y.dtype.kind == "f"], dry_run=True)
+
+
+@pytest.mark.parametrize("name", SPOILED)
+def test_a_spoiled_table_is_kept_out_before_any_fit(stores, name):
+    frame, words = SPOILED[name]
+    summary = tried(stores, frame)
+    assert (summary["status"], summary["test"]) == ("kept", "table")
+    assert words in summary["alarm"]
+    assert [each["fits"] for each in summary["models"].values()] == [0]
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        TABLE,
+        KINDS,
+        TABLE[40:],
+        newest(TABLE, 60, y=TABLE.y + 5),
+        TABLE.assign(y=1.005 * TABLE.y),
+        KINDS.assign(y=KINDS.y.mask(KINDS.day % 40 == 0, "high")),
+    ],
+    ids=["numbers", "kinds", "window", "a new level", "revised", "corrected"],
+)
+def test_a_sound_table_gets_in(stores, frame):
+    summary = tried(stores, frame)
+    assert (summary["status"], summary["alarm"], summary["live"]["rows"]) == ("promoted", None, 60)
+
+
+def test_live_is_the_serving_models_score_on_the_new_rows_beside_its_baseline(stores, cli):
+    shutil.copytree(stores[True], "store")
+    new = TABLE[200:]
+    score = mean_absolute_error(new.y, pipeline.load("store").predict(new).predicted)
+    baseline = (new.y - TABLE.y[:200].median()).abs().mean()
+    summary = pipeline.retrain(None, TABLE[150:], store="store")
+    assert summary["live"] == pytest.approx({"rows": 60, "score": score, "baseline": baseline})
+    assert f"On 60 new rows, the model that was serving had mae {score:#.4g}, and the baseline" in repr(summary)
+    assert len(repr(summary).splitlines()) < 7
+    assert cli("models", "history", "--store", "store").summary["decisions"][-1]["live"] == summary["live"]
+    assert f"{baseline:#.4g}" in cli("models", "history", "--store", "store", as_json=False).out
+
+
+def test_the_alarm_gives_the_command_that_accepts_the_table(cli):
+    TABLE[:200].to_csv("t.csv", index=False)
+    cli("train", "t.csv", "--target", "y", "--model", "ridge", "--set", "ridge.alpha=2", "--store", "s")
+    TABLE.assign(y=100 * TABLE.y, invoice=TABLE.y).to_csv("t.csv", index=False)
+    [alarm] = cli("retrain", "t.csv", "--store", "s", "--strict", code=3).summary["warnings"]
+    trained = cli(*shlex.split(alarm.split("`")[1])[1:]).summary
+    assert (trained["version"], trained["settings"]["set"]) == (2, {"ridge.alpha": 2})
+    assert trained["columns"]["invoice"].startswith("left out")
+    assert cli("retrain", "t.csv", "--store", "s", "--strict").summary["status"] == "unchanged"
+
+
+def test_shuffled_labels_of_a_rare_class_are_seen_whatever_the_headline(tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(6000, 3)), columns=list("abc"))
+    frame["y"] = np.where(random.random(6000) < 1 / (1 + np.exp(3.6 - 0.8 * frame.a)), "yes", "no")
+    pipeline.train("logistic", frame, "y", metric="accuracy", store=tmp_path)
+    assert pipeline.retrain(None, frame.assign(y=random.permutation(frame.y)), store=tmp_path)["alarm"]
+    assert roc_auc_score(frame.y == "yes", pipeline.load(tmp_path).predict(frame).proba_yes) > 0.7
+    found_late = frame.y.mask(frame.index.isin(frame.a.nlargest(600).index[::15]), "yes")
+    assert pipeline.retrain(None, frame.assign(y=found_late), store=tmp_path)["status"] == "promoted"
+
+
+def test_a_holiday_passes_and_a_day_of_zeros_does_not(tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.MultiIndex.from_product([range(71), list("pqrstu")], names=["day", "shop"]).to_frame(index=False)
+    frame["weekend"] = (frame.day % 7 > 4).astype(float)
+    frame["y"] = 100 - 60 * frame.weekend + random.normal(0, 1, len(frame))
+    pipeline.train("ridge", frame[frame.day < 70], "y", by="shop", time="day", store=tmp_path)
+    monday = [newest(frame, 1, y=frame.y - 58), newest(frame, 1, y=0)]
+    summaries = [pipeline.retrain(None, each, store=tmp_path, dry_run=True) for each in monday]
+    assert [each["status"] for each in summaries] == ["promoted", "kept"]
+    assert summaries[0]["live"]["score"] > 50
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [lambda rows: rows.round(2)[::-1], lambda rows: rows.round(1), lambda rows: rows.astype("float32")],
+    ids=["rounded and reordered", "rounded hard", "recast"],
+)
+@pytest.mark.parametrize("as_array", [False, True])
+def test_rounded_rows_are_still_old(tmp_path, rewrite, as_array):
+    from sklearn.neighbors import KNeighborsRegressor
+
+    def night(rows):
+        x = rows[list("abc")].to_numpy() if as_array else rows[list("abc")]
+        return pipeline.retrain(KNeighborsRegressor(1), x, rows.y.to_numpy(), store=tmp_path)
+
+    frame = regression_table(350) + np.random.default_rng(0).uniform(0, 1e-4, (350, 4))
+    night(frame[:300])
+    summary = night(rewrite(frame))
+    assert (summary["status"], summary["live"]["rows"], summary["held_out"]["rows"]) == ("promoted", 50, 25)
+    assert summary["current_score"] > 0.5  # on its own training rows it makes no error at all
+
+
+def test_a_model_that_memorised_rewritten_rows_is_not_its_rivals_judge(tmp_path):
+    frame, settings = regression_table(300), {"set": {"knn.n_neighbors": 1}, "store": tmp_path}
+    pipeline.train("knn", frame, "y", **settings)
+    summary = pipeline.retrain(None, frame.assign(c=frame.c + 0.15), store=tmp_path)
+    assert (summary["status"], summary["test"]) == ("promoted", "recorded lead")
+
+
+def test_rounded_rows_that_a_search_saw_never_judge(tmp_path):
+    from pipeline.store.model_store import Store
+    from pipeline.store.model_version import Version
+
+    frame = regression_table(330)
+    pipeline.train("ridge", frame[:300], "y", tune={"ridge.alpha": [1, 2]}, inner_folds=2, store=tmp_path)
+    searched = len(Version.read(Store(tmp_path)).search.rows)
+    for rows in (frame[:305].round(3), frame.round(2)):
+        assert pipeline.retrain(None, rows, store=tmp_path)["status"] == "promoted"
+        history = Version.read(Store(tmp_path)).history(None)
+        assert history.was_searched.sum() == searched == 240
+        assert not (history.was_searched & history.was_held).any()
