@@ -12,11 +12,14 @@ from pipeline.base.messages import Caution, counted, quoted_list
 from pipeline.data.dataset import MISSING, Features, Schema
 
 Profile = dict[str, dict[str, float]]  # by column: the share that is `empty` and, of numbers, `low` and `high`
+# Since format 3, numbers also have their share of `zeros`, and the mean `size` of the others.
 
 _RANGES_AWAY = 3  # from the nearer end of training's range
 _FAR_SHARE = 0.25  # of a column's values other than zero, which no change of unit moves
 _CHANCE = 1e-4  # of so many gaps in a row
-_FEW_GAPS = 0.2
+_FEW_GAPS, _FEW_ZEROS, _NEARLY_ALL = 0.2, 0.05, 0.9
+_SMALLER_UNIT = 30  # times
+_FEWEST_VALUES = 10
 _MOST_NAMED = 3
 _MOST_COLUMNS = 10_000  # of an array
 
@@ -28,6 +31,13 @@ class Range(NamedTuple):
     filled: int
     low: float
     high: float
+    nonzero: int
+    total: float  # of their sizes
+
+    def plus(self, other: "Range") -> "Range":
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        sums = self.nonzero + other.nonzero, self.total + other.total
+        return Range(self.rows + other.rows, self.filled + other.filled, low, high, *sums)
 
 
 Ranges = dict[str, Range]
@@ -39,22 +49,23 @@ def ranges_of(x: Any, schema: Schema) -> Ranges:
     for name, values, is_number in columns_in(x, schema, slice(None)):
         filled = values[np.isfinite(values)]
         ends = (float(filled.min()), float(filled.max())) if is_number and len(filled) else (np.inf, -np.inf)
-        ranges[name] = Range(len(values), len(filled), *ends)
+        sizes = int(np.count_nonzero(filled)), float(np.abs(filled).sum())
+        ranges[name] = Range(len(values), len(filled), *ends, *sizes)
     return ranges
 
 
 def add_ranges(some: Ranges, others: Ranges) -> Ranges:
-    return {
-        name: Range(a.rows + b.rows, a.filled + b.filled, min(a.low, b.low), max(a.high, b.high))
-        for (name, a), b in zip(some.items(), others.values(), strict=True)
-    }
+    return {name: ours.plus(theirs) for (name, ours), theirs in zip(some.items(), others.values(), strict=True)}
 
 
 def profile_from(ranges: Ranges) -> Profile:
-    return {
-        name: {"empty": round(1 - filled / rows, 4)} | ({"low": low, "high": high} if low <= high else {})
-        for name, (rows, filled, low, high) in ranges.items()
-    }
+    profile = {name: {"empty": round(1 - each.filled / each.rows, 4)} for name, each in ranges.items()}
+    for name, each in ranges.items():
+        if each.low <= each.high:
+            size = float(f"{each.total / max(1, each.nonzero):.4g}")  # however the table was cut up
+            zeros = round(1 - each.nonzero / each.filled, 4)
+            profile[name] |= {"low": each.low, "high": each.high, "zeros": zeros, "size": size}
+    return profile
 
 
 @dataclass
@@ -71,7 +82,8 @@ class Drift:
                 self.profile.setdefault(name, seen)
                 self.counts.update({(name, "rows"): len(values), (name, "gaps"): int(np.isnan(values).sum())})
                 if is_number and "low" in seen:
-                    self._look_at_numbers(name, values[np.isfinite(values) & (values != 0)], seen["low"], seen["high"])
+                    self.counts[name, "zeros"] += int((values == 0).sum())
+                    self._look_at_numbers(name, values[np.isfinite(values) & (values != 0)], seen)
 
     def add(self, other: "Drift") -> None:
         self.counts.update(other.counts)
@@ -102,20 +114,34 @@ class Drift:
         return found
 
     def emptied(self) -> list[str]:
-        """Of the columns that are newly empty, those whose gaps were too few to be likely to come in runs."""
-        return [name for name in self.profile if self._is_newly_empty(name) and self.profile[name]["empty"] < _FEW_GAPS]
+        """The columns that are nearly all gaps or all zeros. Those that had many may well have them in runs."""
+        found = []
+        for name, seen in self.profile.items():
+            rows, gaps, zeros = (self.counts[name, each] for each in ("rows", "gaps", "zeros"))
+            is_empty = seen["empty"] < _FEW_GAPS and gaps > _NEARLY_ALL * rows and _is_unlikely(seen["empty"], gaps)
+            is_zero = seen.get("zeros", 1) < _FEW_ZEROS and zeros == rows - gaps and _is_unlikely(seen["zeros"], zeros)
+            if is_empty or is_zero:
+                found.append(name)
+        return found
+
+    def shrunk(self) -> list[str]:
+        """The columns whose values are nearly all tiny beside training's, as in a larger unit."""
+        least = {name: max(_FEWEST_VALUES, _NEARLY_ALL * self.counts[name, "numbers"]) for name in self.profile}
+        return [name for name in self.profile if self.counts[name, "tiny"] >= least[name]]
 
     def beyond_training(self) -> list[str]:
         """The columns that mostly lie outside training's range. A season does that too, so this is only a clue."""
         return [name for name in self.profile if self.counts[name, "outside"] > self.counts[name, "numbers"] / 2]
 
-    def _look_at_numbers(self, name: str, values: np.ndarray, low: float, high: float) -> None:
+    def _look_at_numbers(self, name: str, values: np.ndarray, seen: dict[str, float]) -> None:
+        low, high = seen["low"], seen["high"]
         reach = _RANGES_AWAY * (high - low)
         is_far = (values < low - reach) | (values > high + reach)
         if low > 0:  # a smaller unit moves them less than a range
             is_far |= (values > 0) & (values < min(low / 10, high / 50))
         self.counts.update({(name, "numbers"): len(values), (name, "far"): int(is_far.sum())})
         self.counts[name, "outside"] += int(((values < low) | (values > high)).sum())
+        self.counts[name, "tiny"] += int((np.abs(values) < seen.get("size", 0) / _SMALLER_UNIT).sum())
         if is_far.any():
             self.examples.setdefault(name, float(values[is_far][0]))
 
@@ -125,7 +151,12 @@ class Drift:
 
     def _is_newly_empty(self, name: str) -> bool:
         rows = self.counts[name, "rows"]
-        return self.counts[name, "gaps"] == rows and max(self.profile[name]["empty"], 0.05) ** rows < _CHANCE
+        return self.counts[name, "gaps"] == rows and _is_unlikely(self.profile[name]["empty"], rows)
+
+
+def _is_unlikely(share: float, count: int) -> bool:
+    """So many in a row, of what training had this share of."""
+    return max(share, 0.05) ** count < _CHANCE
 
 
 def columns_in(x: Any, schema: Schema, rows: np.ndarray | slice) -> Iterator[tuple[str, np.ndarray, bool]]:

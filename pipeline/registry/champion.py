@@ -35,15 +35,17 @@ class Contest(NamedTuple):
     champion: GroupModel | None = None
     model: bytes = b""
     history: bytes = b""
-    has_seen_all: bool = False  # its champion has, though some rows are not known again
+    is_memorised: bool = False  # its champion has trained on what look like new rows
 
     @classmethod
     def of(
-        cls, current: Version, by: str | None, members: Sequence[Params] = (), seen: Collection[str | None] = ()
+        cls, current: Version, by: str | None, members: Sequence[Params] = (), memorised: Collection[str | None] = ()
     ) -> Self:
         if by not in (groups := current.groups):
             return cls(by, members)
-        return cls(by, members, groups[by], groups.record(by, "models"), groups.record(by, "histories"), by in seen)
+        return cls(
+            by, members, groups[by], groups.record(by, "models"), groups.record(by, "histories"), by in memorised
+        )
 
 
 class Champion:
@@ -72,16 +74,31 @@ class Champion:
         assert contest.champion
         recipe, history = self.recipes[contest.champion.recipe], decode_history(contest.history)
         change = Change.of(contest.champion, recipe, history, experiment.dataset, experiment.shard.identity, values)
-        return change.without_new_rows() if contest.has_seen_all else change
+        return change.without_new_rows() if contest.is_memorised else change
 
     def predictions(
         self, shard: Shard, held: Mapping[str | None, np.ndarray], contests: Iterable[Contest]
-    ) -> dict[str | None, Prediction]:
-        """For these rows of each group, in today's classes. Raises InputError if it cannot read them."""
+    ) -> Mapping[str | None, Prediction | Exception]:
+        """For these rows of each group, in today's classes, or the error with which its model refuses them."""
         if not held:
             return {}
         models = HeldGroups({each.by: (each.champion, each.model) for each in contests if each.champion})
         self.require_trust(models[by] for by in held)
+        return self._attempts(shard, held, models)
+
+    def _attempts(
+        self, shard: Shard, held: Mapping[str | None, np.ndarray], models: Groups
+    ) -> Mapping[str | None, Prediction | Exception]:
+        try:
+            return self._predictions(shard, held, models)
+        except Exception as error:  # a model of the user's may raise anything
+            if len(held) == 1:
+                return dict.fromkeys(held, error)
+        return {by: self._attempts(shard, {by: rows}, models)[by] for by, rows in held.items()}
+
+    def _predictions(
+        self, shard: Shard, held: Mapping[str | None, np.ndarray], models: Groups
+    ) -> dict[str | None, Prediction]:
         given = shard.identity.as_given(np.concatenate(list(held.values())))
         found = self._predictor.predict(given, 0, False, models).prediction
         predictions, start = {}, 0

@@ -33,8 +33,8 @@ class Change:
         cls, group: GroupModel, recipe: Recipe, history: History, dataset: Dataset, identity: Identity, values: Values
     ) -> Self:
         members = dataset.members[group.by]
-        nowhere = np.full(len(members), -1)
-        unknown = cls(group, recipe, history, members, nowhere, nowhere >= 0, nowhere >= 0)
+        none = np.zeros(len(members), bool)
+        unknown = cls(group, recipe, history, members, np.full(len(members), -1), is_same=none, is_new=none)
         if not history.knows_its_rows:
             return unknown
         try:
@@ -45,7 +45,9 @@ class Change:
         is_earlier = _is_earlier(dataset, members, exact, history)
         is_doubted = np.ones(len(members), bool) if dataset.times is None else is_earlier
         places = _with_rewritten(exact, members, is_doubted, history, values)
-        is_new = (places < 0) & ~(is_earlier & ((places >= 0).sum() < len(history.seen)))
+        has_lost_rows = (places >= 0).sum() < len(history.seen)
+        # An unknown row of an old period stands in for one that is lost. If none is, it has only come late.
+        is_new = (places < 0) & ~is_earlier if has_lost_rows else places < 0
         return cls(group, recipe, history, members, places, exact >= 0, is_new, digests)
 
     @property

@@ -69,7 +69,8 @@ def _in_another_unit(new: Recipe, old: Recipe) -> list[str]:
     found = []
     for name in sorted(new.schema.percentages ^ old.schema.percentages):
         low, high = sorted(abs(each.profile.get(name, {}).get("high", 0)) for each in (new, old))
-        found += [name] * (0 < _OTHER_UNIT * low < high)
+        if 0 < _OTHER_UNIT * low < high:
+            found.append(name)
     return found
 
 

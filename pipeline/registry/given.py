@@ -74,7 +74,8 @@ def train_command(candidate: Candidate) -> str:
         return "manyfit train"
     new = [name for name, role in candidate.columns.items() if role is LeftOut.NEW]
     given["drop"] = [*given.get("drop", ()), *new]
-    given |= {name: getattr(settings, name) for name in ["backend"] if settings.backend != "tensorflow"}
+    if settings.backend != Placement.model_fields["backend"].default:
+        given["backend"] = settings.backend
     return shlex.join(["manyfit", "train", str(settings.data), *as_flags(given | {"store": str(settings.store)})])
 
 

@@ -26,7 +26,7 @@ def held_out_line(summary: Mapping[str, Any]) -> str:
 def decision_lines(summary: Mapping[str, Any]) -> list[str]:
     is_dry = summary.get("dry_run", False)
     serves = "Nothing was written." if is_dry else f"{summary['store']} serves version {summary['version']}."
-    decided = f"{'would be ' * is_dry}{summary['status']}: {summary['reason']}."
+    decided = f"{'would be ' if is_dry else ''}{summary['status']}: {summary['reason']}."
     return [decided, f"{serves} Done in {summary['seconds']:.1f} s."]
 
 

@@ -22,6 +22,7 @@ _MISSED = 5  # times far
 _FAR_BY_CHANCE = 0.15  # by Markov's inequality a tenth at most, if the usual loss were known exactly
 _PASSING = 5  # periods that a holiday or a storm may last
 _RARE, _FEWEST_ZEROS = 0.05, 4  # the share of old labels that are zero, and how many new ones are then too many
+_LEAST_RISE, _FEWEST_SAMPLED = 1.5, 100  # of the loss on old rows, and how many of those a group needs
 _UNRELATED = 0.3  # a correlation
 
 
@@ -37,6 +38,7 @@ class Errors:
     rows: int
     mean: float  # multiple
     median: float
+    capped: float  # the mean, with no row counting for more than a far one
     far: int  # rows
     is_passing: bool  # so far, those may be a holiday: they are of a few periods, and their values are ordinary
     lead: SkillScore | None
@@ -65,17 +67,18 @@ class Errors:
             periods = np.unique(times[rows], return_inverse=True)[1]
             is_passing = len(set(periods[is_far])) <= _PASSING and beside.is_ordinary(is_far, periods + 1)
         return cls(
-            len(rows),
-            float(multiples.mean()),
-            float(np.median(multiples)),
-            int(is_far.sum()),
-            bool(is_passing),
-            residuals.lead,
-            SkillScore(**usual["lead"]) if usual["lead"] else None,
-            residuals.correlation,
-            beside.oddities(multiples > _MISSED * far),
-            beside.example(int(multiples.argmax())) if is_far.any() and not stands_in else "",
-            not dataset.schema.classes and _is_newly_zero(dataset.y[rows], dataset.y[old]),
+            rows=len(rows),
+            mean=float(multiples.mean()),
+            median=float(np.median(multiples)),
+            capped=float(multiples.clip(max=_FAR).mean()),
+            far=int(is_far.sum()),
+            is_passing=is_passing,
+            lead=residuals.lead,
+            before=SkillScore(**usual["lead"]) if usual["lead"] else None,
+            correlation=residuals.correlation,
+            oddities=beside.oddities(multiples > _MISSED * far),
+            example=beside.example(int(multiples.argmax())) if is_far.any() and not stands_in else "",
+            is_all_zero=not dataset.schema.classes and _is_newly_zero(dataset.y[rows], dataset.y[old]),
         )
 
 
@@ -88,20 +91,25 @@ def break_in_new_rows(groups: Sequence[Errors], level: float, *, in_time: bool) 
         return _lost_lead(groups, level, "new row", keeps=0.5)
     # A model of the seasons explains nothing within a week, and on a holiday any model overshoots.
     is_unrelated = np.median([each.correlation for each in groups]) < _UNRELATED
-    return _lost_lead(groups, level, "new row", keeps=0) if is_unrelated and loss_has_risen(groups) else ""
+    return _lost_lead(groups, level, "new row", keeps=0) if is_unrelated and _loss_has_risen(groups) else ""
 
 
-def break_in_history(groups: Sequence[Errors], level: float) -> str:
+def break_in_history(groups: Sequence[Errors], level: float, *, in_time: bool) -> str:
     """The same for the old rows, of which some were rewritten. No season explains a change in those."""
+    broken = [each for each in groups if each.far > each.rows / 4]
     return (
-        _far_off(groups, [each for each in groups if each.far > each.rows / 4], level, "old row")
+        _far_off(groups, broken, level, "old row")
         or _lost_lead(groups, level, "old row", keeps=0.5)
         or _lost_lead(groups, level, "old row", keeps=0)
+        or ("" if in_time else _worse_than_its_sample(groups))
     )
 
 
-def loss_has_risen(groups: Sequence[Errors]) -> bool:
-    return bool(groups) and float(np.median([each.mean for each in groups])) > HARMED
+def is_harmed(groups: Sequence[Errors]) -> bool:
+    """Without a test, for where there is other evidence: its loss has doubled, or its lead has halved."""
+    pairs = [(each.lead.share, each.before.share) for each in groups if each.lead and each.before]
+    has_halved = sum(now < before / 2 and before > 0 for now, before in pairs) > len(groups) / 2
+    return has_halved or _loss_has_risen(groups)
 
 
 def has_seen(errors: Errors) -> bool:
@@ -111,6 +119,19 @@ def has_seen(errors: Errors) -> bool:
 
 def typical_multiple(groups: Sequence[Errors]) -> float:
     return float(np.median([each.median for each in groups]))
+
+
+def _loss_has_risen(groups: Sequence[Errors]) -> bool:
+    return float(np.median([each.mean for each in groups])) > HARMED
+
+
+def _worse_than_its_sample(groups: Sequence[Errors]) -> str:
+    """Unless they are in time order, the rows that gave its usual loss were a random fifth of these."""
+    rows, multiple = sum(each.rows for each in groups), np.median([each.capped for each in groups])
+    allowed = max(_LEAST_RISE, 1 + 4 * math.sqrt(2 * 5 / rows))  # four standard errors of a mean of squares
+    if rows < _FEWEST_SAMPLED * len(groups) or multiple <= allowed:
+        return ""
+    return f"on {rows:,} old rows, the current model's loss is over {multiple:.1f} times its usual one"
 
 
 def _far_off(groups: Sequence[Errors], broken: Sequence[Errors], level: float, noun: str) -> str:
@@ -140,12 +161,12 @@ def _lost_lead(groups: Sequence[Errors], level: float, noun: str, *, keeps: floa
     if before.share < -2 * before.error:  # it never had one
         return ""
     error = math.hypot(now.error, keeps * before.error)
-    shortfall = min(keeps * before.share, before.share) - now.share
+    shortfall = (keeps * before.share if before.share > 0 else before.share) - now.share
     if shortfall <= 0 or (error and ndtr(-shortfall / error) >= level):
         return ""
     rows = counted(sum(each.rows for each in groups), noun)
     explained = f"{now.share:.0%}" if now.share > 0 else "none"
-    once = f", against {before.share:.0%} when it was trained" * (before.share >= 0.005)
+    once = f", against {before.share:.0%} when it was trained" if before.share >= 0.005 else ""
     return f"on {rows}, the current model explains {explained} of the target's variation{once}"
 
 

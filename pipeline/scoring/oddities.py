@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtr
+from scipy.special import bdtr, pdtr
 
 from pipeline.scoring.comparisons import SURELY
 
@@ -15,6 +15,7 @@ _STRANGE, _ODD, _WILD = 0.1, 0.5, 5  # in ranges of the old values, from their n
 _LONG_STEP = 1.25  # times the longest between two old periods
 _FEWEST_OLD = 5
 _TAIL = 0.2  # the share of the old values that say how heavy their tail is
+_DWINDLED, _HARDLY = 0.1, 1e-6  # of the expected rows of a class. Rows of one day are far from independent
 _MOST_ODD = 32  # rows of one group, whose chances are worked out
 
 
@@ -70,8 +71,30 @@ class Beside:
         old, value = self._filled(column), self._new[row, column]
         middle = np.median(old)
         chance = len(self._names) * _chance_beyond(np.abs(old - middle), abs(value - middle))
+        if value == 0 and self._outside[row, column] > _ODD:  # which stands for a gap, however few the old rows are
+            chance = 0.0
         where = f"where the old rows run from {old.min():g} to {old.max():g}"
         return Oddity(chance, f"a row has {self._names[column]!r} = {value:g}, {where}")
+
+
+class ClassCounts(NamedTuple):
+    """Of some rows, by class."""
+
+    found: np.ndarray
+    expected: np.ndarray
+
+
+def lost_class(parts: Sequence[ClassCounts], classes: Sequence[str], rows: str) -> str:
+    """Words for a class that has all but gone from these `rows`, if one has."""
+    if not parts:
+        return ""
+    found, expected = (np.sum(side, axis=0) for side in zip(*parts, strict=True))
+    for code in np.flatnonzero((found <= _DWINDLED * expected) & (pdtr(found, expected) < _HARDLY)).tolist():
+        return (
+            f"{found[code]:,} of {found.sum():,} {rows} have the class {classes[code]!r}, "
+            f"where about {expected[code]:,.0f} were to be expected"
+        )
+    return ""
 
 
 def lost_rows(rows: int, new: int, before: int) -> Oddity | None:

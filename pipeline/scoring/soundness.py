@@ -1,15 +1,16 @@
 """The gate's first question, from what was seen in each changed group: is tonight's table sound?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pipeline.base.messages import counted, quoted_list
+from pipeline.data.dataset import Dataset, LeftOut
 from pipeline.data.drift import Drift
-from pipeline.scoring.breaks import Errors, break_in_history, break_in_new_rows, loss_has_risen
+from pipeline.scoring.breaks import Errors, break_in_history, break_in_new_rows, is_harmed
 from pipeline.scoring.comparisons import SURELY
-from pipeline.scoring.oddities import Oddity
+from pipeline.scoring.oddities import ClassCounts, Oddity, lost_class
 
 _LEVEL = 0.001  # of a false alarm from one test on one night
 _FEWEST_GROUPS = 3  # to speak for a table that has more
@@ -25,6 +26,8 @@ class Signs:
     history: Errors | None = None  # on all its old rows, if any of them were rewritten
     oddity: Oddity | None = None  # of its rows as a whole
     replaces: bool = False  # the rows that it was scored on stand in for some that are gone
+    new_classes: ClassCounts | None = None
+    all_classes: ClassCounts | None = None
 
     @property
     def errors(self) -> list[Errors]:
@@ -41,15 +44,21 @@ class Soundness:
         return self.whole or about_groups(self.groups)
 
 
-def judge_table(groups: Mapping[str | None, Signs], stored: int, drift: Drift, *, in_time: bool) -> Soundness:
-    """`groups` are those that have changed, of so many `stored`. `drift` is of their new and rewritten rows."""
+def judge_table(
+    groups: Mapping[str | None, Signs], stored: int, drift: Drift, table: Dataset, used: Collection[str]
+) -> Soundness:
+    """`groups` have changed, of so many `stored`. `drift` is of their new and rewritten rows, in the `used` columns."""
+    if not groups:
+        return Soundness()
+    in_time, signs = table.times is not None, list(groups.values())
     own = {by: _break_in([each], _LEVEL / len(groups), in_time) for by, each in groups.items()}
-    unsound = _with_odd_rows(groups) | {by: reason for by, reason in own.items() if reason}
-    unsound = {by: unsound[by] for by in groups if by in unsound}
-    if len(groups) < min(_FEWEST_GROUPS, stored) or not groups:
-        return Soundness(groups=dict.fromkeys(groups, _emptied(drift)) if _emptied(drift) else unsound)
-    signs = list(groups.values())
-    if reason := _emptied(drift) or _moved(signs, drift) or _break_in(signs, _LEVEL, in_time):
+    odd = _with_odd_rows(groups)
+    unsound = {by: reason for by in groups if (reason := own[by] or odd.get(by))}
+    constant = [name for name in used if table.roles.get(name) is LeftOut.CONSTANT]
+    common = _emptied(drift) or _lost_class(signs, table.schema.classes) or _rescaled(signs, drift, constant, in_time)
+    if len(groups) < min(_FEWEST_GROUPS, stored):
+        return Soundness(groups=dict.fromkeys(groups, common) if common else unsound)
+    if reason := common or _break_in(signs, _LEVEL, in_time):
         return Soundness(reason)
     return Soundness(about_groups(unsound)) if len(unsound) > len(groups) / 2 else Soundness(groups=unsound)
 
@@ -67,8 +76,9 @@ def about_groups(reasons: Reasons) -> str:
 
 def _break_in(groups: Sequence[Signs], level: float, in_time: bool) -> str:
     """Of one kind of rows, only if most groups have them."""
-    new, history = ([each for each in side if each] for side in zip(*((g.new, g.history) for g in groups), strict=True))
-    if len(history) > len(groups) / 2 and (reason := break_in_history(history, level)):
+    new = [each.new for each in groups if each.new]
+    history = [each.history for each in groups if each.history]
+    if len(history) > len(groups) / 2 and (reason := break_in_history(history, level, in_time=in_time)):
         return f"the history is rewritten: {reason}"
     return break_in_new_rows(new, level, in_time=in_time) if len(new) > len(groups) / 2 else ""
 
@@ -88,15 +98,26 @@ def _with_odd_rows(groups: Mapping[str | None, Signs]) -> Reasons:
 
 def _emptied(drift: Drift) -> str:
     names = drift.emptied()
-    return f"{quoted_list(names)} is empty in every new row, and was filled in training" if names else ""
+    return f"{quoted_list(names)} is empty or zero in the new rows, and was filled in training" if names else ""
 
 
-def _moved(groups: Sequence[Signs], drift: Drift) -> str:
-    """A column in another unit, which may matter too little for a break."""
-    replacing = [each.errors[-1] for each in groups if each.replaces]
-    if len(replacing) <= len(groups) / 2 or not loss_has_risen(replacing) or not (names := drift.beyond_training()):
+def _lost_class(groups: Sequence[Signs], classes: Sequence[str]) -> str:
+    new = [each.new_classes for each in groups if each.new_classes]
+    whole = [each.all_classes for each in groups if each.all_classes]
+    return lost_class(new, classes, "new rows") or lost_class(whole, classes, "rows")
+
+
+def _rescaled(groups: Sequence[Signs], drift: Drift, constant: Sequence[str], in_time: bool) -> str:
+    """A column in another unit may matter too little for a break. In new rows of a time order, it may be a season."""
+    replacing = [each.errors[-1] for each in groups if each.replaces and each.errors]
+    is_rewritten = len(replacing) > len(groups) / 2
+    scored = replacing if is_rewritten else [each.new for each in groups if each.new and not in_time]
+    if not scored or not is_harmed(scored):
         return ""
-    return (
-        f"the history is rewritten: most values of {quoted_list(names, 3)} lie outside training's range, "
-        "and the current model's loss has more than doubled"
-    )
+    clues = {
+        "the values of {} are tiny beside training's": drift.shrunk(),
+        "most values of {} lie outside training's range": drift.beyond_training() if is_rewritten else [],
+        "{} has become a constant": constant,
+    }
+    clue = next((words.format(quoted_list(names, 3)) for words, names in clues.items() if names), "")
+    return clue and f"{clue}, and the current model does much worse than usual"

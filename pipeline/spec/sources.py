@@ -12,7 +12,7 @@ from pipeline.base.messages import flag, nearest
 from pipeline.base.redaction import may_hold_a_secret, redacted
 from pipeline.errors import InputError, no_such_file
 from pipeline.spec.settings import Cv, Predict, Retrain, Settings
-from pipeline.spec.values import is_url, names_code
+from pipeline.spec.values import is_url, listed, names_code
 
 S = TypeVar("S", bound=Settings)
 
@@ -71,14 +71,10 @@ def from_command_line(
     merged = {key: value for key, value in values.items() if key not in unused}
     for key, value in flags.items():
         if key in ("set", "grid", "tune") and key in merged:
-            merged[key] = [*_listed(merged[key]), *value]
+            merged[key] = [*listed(merged[key]), *value]
         elif key != "data":
             merged[key] = value
     return merged, Path("" if "model" in flags else os.path.expanduser(source.parent))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def read_flow_file(path: Path) -> dict[str, Any]:

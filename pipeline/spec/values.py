@@ -96,6 +96,11 @@ def _several(value: Any) -> Any:
     return () if value is None else (value,) if isinstance(value, str | int | float) else value
 
 
+def listed(value: Any) -> list[Any]:
+    """Of a setting that takes several values, and may have been given one or none."""
+    return [value] if isinstance(value, Mapping) else list(_several(value))
+
+
 def byte_size(value: Any) -> int | None:
     if value is None:
         return None

@@ -142,6 +142,12 @@ def test_what_a_store_cannot_keep_is_asked_for(tmp_path):
     np.testing.assert_allclose(pipeline.load(store).predict(x).predicted, expected)
 
 
+def test_a_command_that_lacks_its_table_or_its_store_is_told_so(cli, night):
+    assert "store has no model to take the settings from" in night(code=2).err
+    night("--target", "y", "--model", "ridge", verb="train")
+    assert "There is no table" in cli("retrain", "--store", "store", code=2).err
+
+
 def test_a_store_of_format_2_gives_its_settings(cli):
     source = Path(__file__).with_name("format2") / "ensemble"
     shutil.copytree(source, "store")

@@ -38,9 +38,12 @@ TABLE, KINDS = days(), kinds(days())
 SPOILED = {
     "fahrenheit": (TABLE.assign(temp=1.8 * TABLE.temp + 32), "values of 'temp' lie outside"),
     "fahrenheit lately": (newest(TABLE, 60, temp=1.8 * TABLE.temp + 32), "on 60 new rows"),
-    "swapped": (TABLE.rename(columns={"temp": "x", "x": "temp"}), "history is rewritten"),
+    "swapped": (TABLE.rename(columns={"temp": "x", "x": "temp"}), "'x', 'temp' lie outside"),
     "emptied": (TABLE.assign(x=np.nan), "'x', which the current model uses, is empty"),
-    "emptied lately": (newest(TABLE, 60, x=np.nan), "'x' is empty in every new row"),
+    "emptied lately": (newest(TABLE, 60, x=np.nan), "'x' is empty or zero in the new rows"),
+    "zeroed lately": (newest(TABLE, 60, temp=0), "'temp' is empty or zero"),
+    "constant": (TABLE.assign(temp=15.0), "'temp' has become a constant"),
+    "shrunk": (TABLE.assign(temp=TABLE.temp / 1000), "'temp' are tiny"),
     "gone": (TABLE.drop(columns="x"), "no column 'x'"),
     "text": (TABLE.assign(x=np.where(TABLE.x > 0, "up", "down")), "cannot read it"),
     "zeros": (newest(TABLE, 60, y=0), "'y' = 0"),
@@ -49,6 +52,7 @@ SPOILED = {
     "misjoined lately": (newest(TABLE, 60, y=TABLE.y.shift(7)), "60 new rows"),
     "reversed": (KINDS.assign(y=reverse(KINDS)), "history is rewritten"),
     "reversed lately": (newest(KINDS, 60, y=reverse(KINDS)), "60 new rows"),
+    "one class lately": (newest(KINDS, 60, y="mid"), "0 of 60 new rows have the class"),
     "class gone": (KINDS[KINDS.y != "high"], "no row has the class 'high'"),
 }
 
@@ -129,6 +133,27 @@ def test_shuffled_labels_of_a_rare_class_are_seen_whatever_the_headline(tmp_path
     assert pipeline.retrain(None, frame.assign(y=found_late), store=tmp_path)["status"] == "promoted"
 
 
+def test_a_history_that_is_shifted_or_partly_shuffled_is_kept_out(tmp_path):
+    frame = regression_table(1000)
+    pipeline.train("ridge", frame, "y", store=tmp_path)
+    labels = [frame.y + 0.8, frame.y.mask(frame.index % 5 == 0, frame.y.shift(-1)), frame.y + 0.05]
+    found = [pipeline.retrain(None, frame.assign(y=y), store=tmp_path, dry_run=True)["status"] for y in labels]
+    assert found == ["kept", "kept", "promoted"]
+
+
+def test_a_category_that_the_serving_pipeline_rejects_is_learnt(tmp_path):
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    model = make_pipeline(OneHotEncoder(), Ridge())
+    frame = pd.DataFrame({"site": list("pq" * 60 + "pqr" * 20)}).assign(y=lambda rows: rows.site.map(ord) + TABLE.x / 9)
+    pipeline.train(model, frame[:120], "y", shuffle=True, store=tmp_path)
+    summary = pipeline.retrain(model, frame, store=tmp_path)
+    assert (summary["status"], "unknown categories" in summary["warnings"][0]) == ("promoted", True)
+    assert pipeline.load(tmp_path).predict(frame[-1:]).predicted.item() == pytest.approx(ord("r"), abs=0.2)
+
+
 def test_a_holiday_passes_and_a_day_of_zeros_does_not(tmp_path):
     random = np.random.default_rng(0)
     frame = pd.MultiIndex.from_product([range(71), list("pqrstu")], names=["day", "shop"]).to_frame(index=False)
@@ -139,6 +164,8 @@ def test_a_holiday_passes_and_a_day_of_zeros_does_not(tmp_path):
     summaries = [pipeline.retrain(None, each, store=tmp_path, dry_run=True) for each in monday]
     assert [each["status"] for each in summaries] == ["promoted", "kept"]
     assert summaries[0]["live"]["score"] > 50
+    one = pipeline.retrain(None, frame.assign(y=frame.y.mask(frame.index == len(frame) - 1, 0)), store=tmp_path)
+    assert [by for by, each in one["groups"].items() if each["status"] == "kept"] == ["u"]
 
 
 @pytest.mark.parametrize(

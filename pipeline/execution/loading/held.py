@@ -68,6 +68,8 @@ def read_held(
     y = arguments.y
     x = by_position(x, len(y)) if isinstance(y, Sized) else x
     named = inputs_of(x) if isinstance(x, Mapping) else ()
+    if x is None and not settings.data:
+        raise InputError("There is no table. Give its path, or that of a flow file, first.")
     if x is not None and y is None and not settings.target:
         raise InputError("There is no target. Give y: the values, or the name of a column of X.")
     if settings.data or isinstance(x, pd.DataFrame):

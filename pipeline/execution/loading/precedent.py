@@ -13,6 +13,7 @@ from pipeline.data.parse.names import column_names, folded
 from pipeline.data.roles import Named
 from pipeline.execution.experiment import Experiment
 from pipeline.spec.settings import Fitting
+from pipeline.spec.values import listed
 
 _MAY_BE_GONE = ("feature", "drop", "categorical", "raw")  # the gate has its say on those, and not the reader
 
@@ -25,15 +26,16 @@ class Precedent(NamedTuple):
     columns: Collection[str] | None = None  # that the table had
 
     def narrowed(self, frame: pd.DataFrame, settings: Fitting, warn: Warn) -> tuple[pd.DataFrame, Fitting, list[str]]:
-        """The table without the new columns that no setting names, the settings without those that have gone, and
-        the former's names.
+        """The table without its new columns, the settings without those that have gone, and the new ones' names.
+
+        A new column that a setting names is kept.
         """
         if self.columns is None:
             return frame, settings, []
         names = column_names(list(frame.columns), ignore)
         known = set(map(folded, self.columns))
         gone = known - set(map(folded, names))
-        wanted = known | {folded(name) for role in Named.__annotations__ for name in _listed(getattr(settings, role))}
+        wanted = known | {folded(name) for role in Named.__annotations__ for name in listed(getattr(settings, role))}
         left = {
             role: tuple(name for name in getattr(settings, role) if folded(name) not in gone) for role in _MAY_BE_GONE
         }
@@ -42,7 +44,7 @@ class Precedent(NamedTuple):
             return frame, settings, []
         text = (
             f"Left out {quoted_list(new)} (new): the current model was trained without. To use new columns, give "
-            "--feature an empty value, or all that you want."
+            "--feature an empty value, or the whole list of features."
         )
         warn(Notice("columns-new", text, new))
         return frame.iloc[:, [name not in new for name in names]], settings, new
@@ -55,7 +57,3 @@ def listing(new: Sequence[str], experiment: Experiment) -> Experiment:
     """With the columns that were left out for being new among its roles."""
     dataset = replace(experiment.dataset, roles=experiment.dataset.roles | dict.fromkeys(new, LeftOut.NEW))
     return experiment.on(replace(experiment.shard, dataset=dataset)) if new else experiment
-
-
-def _listed(names: str | Sequence[str] | None) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names or ()

@@ -66,7 +66,7 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
         if sound:
             others, alike = lineages.other_recipes(), differences.splits_alike(candidate, current)
             comparison = Comparison(candidate.hold_outs(kept), champion, others, set(obstacles), alike)
-            contest = partial(Contest.of, current, seen=tonight.seen)
+            contest = partial(Contest.of, current, memorised=tonight.memorised)
             tuning = tune(candidate, comparison, contest, sound, writable, kept)
             contest = partial(contest, members=tuning.members)
             findings = _compare(candidate, comparison, contest, sound, scorecard, histories)

@@ -9,7 +9,6 @@ import numpy as np
 from pipeline.base.messages import Warn
 from pipeline.data.dataset import Dataset
 from pipeline.data.row_keys import Values
-from pipeline.errors import InputError
 from pipeline.execution.ensemble import Fits, Results
 from pipeline.execution.experiment import Experiment
 from pipeline.execution.fit import Fit
@@ -96,10 +95,10 @@ class Comparison(Work):
         self, experiment: Experiment, items: Sequence[Contest], on_new_rows: Sequence[HoldOut | None]
     ) -> dict[str | None, Prediction]:
         held = {item.by: each.rows for item, each in zip(items, on_new_rows, strict=True) if each}
-        try:
-            return self.champion.predictions(experiment.shard, held, items)
-        except InputError:  # which the watch has met, and told
-            return {}
+        answers = self.champion.predictions(experiment.shard, held, items)
+        return {
+            by: each for by, each in answers.items() if isinstance(each, Prediction)
+        }  # the watch told of the others
 
     def _evidence(
         self,

@@ -1,7 +1,7 @@
 """A night's settings: those that are given, over those that the store's current version was given."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,18 +11,21 @@ from pipeline.data.parse.names import folded
 from pipeline.errors import InputError
 from pipeline.models.chain import Chain, configure, parse_chain
 from pipeline.models.estimators import ESTIMATORS
-from pipeline.registry.given import Given, as_flags, given_in, runs_files, vouched_folder
+from pipeline.registry.given import as_flags, given_in, runs_files, vouched_folder
 from pipeline.spec.arguments import NO_ARGUMENTS, Arguments
 from pipeline.spec.settings import Modelling, Reading, Retrain, Searching, Versions
 from pipeline.spec.sources import validate
 from pipeline.spec.spaces import AUTO, TRAINING_SETTINGS
-from pipeline.spec.values import names_code
+from pipeline.spec.values import listed, names_code
 from pipeline.store.model_store import Store, backend_for
 from pipeline.store.model_version import Version
 
+Values = dict[str, Any]
+
+_ADDED_TO = ("set", "drop")  # so that a second column does not bring back the first
 _WAYS_TO_SPLIT = ("time", "group", "shuffle")
 _OF_ONE_KIND_OF_FILE = Reading.model_fields.keys() - {"missing"}
-_TAKE_A_COLUMN = ("target", "feature", "categorical", "raw", "by", "group", "time")
+_OF_FEATURES = ("feature", "categorical", "raw")
 
 
 class Night(NamedTuple):
@@ -35,52 +38,71 @@ def night_of(
     values: Mapping[str, Any], chain: Chain | None = None, folder: Path = Path(), arguments: Arguments = NO_ARGUMENTS
 ) -> Night:
     """`values` are flags or keywords, of which an empty one resets. A model among them is found from `folder`."""
-    reset = {name for name, value in values.items() if _resets(value)}
-    given = {name: own for name, value in values.items() if (own := _without_reset(value)) is not None}
+    given, reset = _parted(values)
     if not chain and "model" in given:
         chain = parse_chain(validate(Modelling, {"model": given["model"]}).model[0], folder)
-    kept = Given()
-    if current := _current(given):
-        stored = given_in(current)
-        kept = {
-            name: value for name, value in stored.items() if name not in reset | _displaced(given, arguments, current)
-        }
-        kept = _fitting(kept, given, chain)
-        _require_values(kept, current)
-        is_own = runs_files(kept) and not given.get("trust_code")
-        home = _home(Path(given["store"]).expanduser(), stored, kept, current, is_vouched=is_own)
+    kept, notice = Values(), ""
+    if current := _current(given, has_target="target" in given or arguments.y is not None):
+        kept = _kept(current, given, reset, chain, arguments)
+        home = _home(current, kept, given)
         if "model" in kept:
             chain = replace(parse_chain(kept["model"], home), name=current.manifest["model"])
         if names_code(kept.get("metric")):
             kept["metric"] = str(home / kept["metric"])
-        given = {"backend": backend_for(current.manifest)} | given
-    cleared = {"feature": ()} if "feature" in reset else {}
-    settings = validate(Retrain, cleared | kept | given | _added(kept, given))
-    chain = chain or parse_chain(settings.model[0], folder)
-    notice = f"As for version {current.number}: {shlex.join(as_flags(kept))}" if current and kept else ""
-    return Night(settings, configure([chain], settings.set, {})[0], notice)
+        notice = f"As for version {current.number}: {shlex.join(as_flags(kept))}" if kept else ""
+        kept["backend"] = backend_for(current.manifest)
+    if "feature" in reset:
+        kept["feature"] = ()  # see `takes_any_columns`
+    both = {name: [*listed(kept[name]), *listed(given[name])] for name in _ADDED_TO if name in kept and name in given}
+    settings = validate(Retrain, kept | given | both)
+    [chain] = configure([chain or parse_chain(settings.model[0], folder)], settings.set, {})
+    return Night(settings, chain, notice)
 
 
-def _resets(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return not value or any(isinstance(each, str) and not each for each in value)
-    return value is None or (isinstance(value, str) and not value)
+def _parted(values: Mapping[str, Any]) -> tuple[Values, set[str]]:
+    """The settings that have a value, and the names of those that are reset. `--drop= --drop a` is both."""
+    given, reset = {}, set()
+    for name, value in values.items():
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        filled = [each for each in items if not (each is None or (isinstance(each, str | dict) and not each))]
+        if len(filled) < max(1, len(items)):
+            reset.add(name)
+        if filled:
+            given[name] = filled if isinstance(value, list | tuple) else value
+    return given, reset
 
 
-def _without_reset(value: Any) -> Any:
-    if not _resets(value):
-        return value
-    return [each for each in value or () if each != ""] or None
+def _current(given: Values, *, has_target: bool) -> Version | None:
+    if "store" not in given:
+        return None  # which the settings will refuse
+    path = validate(Versions, {"store": given["store"]}).store
+    if (store := Store.if_made(path)) and store.serving() is not None:
+        return Version.read(store)
+    if not has_target:
+        raise InputError(f"{path} has no model to take the settings from. Check --store, or give --target for a first.")
+    return None
 
 
-def _current(given: Mapping[str, Any]) -> Version | None:
-    store = Store.if_made(validate(Versions, {name: given[name] for name in given.keys() & {"store"}}).store)
-    return Version.read(store) if store and store.serving() is not None else None
+def _kept(current: Version, given: Values, reset: Collection[str], chain: Chain | None, arguments: Arguments) -> Values:
+    stored = given_in(current)
+    gone = {*reset, *_displaced(current, given, arguments), *_idle_for(chain)}
+    if lost := [name for name, value in stored.items() if value is None and name not in gone | given.keys()]:
+        without = "" if lost == ["model"] else ", or an empty value to do without"
+        raise InputError(
+            f"Version {current.number} was trained with {plain_list(list(map(flag, lost)))}, which a store cannot keep "
+            f"if it is a Python object or holds a secret. Give it again{without}."
+        )
+    kept = _without_clashes({name: stored[name] for name in stored if name not in gone}, given, chain)
+    if "tune" not in kept | given:
+        kept.pop("trials", None)
+        if "interval" not in kept | given:
+            kept.pop("inner_folds", None)
+    return kept
 
 
-def _displaced(given: Mapping[str, Any], arguments: Arguments, current: Version) -> set[str]:
+def _displaced(current: Version, given: Values, arguments: Arguments) -> set[str]:
     """The stored settings for which tonight has something else."""
-    names = given.keys() - {"set", "drop"}
+    names = given.keys() - _ADDED_TO
     if any(given.get(name) for name in _WAYS_TO_SPLIT):
         names |= set(_WAYS_TO_SPLIT)
     if Path(str(given.get("data", ""))).suffix.lower() != Path(current.manifest["data"]["name"] or "").suffix.lower():
@@ -89,29 +111,30 @@ def _displaced(given: Mapping[str, Any], arguments: Arguments, current: Version)
     return names | {name for name, value in objects.items() if value is not None}
 
 
-def _fitting(kept: Given, given: Mapping[str, Any], chain: Chain | None) -> Given:
-    """Without what would clash with tonight's settings, or do nothing for tonight's model."""
-    ours = validate(Modelling, {"set": given.get("set", {})}).set
-    tuned = validate(Searching, {"tune": given.get("tune", {})}).tune
-    taken = {folded(str(name)) for role in _TAKE_A_COLUMN for name in _listed(given.get(role))}
-    dropped = {folded(str(name)) for name in _listed(given.get("drop"))}
-    kept = {name: value for name, value in kept.items() if name not in tuned}
-    for name, value in kept.items():
-        if name in ("set", "tune") and value:
-            others = {*ours, *tuned, *given}
-            kept[name] = {key: each for key, each in value.items() if key not in others and _is_for(key, chain)}
-        elif name in ("drop", "feature", "categorical", "raw") and value:
-            kept[name] = [each for each in value if folded(each) not in (taken if name == "drop" else dropped)]
-    idle = {"model"} if chain else set()
-    if chain and not _may_train_a_network(chain):
-        idle |= {"engine", *Modelling.affecting("networks")} - (
-            {"patience", "validation_size"} if _boosts(chain) else set()
-        )
-    if not (tuned or kept.get("tune", {}) != {}):
-        idle |= {"trials"} if "interval" in {*kept, *given} else {"trials", "inner_folds"}
-    if kept.get("set", {}) is None and "set" in given:  # it is given again, since it could not be kept
-        idle.add("set")
-    return {name: value for name, value in kept.items() if name not in idle and value not in ([], {})}
+def _idle_for(chain: Chain | None) -> set[str]:
+    """The settings that would do nothing for a model that is given."""
+    if not chain:
+        return set()
+    if _may_train_a_network(chain):
+        return {"model"}
+    stopping = {"patience", "validation_size"} if chain.stages[-1].is_builtin("xgboost") else set()
+    return {"model", "engine", *Modelling.affecting("networks")} - stopping
+
+
+def _without_clashes(stored: Values, given: Values, chain: Chain | None) -> Values:
+    """A parameter is either set or tuned, and a column either used or dropped. Tonight's word counts."""
+    tuned = validate(Searching, {"tune": given.get("tune")}).tune
+    parameters = {*validate(Modelling, {"set": given.get("set", {})}).set, *tuned, *given}
+    dropped = {folded(str(name)) for name in listed(given.get("drop"))}
+    used = {folded(str(name)) for role in (*_OF_FEATURES, "by", "group", "time") for name in listed(given.get(role))}
+    kept = {name: value for name, value in stored.items() if value is not None and name not in tuned}
+    for name in kept.keys() & {"set", "tune"}:
+        kept[name] = {key: each for key, each in kept[name].items() if key not in parameters and _is_for(key, chain)}
+    for name in kept.keys() & _OF_FEATURES:
+        kept[name] = [each for each in kept[name] if folded(each) not in dropped]
+    if "drop" in kept:
+        kept["drop"] = [each for each in kept["drop"] if folded(each) not in used | dropped]
+    return {name: value for name, value in kept.items() if value not in ([], {})}
 
 
 def _is_for(key: str, chain: Chain | None) -> bool:
@@ -129,36 +152,16 @@ def _may_train_a_network(chain: Chain) -> bool:
     return not all(stage.is_builtin(*ESTIMATORS) or stage.source == "column" for stage in chain.stages)
 
 
-def _boosts(chain: Chain) -> bool:
-    return chain.stages[-1].is_builtin("xgboost")
-
-
-def _added(kept: Given, given: Mapping[str, Any]) -> dict[str, Any]:
-    """--set and --drop add to the stored ones, so that a second column does not bring back the first."""
-    both = kept.keys() & given.keys()
-    added = {name: [*_listed(kept[name]), *_listed(given[name])] for name in both}
-    return added | ({"drop": list(dict.fromkeys(added["drop"]))} if "drop" in both else {})
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else [value] if isinstance(value, str | int | Mapping) else list(value)
-
-
-def _require_values(kept: Given, current: Version) -> None:
-    if lost := [flag(name) for name, value in kept.items() if value is None]:
-        raise InputError(
-            f"Version {current.number} was trained with {plain_list(lost)}, which a store cannot keep if it is a "
-            "Python object or holds a secret. Give it again or, to do without, give it an empty value."
-        )
-
-
-def _home(store: Path, stored: Given, kept: Given, current: Version, *, is_vouched: bool) -> Path:
-    """The folder from which the stored model's files are found."""
-    folder = vouched_folder(store, stored) if runs_files(stored) else None
-    if is_vouched and not folder:
-        named = {name: kept[name] for name in ("model", "metric") if runs_files({name: kept.get(name)})}
-        raise InputError(
-            f"Version {current.number} names code that this account has not run for this store. Give "
-            f"`{shlex.join(as_flags(named))}` yourself or, if you trust whoever wrote the store, add --trust-code."
-        )
-    return Path() if not folder or folder == Path.cwd() else folder
+def _home(current: Version, kept: Values, given: Values) -> Path:
+    """The folder from which the files of the `kept` settings are found."""
+    if not runs_files(kept):
+        return Path()
+    if folder := vouched_folder(Path(given["store"]).expanduser(), given_in(current)):
+        return Path() if folder == Path.cwd() else folder
+    if given.get("trust_code"):
+        return Path()
+    named = {name: value for name, value in kept.items() if runs_files({name: value})}
+    raise InputError(
+        f"Version {current.number} names code that this account has not run for this store. Give "
+        f"`{shlex.join(as_flags(named))}` yourself or, if you trust whoever wrote the store, add --trust-code."
+    )

@@ -32,7 +32,7 @@ class Tonight:
     nights: list[float]  # the typical multiples of the usual loss on the latest sound ones, this one last
     live: Live = field(default_factory=NOT_LIVE.copy)
     groups: Mapping[str | None, Live] = field(default_factory=dict)
-    seen: Collection[str | None] = ()  # groups whose champion has trained on what look like new rows
+    memorised: Collection[str | None] = ()  # groups whose champion has trained on what look like new rows
 
 
 def watch_table(
@@ -45,14 +45,14 @@ def watch_table(
     watch = Watch(champion, metrics, set(broken), far_after(nights), has_other_columns)
     watched = [by for by in changed if by in current.groups]
     records = dict(candidate.look(watch, partial(Contest.of, current), watched, "the current model, on new rows"))
-    seen = {by: _sighting(records[by]) for by in watched}
+    sightings = {by: _sighting(records[by]) for by in watched}
 
-    signs = {by: each.signs for by, each in seen.items()}
+    signs = {by: each.signs for by, each in sightings.items()}
     drift = Drift()
-    for batch in {id(each.drift): each.drift for each in seen.values()}.values():
+    for batch in {id(each.drift): each.drift for each in sightings.values()}.values():
         drift.add(batch)
     stored = sum(by in current.groups for by in candidate.groups)
-    soundness = judge_table(signs, stored, drift, in_time=candidate.experiment.dataset.times is not None)
+    soundness = judge_table(signs, stored, drift, candidate.experiment.dataset, champion.profile)
     if gone := differences.what_has_gone(candidate, current):
         soundness = Soundness(gone)
 
@@ -62,9 +62,9 @@ def watch_table(
     return Tonight(
         soundness,
         nights,
-        _pooled(candidate, [each.rows for each in seen.values() if each.rows]),
-        {by: each.live for by, each in seen.items() if each.live},
-        {by for by, each in seen.items() if each.has_seen_them},
+        _pooled(candidate, [each.rows for each in sightings.values() if each.rows]),
+        {by: each.live for by, each in sightings.items() if each.live},
+        {by for by, each in sightings.items() if each.is_memorised},
     )
 
 

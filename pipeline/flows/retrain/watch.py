@@ -1,7 +1,7 @@
 """The work of watching: before anything is trained, each champion is scored on its new and rewritten rows."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from pipeline.base.messages import Caution, Warn
 from pipeline.data.dataset import Dataset
 from pipeline.data.drift import Drift
 from pipeline.data.row_keys import Values
-from pipeline.errors import InputError
+from pipeline.errors import InputError, describe
 from pipeline.execution.ensemble import Fits, Results
 from pipeline.execution.experiment import Experiment
 from pipeline.execution.work import Work
@@ -22,7 +22,7 @@ from pipeline.registry.hold_out import NO_ROWS, HoldOut
 from pipeline.results import FitResult, Prediction
 from pipeline.scoring.breaks import Errors, has_seen
 from pipeline.scoring.metric_set import PackedMetrics
-from pipeline.scoring.oddities import Oddity, lost_rows, repeated_rows
+from pipeline.scoring.oddities import ClassCounts, Oddity, lost_rows, repeated_rows
 from pipeline.scoring.residuals import Residuals, spread_of, usual_before_format_3, usual_of
 from pipeline.scoring.soundness import Signs
 from pipeline.spec.summaries import Live
@@ -34,7 +34,7 @@ class Sighting(NamedTuple):
     signs: Signs
     live: Live | None
     rows: HeldOutRows | None  # the new ones, with the champion's predictions and the baseline's
-    has_seen_them: bool  # they are old rows in another form
+    is_memorised: bool  # they are old rows in another form
     drift: Drift  # of its whole batch
 
 
@@ -66,36 +66,37 @@ class Watch(Work):
         dataset = experiment.dataset
         values, metrics = Values.of(experiment.inputs[0], dataset), self.metrics.on(dataset, warn)
         changes = [self.champion.change(experiment, values, item) for item in items]
-        try:
-            answers = self._answers(experiment, items, changes)
-        except InputError as error:
-            if not self.has_other_columns:
-                unreadable = Signs(oddity=Oddity(0.0, f"the current model cannot read it ({str(error).rstrip('.')})"))
-                return [Sighting(unreadable, None, None, False, Drift())] * len(items)
-            text = f"The current model cannot read this table, so its record stands in. {error}"
-            warn(Caution("champion-cannot-read", text))
-            answers = {}
+        answers = self._answers(experiment, items, changes)
         signs, scored = [], list[HoldOut | None]()
         for change in changes:
-            constant, answer = _constant(experiment, change), answers.get(change.by)
-            signs.append(self._signs(dataset, values, change, answer, constant))
+            constant, found = _constant(experiment, change), change.problem or answers.get(change.by)
+            answer = found if isinstance(found, Prediction) else None
+            own = self._signs(dataset, values, change, answer, constant)
+            signs.append(self._after_refusal(own, found, warn) if isinstance(found, Exception) else own)
             sides = answer and _on_new_rows(change, answer, constant)
             scored.append(HoldOut(*sides, metrics) if sides else None)
         drift = self._drift(experiment, changes)
         return [
-            Sighting(
-                own, tried.live if tried else None, rows, bool(own.replaces and own.new and has_seen(own.new)), drift
-            )
+            Sighting(own, tried.live if tried else None, rows, bool(tried) and _is_memorised(own), drift)
             for own, tried, rows in zip(signs, scored, held_out_rows(experiment, scored), strict=True)
         ]
 
     def _answers(
         self, experiment: Experiment, items: Sequence[Contest], changes: Sequence[Change]
-    ) -> dict[str | None, Prediction]:
-        if problem := next(filter(None, (change.problem for change in changes)), None):
-            raise problem
-        rows = {each.by: _watched(each) for each in changes if each.group.recipe not in self.broken}
-        return self.champion.predictions(experiment.shard, {by: own for by, own in rows.items() if len(own)}, items)
+    ) -> Mapping[str | None, Prediction | Exception]:
+        able = [each for each in changes if each.group.recipe not in self.broken and not each.problem]
+        rows = {each.by: own for each in able if len(own := _watched(each))}
+        return self.champion.predictions(experiment.shard, rows, items)
+
+    def _after_refusal(self, signs: Signs, error: Exception, warn: Warn) -> Signs:
+        """A column of another type is spoiled. A category that the user's encoder rejects is a reason to retrain."""
+        is_about_columns = isinstance(error, InputError)
+        why = (str(error) if is_about_columns else describe(error)).rstrip(".")
+        if is_about_columns and not self.has_other_columns:
+            return replace(signs, oddity=Oddity(0.0, f"the current model cannot read it ({why})"))
+        text = f"The current model cannot read this table, so its baseline and its record stand in. {why}."
+        warn(Caution("champion-cannot-read", text))
+        return signs
 
     def _signs(
         self, dataset: Dataset, values: Values, change: Change, answer: Prediction | None, constant: Prediction
@@ -118,13 +119,25 @@ class Watch(Work):
             oddity = oddity or repeated_rows(history.seen, change.digests[~change.is_same])
         old = errors(change.old) if len(change.rewritten) else None
         is_replaced = dataset.times is None and change.gone > len(change.new) / 2 > 0
-        return Signs(errors(change.new), old, oddity, bool(old) or is_replaced)
+        signs = Signs(errors(change.new), old, oddity, bool(old) or is_replaced)
+        if constant.probabilities is None or dataset.weights is not None:  # the shares would be weighted
+            return signs
+        shares, new = constant.probabilities[0], answer.take(np.searchsorted(watched, change.new))
+        by_model = np.inf if new.probabilities is None else new.probabilities.sum(axis=0)  # which may know the season
+        expected = np.minimum(len(change.new) * shares, by_model), len(change.members) * shares
+        found = (np.bincount(dataset.y[rows], minlength=len(shares)) for rows in (change.new, change.members))
+        new_classes, all_classes = map(ClassCounts, found, expected)
+        return replace(signs, new_classes=new_classes, all_classes=all_classes)
 
     def _drift(self, experiment: Experiment, changes: Sequence[Change]) -> Drift:
         own, drift = experiment.inputs[0], Drift()
         rows = np.concatenate([NO_ROWS, *(change.members[~change.is_same] for change in changes)])
         drift.look_at(own.x, own.schema, rows, self.champion.profile)
         return drift
+
+
+def _is_memorised(signs: Signs) -> bool:
+    return bool(signs.replaces and signs.new and has_seen(signs.new))
 
 
 def _watched(change: Change) -> np.ndarray:
