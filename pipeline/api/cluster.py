@@ -11,7 +11,7 @@ from pipeline.api.signatures import listing_keywords
 from pipeline.base.messages import Caution
 from pipeline.cluster.dask.opening import standing_cluster
 from pipeline.cluster.map import map_items
-from pipeline.flows.doctor import gpu_tags
+from pipeline.flows.gpu_needs import gpu_needs
 from pipeline.spec.settings import Joining, Placement
 from pipeline.spec.sources import validate
 
@@ -23,8 +23,10 @@ class WarmCluster:
     """Workers that stay up until `close`, the end of a `with` block, or the end of this process."""
 
     def __init__(self, placement: Joining) -> None:
-        stack, host = ExitStack(), placement.host
-        opening = standing_cluster(placement, gpu_tags(placement.model), notify=Logged().notice, host=host)
+        stack, needs = ExitStack(), gpu_needs(placement.model)
+        opening = standing_cluster(
+            placement, needs.tags, checks=needs.checks, notify=Logged().notice, host=placement.host
+        )
         workers = stack.enter_context(opening)
         self.placement, self.client, self.dashboard_link = placement, workers.client, workers.dashboard_link
         self._close = weakref.finalize(self, stack.close)

@@ -138,7 +138,7 @@ def retrain(typed: Invocation) -> None:
 
 
 def doctor(typed: Invocation) -> None:
-    """Show the GPUs and libraries, start the workers that these flags would, and say which are usable."""
+    """Show the GPUs and libraries, start the workers that these flags would, and try the model on them."""
     from pipeline.flows.doctor import diagnose
 
     _present(diagnose(validate(spec.Doctor, typed.flags), Terminal(typed.warnings)), typed, summaries.show_doctor)
@@ -147,12 +147,13 @@ def doctor(typed: Invocation) -> None:
 def cluster(typed: Invocation) -> None:
     """Keep warm workers up and print their scheduler's address, or join this host to --scheduler."""
     from pipeline.cluster.dask.opening import standing_cluster
-    from pipeline.flows.doctor import gpu_tags
+    from pipeline.flows.gpu_needs import gpu_needs
 
     settings = validate(spec.Cluster, typed.flags)
     terminal = Terminal(typed.warnings, quiet=settings.quiet)
     where: dict[str, Any] = {"port": settings.port, "host": settings.host}
-    with standing_cluster(settings, gpu_tags(settings.model), notify=terminal.notice, **where) as workers:
+    needs = gpu_needs(settings.model)
+    with standing_cluster(settings, needs.tags, checks=needs.checks, notify=terminal.notice, **where) as workers:
         terminal.workers(workers, {})
         about = {"format": 1, "address": workers.client.scheduler.address, "dashboard": workers.dashboard_link}
         _present(about | {"key": workers.key}, typed, lambda out, _: out.print(about["address"]))

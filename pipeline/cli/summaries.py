@@ -178,3 +178,9 @@ def show_doctor(out: Console, summary: Mapping[str, Any]) -> None:
         for w in summary["workers"]
     ]
     _table(out, ["worker", "pid", "GPUs seen", "resources", "state"], workers)
+    checks = [
+        [each["model"], each["stage"], each["check"], f"{each['seconds']:.1f} s", each["reason"] or "passed"]
+        for each in summary["checks"]
+    ]
+    if checks:
+        _table(out, ["model", "stage", "check on the GPU", "time", "result"], checks)

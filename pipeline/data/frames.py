@@ -31,13 +31,19 @@ Notes = Mapping[str, Mapping[str, Any]]  # by column: how a file spelled it, and
 
 
 def as_pandas(x: Any) -> Any:
-    """Another library's data frame or series as pandas's, with its names and types. Anything else as it is."""
+    """Another library's data frame or series as pandas's, with its names and types, and a CuPy array as NumPy's."""
     if x is None or isinstance(x, pd.DataFrame | pd.Series | np.ndarray | str | list | tuple | dict):
         return x
-    import narwhals
-
+    if _library_of(x) == "dask_cudf":
+        return x.to_backend("pandas").compute()  # so that the GPU need not hold it all
     if hasattr(x, "dask") and hasattr(x, "loc"):  # narwhals has no Dask series
         return x.compute()
+    if _library_of(x) == "cudf":
+        return x.to_pandas()
+    if _library_of(x) == "cupy":
+        return x.get()
+    import narwhals
+
     frame = narwhals.from_native(_as_arrow_table(x), allow_series=True, pass_through=True)
     if isinstance(frame, narwhals.LazyFrame):
         frame = frame.collect()
@@ -75,7 +81,13 @@ def as_polars(frame: pd.DataFrame, types: Sequence[str]) -> Any:
 
 
 def is_dask_frame(x: Any) -> bool:
-    return hasattr(x, "dask") and hasattr(x, "loc") and x.ndim == 2
+    """One that our CPU workers can compute. They see no GPU."""
+    return hasattr(x, "dask") and hasattr(x, "loc") and x.ndim == 2 and _library_of(x) != "dask_cudf"
+
+
+def _library_of(x: Any) -> str:
+    """Without importing it."""
+    return type(x).__module__.partition(".")[0]
 
 
 def _as_arrow_table(x: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a worker runs before any fit: finding out what each stage is, and selecting its engine."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,7 +15,7 @@ from pipeline.base.installed import distributions_of
 from pipeline.base.role import Device, current_role
 from pipeline.base.seeds import seeded
 from pipeline.cluster.worker_process import deadline
-from pipeline.data.dataset import FEATURES, NamedInput
+from pipeline.data.dataset import FEATURES, NamedInput, take
 from pipeline.data.own_columns import TextForm
 from pipeline.errors import InputError, describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment
@@ -27,7 +28,7 @@ from pipeline.stages.base import FitContext, Head, StageContext, StageKind, Stag
 from pipeline.stages.factory import Categories, function_of, maker, modules_of, offered_arguments, requires, steps_for
 from pipeline.stages.isolation import isolated
 from pipeline.stages.parameters import values_in_use
-from pipeline.stages.sample import Sample
+from pipeline.stages.sample import CHECKED_ROWS, Sample
 from pipeline.training.keras.setup import load_keras
 from pipeline.training.spec import Choice
 from pipeline.version import __version__
@@ -123,7 +124,7 @@ def find_inputs(context: StageContext, head: Head, settings: Fitting) -> tuple[N
     offered = offered_arguments((), whole, by_name=True)
     offered["categories"] = Categories(offered["categories"], otherwise=2)
     with _users_code(stage, settings):
-        with _time_to_build(settings):
+        with time_to_build(settings):
             context = replace(context, steps=steps_for(stage, HEAD_ROWS, settings))
             offered |= context.steps
             insists = stage.source in ("file", "function") and requires(stage, "categories")
@@ -182,7 +183,10 @@ def _inspect_stage(context: FitContext, sample: Sample) -> StagePlan:
         raise InputError(
             f"{stage.name} cannot weigh its rows. Leave out --weight and --class-weight, or use another model."
         )
-    return replace(kind.inspect(context, built, sample), kind=name)
+    chosen = np.arange(0, len(sample.rows), math.ceil(len(sample.rows) / CHECKED_ROWS))
+    rows = (take(sample.x, chosen), sample.rows[chosen]) if context.index else None
+    plan = kind.inspect(context, built, sample)
+    return replace(plan, kind=name, rows=rows if plan.wants_gpu and plan.is_checked_on_gpu else None)
 
 
 def _recognise(stage: Stage, builder: Callable[[], Callable[[], Any]], backend: str) -> tuple[str, StageKind, Any]:
@@ -207,11 +211,11 @@ def _recognise(stage: Stage, builder: Callable[[], Callable[[], Any]], backend: 
 @contextmanager
 def _trying(stage: Stage, settings: Fitting, device: Device = "CPU") -> Iterator[None]:
     """Run the user's code for the first time: under a deadline, and with the stage's name in any error."""
-    with _time_to_build(settings, device), _users_code(stage, settings):
+    with time_to_build(settings, device), _users_code(stage, settings):
         yield
 
 
-def _time_to_build(settings: Fitting, device: Device = "CPU") -> AbstractContextManager[None]:
+def time_to_build(settings: Fitting, device: Device = "CPU") -> AbstractContextManager[None]:
     timeout = settings.fit_timeout
     return deadline(timeout + _SECONDS_TO_COMPILE[device] if timeout else _SECONDS_TO_BUILD, required=bool(timeout))
 

@@ -1,6 +1,7 @@
 """Deciding where each stage runs, and on which engine."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,8 @@ from pipeline.base.role import Tag
 from pipeline.cluster.batches import run_each
 from pipeline.cluster.gpus.checks import HealthCheck
 from pipeline.cluster.jobs import Shared, Step, WorkerLost
+from pipeline.errors import InputError
+from pipeline.execution.device_checks import DeviceChecks, why_lost
 from pipeline.execution.experiment import ChainPlan, Experiment
 from pipeline.execution.fit import Fit
 from pipeline.execution.inspection import import_engines, inspect_chain, select_engine
@@ -33,6 +36,7 @@ class Planner:
         self._shared = shared
         self._sample = sample
         self._fits = fits
+        self.checks = DeviceChecks(session, experiment, shared, sample)
         self.plans = {plan.chain: self._with_trials(plan) for plan in self._inspect()}  # `waves` completes them
 
     def adopt(self, known: ChainPlan) -> None:
@@ -45,7 +49,7 @@ class Planner:
     def waves(self) -> Iterator[list[ChainPlan]]:
         """Place every stage, and give the plans a few networks at a time, each with its engines selected just then."""
         work = Workload(self._fits, self._experiment.settings, self._session.executor.devices())
-        placed = self._place(list(self.plans.values()), work)
+        placed = self.checks.checked(self._place(list(self.plans.values()), work))
         networks = [plan.chain for plan in placed if any(each.uses_epochs for each in plan.stages)]
         edges = [0, *networks[WAVE::WAVE], len(placed)]
         for start, end in itertools.pairwise(edges):
@@ -95,7 +99,10 @@ class Planner:
         places = self._session.executor.place({stage.tag for stage in wanting}, needs_cudnn=needs_cudnn, checks=checks)
 
         def placed(stage: StagePlan) -> StagePlan:
-            return replace(stage, device=places[stage.tag]) if stage in wanting else stage
+            device = places[stage.tag] if stage in wanting else "CPU"
+            if device == "CPU" and stage.cpu_obstacle:
+                raise InputError(stage.cpu_obstacle)
+            return replace(stage, device=device)
 
         return [replace(plan, stages=tuple(map(placed, plan.stages))) for plan in plans]
 
@@ -116,12 +123,13 @@ class Planner:
     def _wanting_gpus(self, plans: Sequence[ChainPlan], work: Workload) -> set[StagePlan]:
         """Without a GPU nothing is weighed, so that one which is unusable is mentioned."""
         wanting, small = set(), []
-        weighs = work.devices.gpus and self._session.placement.gpus == "auto"
+        weighs = work.devices.gpus and work.settings.gpus == "auto"
         for plan in plans:
             singles = self._experiment.single_fits(plan.chain) + plan.trials * work.settings.inner_folds
             own = work.repeated(singles, is_search=bool(plan.trials))
-            for stage, planned in zip(self._experiment.chains[plan.chain].stages, plan.stages, strict=False):
-                is_small = weighs and not own.repays_gpu(planned)
+            stages = zip(self._experiment.chains[plan.chain].stages, plan.stages, strict=False)
+            for index, (stage, planned) in enumerate(stages):
+                is_small = weighs and not self._repays_gpu(own, plan, index)
                 if planned.wants_gpu and is_small:
                     small.append(stage.name)
                 elif planned.wants_gpu:
@@ -132,31 +140,27 @@ class Planner:
             self._session.notify(small_work(small))
         return wanting
 
+    def _repays_gpu(self, work: Workload, plan: ChainPlan, index: int) -> bool:
+        """If only a stack would, the engine's trial on the CPU tells whether there will be one."""
+        planned = plan.stages[index]
+        if not work.repays_gpu(planned):
+            return False
+        alone = planned.cost.unless_stacked if isinstance(planned.cost, Footprint) and planned.wants_gpu else None
+        if not alone or work.repays_gpu(replace(planned, cost=alone)):
+            return True
+        [(_, choice)] = run_each(self._session.executor, [self._selecting(plan, index)], self._session.notify)
+        return isinstance(choice, Choice) and choice.engine == "stacked"
+
     def _with_engines(self, plans: Sequence[ChainPlan], *, everywhere: bool) -> list[ChainPlan]:
-        executor, by_chain = self._session.executor, {plan.chain: plan for plan in plans}
-        networks = [
-            (plan, index)
-            for plan in plans
-            for index, stage in enumerate(plan.stages)
-            if stage.uses_epochs and not stage.choice
-        ]
-        steps = [
-            Step(
-                "select engine",
-                "TRAIN",
-                plan.stages[index].device,
-                select_engine,
-                (self._shared, plan, index, self._sample),
-            )
-            for plan, index in networks
-        ]
+        executor = self._session.executor
+        by_chain = {plan.chain: self._with_gpu_engines(plan) for plan in plans}
+        networks = [(plan, index) for plan in by_chain.values() for index in _without_engine(plan)]
+        steps = [self._selecting(plan, index) for plan, index in networks]
         choices: dict[int, Choice | WorkerLost | None] = {}
         for place, step in enumerate(steps):
             # Every worker is about to need the first network's program, so they all compile it now, side by side.
-            # Cards may differ, and a stack is built by several workers, so those must all agree on every network.
-            is_for_all = (
-                (everywhere and not place) or step.device == "GPU" or self._experiment.settings.engine == "stacked"
-            )
+            # A stack is built by several workers, so those must all agree on every network.
+            is_for_all = (everywhere and not place) or self._experiment.settings.engine == "stacked"
             if is_for_all and (found := [each for each in executor.on_each(step) if isinstance(each, Choice)]):
                 choices[place] = safest(found)
         others = [place for place in range(len(steps)) if place not in choices]
@@ -169,6 +173,26 @@ class Planner:
             elif not by_chain[plan.chain].error:
                 by_chain[plan.chain] = by_chain[plan.chain].with_stage(index, choice=choice)
         return list(by_chain.values())
+
+    def _with_gpu_engines(self, plan: ChainPlan) -> ChainPlan:
+        """Cards may differ, so all are asked. If they cannot train a network, the CPU does, or says what is wrong."""
+        for index in (index for index in _without_engine(plan) if plan.stages[index].device == "GPU"):
+            started = time.perf_counter()
+            try:
+                found = self._session.executor.on_each(self._selecting(plan, index))
+                choices = [each for each in found if isinstance(each, Choice)]
+                reason = "" if choices else why_lost(found[0])
+            except InputError as error:
+                choices, reason = [], f"on the GPU, {error}"
+            plan = plan.with_stage(index, choice=safest(choices) if choices else None)
+            plan = self.checks.after(
+                plan, index, "its engine against the plain loop", reason, time.perf_counter() - started
+            )
+        return plan
+
+    def _selecting(self, plan: ChainPlan, index: int) -> Step:
+        arguments = self._shared, plan, index, self._sample
+        return Step("select engine", "TRAIN", plan.stages[index].device, select_engine, arguments)
 
     def _describe(self, plans: Sequence[ChainPlan]) -> dict[str, str]:
         """Pass on each plan's warnings, and return where its stages will run."""
@@ -192,3 +216,7 @@ class Planner:
         late = "took longer than --fit-timeout allows" if self._experiment.settings.fit_timeout else "hung"
         what = late if lost.timed_out else f"ended its worker ({lost.detail})"
         return ChainPlan(chain, error=f"building the model and taking its first steps {what}")
+
+
+def _without_engine(plan: ChainPlan) -> list[int]:
+    return [index for index, stage in enumerate(plan.stages) if stage.uses_epochs and not stage.choice]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
-from pipeline.base.messages import Caution
+from pipeline.base.messages import Caution, Notice
 from pipeline.base.redaction import secrets_in
 from pipeline.base.role import Tag, current_role
 from pipeline.base.seeds import seeded
@@ -142,14 +142,27 @@ def work_through(
         states = [batch.results[place] for place in places]
         context = experiment.context(plan, index, states[0].fit.params)
         with _watched(batch, context, len(states)):
-            try:
-                with isolated(context.stage, context.settings.backend), seeded(states[0].fit.seed):
-                    states = task(batch, kind, context, states, experiment)
-            except (Exception, SystemExit) as error:
-                states = [state.failed(context, error) for state in states]
+            before_stage = states
+            states = _attempt(task, batch, kind, context, states, experiment)
+            if planned.can_leave_gpu and (error := states[0].result.error):
+                on_cpu = replace(context, plan=replace(context.plan, device="CPU"))
+                states = _attempt(task, batch, kind, on_cpu, before_stage, experiment)
+                if not states[0].result.error:
+                    text = f"some fits ran on the CPU, having failed on the GPU ({error.rstrip('.')})"
+                    warnings.warn(Notice("left-the-gpu", text), stacklevel=1)
         for place, state in zip(places, states, strict=True):
             batch.results[place] = state
     return batch
+
+
+def _attempt(
+    task: Task, batch: FitBatch, kind: StageKind, context: FitContext, states: list[FitState], experiment: Experiment
+) -> list[FitState]:
+    try:
+        with isolated(context.stage, context.settings.backend), seeded(states[0].fit.seed):
+            return task(batch, kind, context, states, experiment)
+    except (Exception, SystemExit) as error:
+        return [state.failed(context, error) for state in states]
 
 
 def _stacks(states: Sequence[FitState], chain: int, width: int) -> Iterator[list[int]]:

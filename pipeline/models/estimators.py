@@ -24,10 +24,10 @@ class Entry:
     shared: tuple[str, ...] | None = None  # parameters that mean the same in cuML; None if it has no such model
     several_targets: bool = True  # in scikit-learn; otherwise one copy is fitted for each target
     several_targets_on_gpu: bool = False
-    weights_on_gpu: bool = True
     scales_target: bool = False
     library: str = "sklearn"  # one of another library has its own kind of stage, and a class's name for its path
     keywords: tuple[str, ...] = ()  # parameters that it takes, and does not list
+    in_cuml: str = ""  # the class that solves the same problem there, if it has another name
     on_gpu: Mapping[str, Any] = field(default_factory=dict)  # parameters that cuML needs to solve the same problem
 
     @property
@@ -45,7 +45,8 @@ ESTIMATORS = {
         None,
         shared=("fit_intercept",),
         several_targets_on_gpu=True,
-        on_gpu={"algorithm": "svd"},  # its default goes astray on many rows of collinear columns, such as one-hot ones
+        in_cuml="linear_model.Ridge",  # its LinearRegression goes astray on collinear columns, such as one-hot ones
+        on_gpu={"alpha": 0.0, "solver": "svd"},
     ),
     "ridge": Entry("linear_model.Ridge", None, shared=("alpha", "fit_intercept"), several_targets_on_gpu=True),
     "lasso": Entry("linear_model.Lasso", None, {"tol": 1e-4}, _DESCENT),
@@ -62,7 +63,6 @@ ESTIMATORS = {
         "ensemble.RandomForestClassifier",
         {"max_depth": None},
         _TREES,
-        weights_on_gpu=False,
     ),
     "boosting": Entry(
         "ensemble.HistGradientBoostingRegressor", "ensemble.HistGradientBoostingClassifier", several_targets=False
@@ -98,7 +98,7 @@ def class_path(name: str, task: Task) -> str:
     raise InputError(f"The model {name!r} cannot do {task}. Use mlp, {', '.join(fitting)}, or change --task.")
 
 
-def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: int, *, weighted: bool = False) -> str:
+def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: int) -> str:
     """Why cuML cannot stand in for scikit-learn here, or nothing if it can."""
     entry = ESTIMATORS[name]
     if entry.shared is None:
@@ -107,8 +107,8 @@ def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: in
         return f"cuML has no equivalent of its parameter {unshared[0]!r}; leave that out to use the GPU"
     if task == "regression" and n_outputs > 1 and not entry.several_targets_on_gpu:
         return "cuML's version takes one target"
-    if weighted and not entry.weights_on_gpu:
-        return "cuML's version is not known to take row weights"
+    if params.get("class_weight") == "balanced_subsample":
+        return "cuML has no class_weight 'balanced_subsample'; use 'balanced' for the GPU"
     if name == "svm" and task == "classification" and n_outputs > 2:
         return "cuML's version cannot be converted to scikit-learn's with more than two classes"
     return ""
@@ -116,7 +116,8 @@ def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: in
 
 def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: int, *, seed: int, gpu: bool) -> Any:
     entry = ESTIMATORS[name]
-    module, _, class_name = f"{'cuml' if gpu else entry.library}.{class_path(name, task)}".rpartition(".")
+    path = class_path(name, task)
+    module, _, class_name = (f"cuml.{entry.in_cuml or path}" if gpu else f"{entry.library}.{path}").rpartition(".")
     if not find_spec(entry.library):
         raise InputError(
             f"The model {name} needs its library. Run `pip install {entry.library}` wherever the workers run."
@@ -129,33 +130,15 @@ def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: 
     if unknown := [key for key in chosen if key not in accepted]:
         raise InputError(f"{name} has no parameter {unknown[0]!r}. {nearest(unknown[0], accepted)}")
     extra = {"random_state": seed, "output_type": "numpy"}
-    estimator = _construct(kind, {key: value for key, value in extra.items() if key in accepted} | chosen)
+    estimator = construct(kind, {key: value for key, value in extra.items() if key in accepted} | chosen)
     if task == "regression" and n_outputs > 1 and not entry.several_targets:
         return import_module("sklearn.multioutput").MultiOutputRegressor(estimator)
     return estimator
 
 
-def _construct(kind: Any, params: dict[str, Any]) -> Any:
+def construct(kind: Any, params: dict[str, Any]) -> Any:
     """scikit-learn 1.10 replaces LogisticRegression's C, which cuML keeps, by alpha = 1 / C. Ours is C with either."""
     renamed = kind.__name__ == "LogisticRegression" and "alpha" in kind().get_params()
     if renamed and "alpha" not in params and isinstance(params.get("C"), int | float) and params["C"] > 0:
         params["alpha"] = 1 / params.pop("C")
     return kind(**params)
-
-
-def cpu_equivalent(estimator: Any) -> Any:
-    """A user's unfitted cuML estimator as scikit-learn's. cuML's own conversion needs a GPU driver."""
-    class_name = type(estimator).__name__
-    defaults, params = type(estimator)().get_params(), estimator.get_params()
-    for entry in ESTIMATORS.values():
-        for path in filter(None, (entry.regression, entry.classification)):
-            if path.endswith(f".{class_name}") and entry.shared is not None:
-                kind = getattr(import_module(f"sklearn.{path.partition('.')[0]}"), class_name)
-                carried = {*entry.shared, "class_weight", "random_state"} & set(kind().get_params())
-                harmless = {*carried, *entry.on_gpu, "verbose", "output_type", "random_state"}
-                if all(value == defaults[key] for key, value in params.items() if key not in harmless):
-                    return _construct(kind, {key: value for key, value in params.items() if key in carried})
-    raise InputError(
-        f"cuML's {class_name} needs a GPU, and with these parameters it has no known equivalent on the CPU. "
-        "Return scikit-learn's estimator, or run `manyfit doctor` to see why there is no usable GPU."
-    )

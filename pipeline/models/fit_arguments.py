@@ -32,7 +32,7 @@ def label_forms(dataset: Dataset, stage: Stage, estimator: Any, y: np.ndarray, *
     named = {*keys_in(params_of(estimator).values()), *_positive_labels(params_of(estimator))}
     if from_file and given.dtype.kind == "U" and not named & set(classes):
         given = typed_labels(classes)
-    if rapids.is_cuml(estimator):
+    if rapids.is_cuml(steps_of(estimator)[-1][1]):
         return [given.astype(np.int32) if given.dtype.kind in "iub" else codes]
     if named & set(given.tolist()) or any(isinstance(key, int | np.integer) for key in named):
         return [given]

@@ -1,5 +1,6 @@
-"""Every call to cuML and RMM. They are imported inside a GPU worker only, after its cap is known."""
+"""Every call to cuML, cuDF and RMM. They are imported inside a GPU worker only, after its cap is known."""
 
+import copy
 import importlib
 import sys
 from functools import cache
@@ -9,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from pipeline.base.role import current_role
+from pipeline.data.target_transform import balanced_weights
 from pipeline.errors import InputError
+from pipeline.models.estimators import params_of
 
 
 def is_cuml(estimator: Any) -> bool:
     return any(kind.__module__.partition(".")[0] == "cuml" for kind in type(estimator).__mro__)
 
 
-def cuml_part(estimator: Any) -> str:
-    """The class of a cuML estimator inside this one, such as a step of a `Pipeline`; empty if there is none."""
-    parts: Any = getattr(estimator, "get_params", dict)().values() if "cuml" in sys.modules else ()
-    return next((type(part).__name__ for part in parts if is_cuml(part)), "")
+def uses_cuml(estimator: Any) -> bool:
+    """Itself, or in a part such as a step of a `Pipeline`."""
+    return "cuml" in sys.modules and any(map(is_cuml, [estimator, *params_of(estimator).values()]))
 
 
 @cache
@@ -47,12 +49,46 @@ def check_gpu() -> None:
     Ridge().fit(x, x[:, 0])
 
 
-def rows_for(estimator: Any, rows: Any) -> Any:
-    """cuML's trees split at the data's own values, and scikit-learn's round each row to float32 before they compare.
+def pose_to_cuml(
+    name: str, estimator: Any, y: np.ndarray, weights: np.ndarray | None, columns: int
+) -> np.ndarray | None:
+    """Set a built-in's parameters whose meaning in cuML depends on the data. Returns the rows' weights for it."""
+    params = estimator.get_params()
+    if name == "forest" and isinstance(count := params["max_features"], int | np.integer):
+        estimator.set_params(max_features=min(1.0, (count + 0.5) / columns))  # it rounds count / columns × columns down
+    if name != "logistic":
+        return weights
+    if params["class_weight"] is not None:
+        weights = _with_class_weights(params["class_weight"], y, weights)
+    # It divides the loss by the weights' sum, and the penalty by the number of rows.
+    estimator.set_params(class_weight=None, C=params["C"] * (1 if weights is None else float(weights.mean())))
+    return weights
 
-    A stored forest that had learnt in float64 would send rows that sit on a threshold down the wrong branch.
+
+def _with_class_weights(by_class: Any, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    if by_class == "balanced":
+        return balanced_weights(y, weights)
+    return np.array([by_class.get(code, 1.0) for code in range(y.max() + 1)])[y] * (1 if weights is None else weights)
+
+
+def rows_for(estimator: Any, rows: Any) -> Any:
+    """A data frame becomes cuDF's, unless a step that is not cuML's would refuse that.
+
+    cuML's trees split at the data's own values, and scikit-learn's round each row to float32 before they compare. A
+    stored forest that had learnt in float64 would send rows that sit on a threshold down the wrong branch.
     """
-    return rows.astype(np.float32) if is_cuml(estimator) and hasattr(estimator, "as_treelite") else rows
+    if not uses_cuml(estimator):
+        return rows
+    if is_cuml(estimator) and hasattr(estimator, "as_treelite"):
+        rows = rows.astype(np.float32)
+    is_all_cumls = all(map(is_cuml, _steps(estimator)))
+    return importlib.import_module("cudf").from_pandas(rows) if is_all_cumls and hasattr(rows, "iloc") else rows
+
+
+def _steps(estimator: Any) -> list[Any]:
+    if not hasattr(estimator, "steps"):
+        return [] if estimator is None or isinstance(estimator, str) else [estimator]
+    return [each for _, step in estimator.steps for each in _steps(step)]
 
 
 def to_host(result: Any) -> np.ndarray:
@@ -63,7 +99,13 @@ def to_host(result: Any) -> np.ndarray:
 
 
 def to_sklearn(estimator: Any) -> Any:
-    """The same estimator as scikit-learn's. Converting a fitted one needs its GPU."""
+    """The same fitted estimator or Pipeline as scikit-learn's. Converting needs its GPU."""
+    if not uses_cuml(estimator):
+        return estimator
+    if hasattr(estimator, "steps"):
+        converted = copy.copy(estimator)
+        converted.steps = [(name, to_sklearn(step)) for name, step in estimator.steps]
+        return converted
     if not hasattr(estimator, "as_sklearn"):
-        raise InputError(f"cuML's {type(estimator).__name__} cannot be stored. Return scikit-learn's estimator.")
+        raise InputError(f"a {type(estimator).__name__} that is fitted by cuML cannot be stored")
     return estimator.as_sklearn()

@@ -26,7 +26,7 @@ class LoadedVersion:
         """Another library's frame as pandas's or, where its names mean nothing to the model, as an array."""
         if (converted := as_pandas(frame)) is frame:
             return frame
-        return converted.to_numpy() if self._takes_positions(converted) else converted
+        return converted.to_numpy() if hasattr(converted, "iloc") and self._takes_positions(converted) else converted
 
     def _takes_positions(self, frame: pd.DataFrame) -> bool:
         """Whether the model was trained on an array, whose columns are x0, x1, ..., and the frame has other names."""

@@ -87,6 +87,9 @@ class StagePlan:
     tag: Tag
     wants_gpu: bool = False
     gpu_obstacle: str = ""
+    cpu_obstacle: str = ""  # why it cannot do without a GPU
+    is_checked_on_gpu: bool = False  # by `check_on_gpu`
+    rows: tuple[Any, np.ndarray] | None = None  # until then, for a later stage: some of its input, and their positions
     gpu_check: HealthCheck | None = None  # for another library than Keras's backend or cuML. It also sets the cap
     trains: bool = True
     ranks: bool = True  # a classifier has probabilities or a decision function
@@ -99,6 +102,11 @@ class StagePlan:
     kind: str = ""  # this and the rest are filled in by the planner
     device: Device = "CPU"
     choice: Choice | None = None
+
+    @property
+    def can_leave_gpu(self) -> bool:
+        """For one fit that fails there. A network's engine was chosen for its device."""
+        return self.device == "GPU" and not (self.uses_epochs or self.cpu_obstacle)
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,6 +237,10 @@ class StageKind(Protocol):
         if not context.last:
             sample.x = self.fit(context, self.training_data(context, sample.x, sample.rows, 0)[0]).transform(sample.x)
         return StagePlan("ESTIMATE" if context.last else "PREP")
+
+    def check_on_gpu(self, context: FitContext, data: FitData) -> str:
+        """For a plan that `is_checked_on_gpu`: how its fit to these rows differs there from the CPU's, if it does."""
+        return "its kind cannot compare it with the CPU"
 
     def select_engine(self, context: FitContext, data: FitData) -> Choice | None:
         """For a plan that `uses_epochs`: choose how to train, on the device that will."""

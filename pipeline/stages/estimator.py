@@ -20,7 +20,8 @@ from pipeline.models.boosters import Validation, keep_from_writing
 from pipeline.models.chain import Stage
 from pipeline.models.columns import has_own_code, needing_raw_values, pass_through
 from pipeline.models.early_stopping import fit_with_validation, stops_early
-from pipeline.models.estimators import cpu_equivalent, gpu_obstacle, make_estimator
+from pipeline.models.equivalents import cpu_equivalent, cpu_obstacle
+from pipeline.models.estimators import gpu_obstacle, make_estimator
 from pipeline.models.fit_arguments import label_forms, passing_groups, row_order, weigh, with_coded_class_weight
 from pipeline.results import SavedStage
 from pipeline.spec.settings import Fitting
@@ -36,6 +37,7 @@ from pipeline.stages.base import (
     StagePlan,
 )
 from pipeline.stages.column_trial import wanted_columns
+from pipeline.stages.device_check import BINNED, EXACT, difference_on_gpu
 from pipeline.stages.estimator_files import read_estimator
 from pipeline.stages.factory import given_object
 from pipeline.stages.fitted_estimator import FittedEstimator, as_taken, dense, taken_polars_types
@@ -68,13 +70,20 @@ class EstimatorKind(StageKind):
         is_function = stage.source in ("file", "function")
         shares = is_function and estimator_checks.shares_state(built, context.builder(sample.x.shape[1:])())
         premises = {"whether each call returns a new estimator": not shares}
-        plan = StagePlan("ESTIMATE", wants_gpu=rapids.is_cuml(built), details=shares, premises=premises)
+        uses_cuml = rapids.uses_cuml(built)
+        premises["whether they use cuML"] = uses_cuml
+        plan = StagePlan("ESTIMATE", uses_cuml, cpu_obstacle=cpu_obstacle(built), is_checked_on_gpu=True)
+        plan = replace(plan, details=shares, premises=premises)
         if is_function:
             plan = replace(plan, build=estimator_checks.fingerprint(built))
+        if not context.last and plan.cpu_obstacle:  # so the next stage is inspected on an input of the likely width
+            width = getattr(built, "n_components", None) or sample.x.shape[1]
+            sample.x = np.random.default_rng(0).normal(size=(len(sample.rows), width))
+            return plan
         if not context.last:
             data, _ = self.training_data(context, sample.x, sample.rows, 0)
             sample.x = self.fit(replace(context, plan=plan), data).transform_training_rows(sample.x)
-            return replace(plan, tag="PREP")
+            return plan if uses_cuml else replace(plan, tag="PREP")
         _weight_arguments(
             context, copy.deepcopy(built) if shares else built, self.training_data(context, sample.x, sample.rows, 0)[0]
         )
@@ -84,10 +93,14 @@ class EstimatorKind(StageKind):
         built = context.with_encoded_columns().builder(sample.x.shape[1:])()
         with_coded_class_weight(stage, schema.classes, context.dataset.y[sample.rows])
         estimator_checks.check_parameters(stage.name, built)
-        weighted = context.dataset.weights is not None
-        obstacle = gpu_obstacle(stage.name, stage.params, schema.task, schema.n_outputs, weighted=weighted)
+        obstacle = gpu_obstacle(stage.name, stage.params, schema.task, schema.n_outputs)
         cost = EstimatorCost(stage.name, math.prod(sample.x.shape[1:]))
         return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle, cost=cost)
+
+    def check_on_gpu(self, context: FitContext, data: FitData) -> str:
+        parts = estimator_checks.parts_of(_new_estimator(context, data))
+        has_trees = any("Forest" in type(part).__name__ for part in parts)
+        return difference_on_gpu(self, context, data, BINNED if has_trees else EXACT)
 
     def fit(self, context: FitContext, data: FitData) -> FittedEstimator:
         """A classifier is given the classes in the first form that it accepts."""
@@ -138,11 +151,6 @@ def _refuse_unfit(context: FitContext, built: Any) -> None:
     estimator_checks.check_protocol(stage.name, built, context.schema.task, last=context.last)
     if stage.source == "object":
         estimator_checks.check_clone(stage.name, given_object(stage))
-    if part := rapids.cuml_part(built) or (type(built).__name__ if rapids.is_cuml(built) and not context.last else ""):
-        raise InputError(
-            f"{stage.name} has cuML's {part} where only the CPU is used. Return cuML's estimator by itself, as the "
-            "last stage, with scikit-learn's transformers ahead of it: file.py:transformer+file.py:estimator."
-        )
 
 
 def _new_estimator(context: FitContext, data: FitData) -> Any:
@@ -153,8 +161,7 @@ def _new_estimator(context: FitContext, data: FitData) -> Any:
         with undisturbed():  # the function may choose its parameters at random
             random.seed(data.seed)
             estimator = context.builder(data.x.shape[1:])()
-        if rapids.is_cuml(estimator):
-            return estimator if gpu else cpu_equivalent(estimator)
+        estimator = estimator if gpu else cpu_equivalent(estimator)
         estimator = copy.deepcopy(estimator) if context.plan.details else estimator
         for part in estimator_checks.parts_of(estimator):
             keep_from_writing(part)
@@ -188,6 +195,9 @@ def _fit(
         validation = Validation(as_taken(context, estimator, watched.x), target[held], watched.weights)
         data, target = data.take(~held), target[~held]
     weights = _weight_arguments(context, estimator, data) if context.last else {}
+    if stage.source == "builtin" and rapids.is_cuml(estimator):
+        own = rapids.pose_to_cuml(stage.name, estimator, target, weights.get("sample_weight"), data.x.shape[1])
+        weights = {} if own is None else {"sample_weight": own}
     x, y = as_taken(context, estimator, data.x), target
     with passing_groups(
         estimator, None if groups is None or stage.source == "builtin" else groups[data.rows]

@@ -42,7 +42,7 @@ class FittedEstimator(FittedStage):
     def __post_init__(self) -> None:
         if self.codes is not None:
             check_range(self.codes, len(self.context.schema.classes), "a class")
-        self.on_gpu = rapids.is_cuml(self.estimator)
+        self.on_gpu = rapids.uses_cuml(self.estimator)
         self.library = "cuml" if self.on_gpu else "scikit-learn"
 
     def transform(self, x: Any) -> np.ndarray:
@@ -151,4 +151,4 @@ def taken_polars_types(context: StageContext, estimator: Any) -> tuple[str, ...]
 
 
 def dense(output: Any) -> np.ndarray:
-    return output.toarray() if hasattr(output, "toarray") else rapids.to_host(output)
+    return rapids.to_host(output.toarray() if hasattr(output, "toarray") else output)

@@ -16,7 +16,7 @@ from pipeline.errors import InputError
 from pipeline.models.chain import Stage
 from pipeline.results import SavedStage
 from pipeline.spec.settings import Cv
-from pipeline.stages.base import FitContext, FittedStage, LoadContext, StageContext, StagePlan, exported_with
+from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageContext, StagePlan, exported_with
 from pipeline.stages.neural import (
     AppliedNetwork,
     NeuralKind,
@@ -25,6 +25,7 @@ from pipeline.stages.neural import (
     explaining_the_width,
     network_input,
     rebuilding,
+    replica_of,
     require_code,
     suit_scaling,
     target_scale_warnings,
@@ -113,10 +114,18 @@ class PyTorchKind(NeuralKind):
         sample.libraries.add("torch")
         sample.warnings += target_scale_warnings(context, sample, facts)
         stacks = suits_a_cpu_stack(first, products, settings.batch_size)
-        cost = Footprint(products, stacks, stacks, step_seconds=_STACK_STEP_SECONDS if stacks else _LOOP_STEP_SECONDS)
+        cost = Footprint(products, step_seconds=_LOOP_STEP_SECONDS)
+        if stacks:
+            cost = Footprint(products, True, True, step_seconds=_STACK_STEP_SECONDS, unless_stacked=cost)
         plan = self.plan(context, facts, cost, x, digest(first.structure(), state_of(first.module)))
         obstacle = "" if torch.version.cuda else "this build of PyTorch has no CUDA"
-        return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle, gpu_check=_check_gpu)
+        return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle, gpu_check=check_gpu, is_checked_on_gpu=True)
+
+    def check_on_gpu(self, context: FitContext, data: FitData) -> str:
+        from pipeline.training.pytorch.engines import difference_on
+
+        network = self.network(context, data.x.shape[1:])
+        return difference_on(_device(context), network, replica_of(context, data))
 
     def engines(self, context: FitContext, network: Network) -> Iterable[Engine]:
         from pipeline.training.pytorch.engines import pytorch_engines
@@ -185,7 +194,7 @@ def _device(context: FitContext) -> str:
 
 
 @cache
-def _check_gpu() -> None:
+def check_gpu() -> None:
     """This also holds PyTorch to the worker's memory cap, and to full float32 precision."""
     import torch
 

@@ -11,14 +11,15 @@ from pipeline.data.dataset import Column
 from pipeline.data.input import Input
 
 _SAMPLE_ROWS = 2_000
+CHECKED_ROWS = 1_000  # that a stage fits on both devices
 
 
 class Sample:
     """`x` is the input of the stage that is being inspected. The sample also collects what the stages find."""
 
-    def __init__(self, source: Input, train: np.ndarray, *, scale: bool) -> None:
+    def __init__(self, source: Input, train: np.ndarray, *, scale: bool, size: int = _SAMPLE_ROWS) -> None:
         self.input = source  # of the first stage
-        self.rows = np.sort(np.random.default_rng(0).permutation(train)[:_SAMPLE_ROWS])
+        self.rows = np.sort(np.random.default_rng(0).permutation(train)[:size])
         self.unscaled: tuple[int, ...] = ()
         self.warnings: list[Caution] = []
         self.libraries: set[str] = set()

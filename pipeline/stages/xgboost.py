@@ -25,6 +25,7 @@ from pipeline.stages.base import (
     StagePlan,
     exported_with,
 )
+from pipeline.stages.device_check import BINNED, difference_on_gpu
 from pipeline.stages.neural import check_probe
 from pipeline.stages.sample import Sample
 from pipeline.training.forms import probe_rows
@@ -76,7 +77,11 @@ class XgboostKind(StageKind):
         obstacle = "" if xgboost.build_info()["USE_CUDA"] else "its build has no CUDA. Run `pip install xgboost`"
         cost = EstimatorCost("xgboost", math.prod(sample.x.shape[1:]))
         stops_early = bool(context.settings.patience) or stops_by_itself(built)
-        return StagePlan("ESTIMATE", not obstacle, obstacle, _check_gpu, stops_early=stops_early, cost=cost)
+        plan = StagePlan("ESTIMATE", not obstacle, obstacle, is_checked_on_gpu=True, gpu_check=check_gpu)
+        return replace(plan, stops_early=stops_early, cost=cost)
+
+    def check_on_gpu(self, context: FitContext, data: FitData) -> str:
+        return difference_on_gpu(self, context, data, BINNED)
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
         x, on_gpu = np.asarray(data.x).reshape(len(data.y), -1), context.plan.device == "GPU"
@@ -143,7 +148,7 @@ def _booster(file: Path | bytearray, entry: dict[str, Any], build: Any) -> Calla
 
 
 @cache
-def _check_gpu() -> None:
+def check_gpu() -> None:
     """Without a usable GPU, XGBoost only warns, and carries on with the CPU."""
     import xgboost
 

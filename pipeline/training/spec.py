@@ -103,6 +103,7 @@ class Footprint:
     signature: str = ""  # of a build for rows of `input_shape`; a built-in that has never been a Keras model has none
     input_shape: tuple[int, ...] = ()
     step_seconds: tuple[float, float] | None = None  # beyond the arithmetic, on a CPU and a GPU, if not as for Keras
+    unless_stacked: "Footprint | None" = None  # where only the engine's trial will tell whether it `stacks`
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,24 @@ def test_a_stored_forest_sends_rows_on_a_threshold_the_way_that_it_learnt(card, 
     np.testing.assert_allclose(pipeline.load(tmp_path).predict(common).predicted, common.y, atol=0.01)
 
 
+def test_weighted_logistic_and_a_cudf_pipeline_stay_on_the_gpu_and_give_scikit_learns_answer(card):
+    needs("cuml")
+    import cudf
+    import cuml
+    from sklearn.pipeline import make_pipeline
+
+    x, weights = FRAME[list("abc")], np.where(FRAME.c > -5, 199.0, 1.0)
+    own = make_pipeline(cuml.preprocessing.StandardScaler(), cuml.Ridge())
+    for model, y, settings in [("logistic", FRAME.y > 25, {"weight": weights}), (own, FRAME.y, {})]:
+        on_gpu, on_cpu = (
+            pipeline.cross_validate(model, rows, y, splits=3, gpus=gpus, client=card, **settings)
+            for rows, gpus in ((cudf.from_pandas(x), "all"), (x, "none"))
+        )
+        metric = "mse" if model is own else "log_loss"
+        assert where(on_gpu, next(iter(on_gpu.summary["models"]))) == {("gpu", "cuml")}
+        np.testing.assert_allclose(on_gpu.scores[metric], on_cpu.scores[metric], rtol=0.02)
+
+
 def test_keras_then_cuml_then_keras_share_one_card(card):
     needs("cuml")
     runs = [

@@ -1,17 +1,20 @@
-"""Our calls against the real cuML and RMM, as far as they go without a GPU. Skipped where RAPIDS is absent."""
+"""Our calls against the real cuML, cuDF and RMM, as far as they go without a GPU. Skipped where RAPIDS is absent."""
 
 import inspect
+from importlib import import_module
 
 import numpy as np
 import pytest
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from pipeline.data.frames import _library_of
 from pipeline.errors import InputError, is_out_of_memory
 from pipeline.models import rapids
-from pipeline.models.estimators import ESTIMATORS, cpu_equivalent, make_estimator
+from pipeline.models.equivalents import _COUNTERPARTS, cpu_equivalent
+from pipeline.models.estimators import ESTIMATORS, make_estimator
 
-cuml, rmm = (pytest.importorskip(name) for name in ("cuml", "rmm"))
+cuml, cudf, dask_cudf, rmm = map(pytest.importorskip, ("cuml", "cudf", "dask_cudf", "rmm"))
 
 ON_GPU = [
     (name, task)
@@ -37,7 +40,8 @@ def test_both_libraries_are_posed_the_same_problem(name, task):
     assert hasattr(theirs, "predict_proba") == hasattr(ours, "predict_proba")
     assert ("class_weight" in theirs.get_params()) == ("class_weight" in ours.get_params())
     assert theirs.__sklearn_tags__().estimator_type == ours.__sklearn_tags__().estimator_type
-    assert type(cpu_equivalent(theirs)) is type(ours)
+    assert ("sample_weight" in inspect.signature(theirs.fit).parameters) == (name != "knn")
+    assert type(cpu_equivalent(theirs)).__name__ == type(theirs).__name__
 
 
 def test_a_users_cuml_estimator_falls_back_only_when_it_means_the_same():
@@ -56,7 +60,10 @@ def test_rmms_limit_is_recognised_as_out_of_memory():
 
 
 def test_linear_takes_the_solver_that_stands_collinear_columns():
-    assert make_estimator("linear", {}, "regression", 1, seed=0, gpu=True).get_params()["algorithm"] == "svd"
+    assert (
+        make_estimator("linear", {}, "regression", 1, seed=0, gpu=True).get_params().items()
+        >= {"alpha": 0, "solver": "svd"}.items()
+    )
 
 
 def test_a_forest_learns_on_the_numbers_that_scikit_learns_trees_compare():
@@ -67,6 +74,40 @@ def test_a_forest_learns_on_the_numbers_that_scikit_learns_trees_compare():
     assert rapids.rows_for(cuml.Ridge(), x).tolist() == x.tolist()
 
 
-def test_cuml_is_found_inside_a_pipeline():
-    assert rapids.cuml_part(make_pipeline(StandardScaler(), cuml.Ridge())) == "Ridge"
-    assert rapids.cuml_part(make_pipeline(StandardScaler())) == rapids.cuml_part(cuml.Ridge()) == ""
+def test_a_pipeline_with_cumls_steps_has_an_equivalent():
+    mixed = make_pipeline(StandardScaler(), cuml.PCA(n_components=2), cuml.Ridge(alpha=3))
+    assert [rapids.uses_cuml(each) for each in (mixed, mixed[:1])] == [True, False]
+    plain = cpu_equivalent(mixed)
+    assert (rapids.uses_cuml(plain), plain[1].n_components, plain[2].alpha) == (False, 2, 3)
+
+
+@pytest.mark.parametrize("name", _COUNTERPARTS)
+def test_each_known_class_has_the_parameters_that_are_carried_over(name):
+    module, shared = _COUNTERPARTS[name]
+    kind = getattr(import_module(f"cuml.{module.replace('impute', 'preprocessing')}"), name)
+    theirs, ours = kind().get_params(), cpu_equivalent(kind()).get_params()
+    carried = (set(shared) & theirs.keys()) - {"C"}
+    assert {key: ours[key] for key in carried} == {key: theirs[key] for key in carried}
+    assert set(shared) - theirs.keys() <= {"class_weight", "epsilon"}
+
+
+def test_parameters_whose_meaning_depends_on_the_data_are_ones_that_cuml_takes():
+    from cuml.ensemble.randomforest_common import compute_max_features
+
+    y, weights = np.array([0, 0, 0, 1]), np.full(4, 100.0)
+    logistic = make_estimator("logistic", {"class_weight": {0: 1, 1: 5}}, "classification", 2, seed=0, gpu=True)
+    assert rapids.pose_to_cuml("logistic", logistic, y, weights, 22).tolist() == [100, 100, 100, 500]
+    assert (logistic.C, logistic.class_weight) == (200, None)
+    for count in range(1, 23):
+        forest = make_estimator("forest", {"max_features": count}, "regression", 1, seed=0, gpu=True)
+        rapids.pose_to_cuml("forest", forest, y, None, 22)
+        assert int(np.float32(compute_max_features(forest.max_features, 22)) * np.float32(22)) == count
+
+
+def test_cudfs_frames_are_known_by_their_modules_and_have_the_methods_that_we_call():
+    for library in (cudf, dask_cudf):
+        assert {_library_of(object.__new__(kind)) for kind in (library.DataFrame, library.Series)} == {library.__name__}
+    assert all(hasattr(kind, "to_pandas") for kind in (cudf.DataFrame, cudf.Series, cudf.Index))
+    assert "backend" in inspect.signature(dask_cudf.DataFrame.to_backend).parameters
+    assert hasattr(dask_cudf.Series, "to_backend")
+    assert next(iter(inspect.signature(cudf.from_pandas).parameters)) == "obj"

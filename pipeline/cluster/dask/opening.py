@@ -2,7 +2,7 @@
 
 import secrets
 import socket
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from pipeline.base.role import Tag
 from pipeline.cluster.dask.executor import DaskExecutor
 from pipeline.cluster.dask.keys import own_cluster_at
 from pipeline.cluster.dask.supervisor.client import Supervisor, cannot_listen, check_dashboard, request_for
+from pipeline.cluster.gpus.checks import HealthCheck
 from pipeline.cluster.jobs import Library
 from pipeline.errors import InputError
 
@@ -66,10 +67,16 @@ def _check_existing(placement: "Placement", client: Any, notify: Notify) -> None
 
 @contextmanager
 def standing_cluster(
-    placement: "Placement", tags: Collection[Tag], *, notify: Notify, port: int = 0, host: str | None = None
+    placement: "Placement",
+    tags: Collection[Tag],
+    *,
+    notify: Notify,
+    checks: Mapping[Tag, HealthCheck] = {},
+    port: int = 0,
+    host: str | None = None,
 ) -> Iterator[DaskExecutor]:
     """A CPU pool and GPU workers for `tags`, on a scheduler of their own or joined to `placement.scheduler`."""
-    preload = [library for tag, library in _LIBRARY_OF.items() if tag in tags]
+    preload = [library for tag, library in _LIBRARY_OF.items() if tag in tags and tag not in checks]
     with ExitStack() as stack:
         client = None
         if placement.scheduler:
@@ -95,6 +102,6 @@ def standing_cluster(
             request = request_for(placement, preload, port=port)
         supervisor = stack.enter_context(closing(Supervisor(request, notify)))
         workers = stack.enter_context(closing(DaskExecutor(placement, notify, notify, supervisor, client)))
-        workers.place([tag for tag in _LIBRARY_OF if tag in tags])
+        workers.place([tag for tag in _LIBRARY_OF if tag in tags], checks=checks)
         workers.describe()  # returns once every worker is up
         yield workers

@@ -101,6 +101,8 @@ def _check_estimating() -> None:
     try:
         rapids.check_gpu()
     except ImportError as error:
-        raise RuntimeError(f"cuML cannot be imported ({error}). In a clone, run `pip install '.[gpu]'`") from None
+        raise RuntimeError(
+            f"cuML cannot be imported ({error}). In a clone, run `pip install '.[rapids-cuda12]'`"
+        ) from None
     except Exception as error:
         raise RuntimeError(f"cuML cannot use the GPU ({error}). Check the driver with `nvidia-smi`") from None

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +50,13 @@ def survey() -> tuple[list[Gpu], str]:
         what = f"within {SURVEY_SECONDS} s" if isinstance(error, subprocess.TimeoutExpired) else "without crashing"
         return [], f"the NVIDIA driver does not answer {what}. Check `nvidia-smi`; a reboot often mends it"
     return [Gpu(**fields) for fields in gpus], why_none
+
+
+def driver_version() -> str | None:
+    """From the kernel module, which answers even where the driver's library hangs."""
+    with suppress(OSError):
+        return Path("/sys/module/nvidia/version").read_text().strip()
+    return None
 
 
 def _ask_nvml() -> bytes:

@@ -23,6 +23,7 @@ class NeighboursRegressor(Portable):
     @classmethod
     def parts_of(cls, estimator: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         params = {name: getattr(estimator, name) for name in _PARAMETERS}
+        params["algorithm"] = getattr(estimator, "_fit_method", params["algorithm"])  # each breaks ties in its own way
         params = {name: each.item() if isinstance(each, np.generic) else each for name, each in params.items()}
         if estimator.metric_params or not all(isinstance(each, str | int | float) for each in params.values()):
             raise Unsupported("its parameters are not all numbers and text")

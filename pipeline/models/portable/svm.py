@@ -67,7 +67,10 @@ class SvmClassifier(SvmRegressor):
 
     @classmethod
     def parts_of(cls, estimator: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        is_plain = estimator.decision_function_shape == "ovr" and not estimator.break_ties
+        # Between two classes, the shape and the ties make no difference.
+        is_plain = len(estimator.classes_) == 2 or (
+            estimator.decision_function_shape == "ovr" and not estimator.break_ties
+        )
         if getattr(estimator, "probability", False) is True or not is_plain:
             raise Unsupported("it sets probability, break_ties or decision_function_shape")
         return super().parts_of(estimator)

@@ -15,6 +15,7 @@ from pipeline.base.role import USABLE_GPU_SHARE, current_role
 from pipeline.errors import InputError, describe, gist, is_out_of_memory
 from pipeline.training.engine import Declined, Engine
 from pipeline.training.pytorch.build import Built, as_array, build_module, state_of
+from pipeline.training.pytorch.inference import TrainedModule
 from pipeline.training.pytorch.loop import Run, train_plainly
 from pipeline.training.pytorch.objective import Objective, examine
 from pipeline.training.pytorch.stack import ELEMENTWISE, train_stack
@@ -23,8 +24,10 @@ from pipeline.training.spec import Choice, Mode, Network, Replica
 
 _WIDEST = {"cpu": 50, "cuda": 256}  # on a CPU, a wider stack gains little and leaves other workers idle
 _STACK_BYTES = 1 << 29  # of rows and state, where no cap says more
+_COMPARED_ROWS = 64
 _MOST_PRODUCTS = 8_000_000  # in one batch. Beyond, a CPU's time goes into arithmetic, which a stack does not save
 
+Outcome = dict[str, np.ndarray]  # of a run: its losses and its variables, by their names in a message
 _objectives: LRUCache[tuple[str, tuple[int, ...]], Objective] = LRUCache(64)
 
 
@@ -100,6 +103,17 @@ class _Stacked(_Loop):
                 "stacked", width=width, mode=Mode(pads_training=pads), most_rows=sample.sizes, is_fixed_width=True
             )
         return Declined(reason)
+
+
+def difference_on(device: str, network: Network, sample: Replica) -> str:
+    """How the module's answers or its plain loop differ there from the CPU's; empty if they do not."""
+    objective, x = objective_of(network, sample.train.x), sample.train.x[:_COMPARED_ROWS]
+    about = {"form": "values", "tensor_type": str(objective.input_type).removeprefix("torch.")}
+    builds = [build_module(network.build, sample.seed).to(each) for each in ("cpu", device)]
+    wanted, found = (TrainedModule(each.module, about).apply(x) for each in builds)
+    if not np.allclose(found, wanted, 1e-3, 1e-3 * np.nan_to_num(wanted).std(), equal_nan=True):
+        return "before any training, its answers on the GPU differ from the CPU's"
+    return _BriefFits(network, sample, "cpu").loop_difference(device) if builds[0].is_trainable else ""
 
 
 def suits_a_cpu_stack(built: Built, products: int, batch_size: int) -> bool:
@@ -186,16 +200,26 @@ class _BriefFits:
         except Exception as error:
             return f"it does not run under vmap ({gist(error).partition('. ')[0].rstrip('.')})"
         for start, wanted, *ends in zip(starts, map(_outcome, expected), *found, strict=True):
-            for name in wanted:
-                before = wanted[name] if name == "the loss" else start[name]
-                if not ends_alike(before, wanted[name], *(end[name] for end in ends)):
-                    return f"after a few stacked steps, {name} differs from the plain loop's"
+            if name := _unlike(start, wanted, ends):
+                return f"after a few stacked steps, {name} differs from the plain loop's"
         return ""
 
-    def _stacked(self, pads: bool, nudging: int) -> list[dict[str, np.ndarray]]:
-        runs, generator = self._runs(pads, self._device), np.random.default_rng(nudging)
-        for parameter in (each for run in runs for each in run.built.module.parameters() if nudging):
-            parameter.data.copy_(torch.from_numpy(nudge(as_array(parameter), generator)))
+    def loop_difference(self, device: str) -> str:
+        """A GPU draws other dropout masks, so the nudged runs do too."""
+        found, runs = self._runs(False, device)[0], [self._runs(False, "cpu")[0] for _ in range(3)]
+        start = _outcome(found)
+        for nudging, run in enumerate(runs):
+            _nudge([run], nudging)
+            if nudging:
+                run.built.random_state = torch.Generator().manual_seed(nudging).get_state()
+        for run in (found, *runs):
+            train_plainly(run)
+        name = _unlike(start, _outcome(found), list(map(_outcome, runs)))
+        return name and f"after a few steps on the GPU, {name} differs from the CPU's"
+
+    def _stacked(self, pads: bool, nudging: int) -> list[Outcome]:
+        runs = self._runs(pads, self._device)
+        _nudge(runs, nudging)
         _train_in_stacks(runs, runs[0].schedule.batch_size if pads else None)
         return list(map(_outcome, runs))
 
@@ -214,12 +238,28 @@ class _BriefFits:
         return runs
 
 
+def _nudge(runs: Sequence[Run], nudging: int) -> None:
+    """Number 0 leaves them as they are."""
+    generator = np.random.default_rng(nudging)
+    for parameter in (each for run in runs for each in run.built.module.parameters() if nudging):
+        parameter.data.copy_(torch.from_numpy(nudge(as_array(parameter), generator)))
+
+
+def _unlike(start: Outcome, wanted: Outcome, ends: Sequence[Outcome]) -> str:
+    """The name of what differs by more than rounding, between `wanted` and the first of the `ends`."""
+    for name in wanted:
+        before = wanted[name] if name == "the loss" else start[name]
+        if not ends_alike(before, wanted[name], *(end[name] for end in ends)):
+            return name
+    return ""
+
+
 def _has_hooks(owner: torch.optim.Optimizer | torch.Tensor) -> bool:
     """PyTorch has no public way to ask."""
     names = "_backward_hooks", "_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
     return any(getattr(owner, name, None) for name in names)
 
 
-def _outcome(run: Run) -> dict[str, np.ndarray]:
+def _outcome(run: Run) -> Outcome:
     state = {f"the variable {name!r}": value for name, value in state_of(run.built.module).items()}
     return {"the loss": run.curve.loss, **state}
