@@ -16,7 +16,7 @@ from pipeline.store.recipe import Recipe
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """The arrays have an entry for each of the group's `members`."""
+    """`places` and the masks have an entry for each of the group's `members`."""
 
     group: GroupModel  # the champion
     recipe: Recipe
@@ -25,6 +25,7 @@ class Change:
     places: np.ndarray  # among the rows that the model saw, or -1
     is_same: np.ndarray  # to the last digit
     is_new: np.ndarray  # a row that is neither was rewritten, and may or may not have a place
+    relabelled: np.ndarray  # those of the `members` that have a place, and another target
     digests: np.ndarray | None = None  # None if no row could be recognised
     problem: InputError | None = None  # why not, if the table is to blame
 
@@ -34,7 +35,16 @@ class Change:
     ) -> Self:
         members = dataset.members[group.by]
         none = np.zeros(len(members), bool)
-        unknown = cls(group, recipe, history, members, np.full(len(members), -1), is_same=none, is_new=none)
+        unknown = cls(
+            group,
+            recipe,
+            history,
+            members,
+            np.full(len(members), -1),
+            is_same=none,
+            is_new=none,
+            relabelled=members[:0],
+        )
         if not history.knows_its_rows:
             return unknown
         try:
@@ -44,11 +54,11 @@ class Change:
         exact = places_among(digests, history.seen)
         is_earlier = _is_earlier(dataset, members, exact, history)
         is_doubted = np.ones(len(members), bool) if dataset.times is None else is_earlier
-        places = _with_rewritten(exact, members, is_doubted, history, values)
+        places, relabelled = _with_rewritten(exact, members, is_doubted, history, values)
         has_lost_rows = (places >= 0).sum() < len(history.seen)
         # An unknown row of an old period stands in for one that is lost. If none is, it has only come late.
         is_new = (places < 0) & ~is_earlier if has_lost_rows else places < 0
-        return cls(group, recipe, history, members, places, exact >= 0, is_new, digests)
+        return cls(group, recipe, history, members, places, exact >= 0, is_new, relabelled, digests)
 
     @property
     def by(self) -> str | None:
@@ -109,23 +119,23 @@ def _is_earlier(dataset: Dataset, members: np.ndarray, exact: np.ndarray, histor
 
 def _with_rewritten(
     exact: np.ndarray, members: np.ndarray, is_doubted: np.ndarray, history: History, values: Values
-) -> np.ndarray:
-    """The places, with those of rows that were rounded or relabelled. A few matches among many would be chance."""
-    places = exact.copy()
-    if history.keys is None or history.grid is None:
-        return places
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places with those of rows that were rounded or relabelled, and the latter rows."""
     is_gone = np.ones(len(history.seen), bool)
     is_gone[exact[exact >= 0]] = False
     at_stake = min(is_gone.sum(), (is_doubted & (exact < 0)).sum())
-    if not at_stake:
-        return places
+    if history.keys is None or history.grid is None or not at_stake:
+        return exact, members[:0]
     # Features that a remaining row shares are a common combination, and do not stand for one row.
     features = features_of(history.keys)
     is_singular = ~np.isin(features, features[~is_gone])
+    places = exact.copy()
     for relabelled in (False, True):
         rows = np.flatnonzero(is_doubted & (places < 0))
         gone = np.flatnonzero(is_gone & is_singular if relabelled else is_gone)
         found = values.places_among(members[rows], history.grid, history.keys[gone], relabelled=relabelled)
-        places[rows[found >= 0]] = gone[found[found >= 0]]
-        is_gone[gone[found[found >= 0]]] = False
-    return places if (places != exact).sum() >= at_stake / 2 else exact
+        rows, matched = rows[found >= 0], gone[found[found >= 0]]
+        places[rows] = matched
+        is_gone[matched] = False
+    is_chance = (places != exact).sum() < at_stake / 2
+    return (exact, members[:0]) if is_chance else (places, members[rows])

@@ -86,8 +86,6 @@ class ClassCounts(NamedTuple):
 
 def lost_class(parts: Sequence[ClassCounts], classes: Sequence[str], rows: str) -> str:
     """Words for a class that has all but gone from these `rows`, if one has."""
-    if not parts:
-        return ""
     found, expected = (np.sum(side, axis=0) for side in zip(*parts, strict=True))
     for code in np.flatnonzero((found <= _DWINDLED * expected) & (pdtr(found, expected) < _HARDLY)).tolist():
         return (

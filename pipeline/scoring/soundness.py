@@ -26,8 +26,7 @@ class Signs:
     history: Errors | None = None  # on all its old rows, if any of them were rewritten
     oddity: Oddity | None = None  # of its rows as a whole
     replaces: bool = False  # the rows that it was scored on stand in for some that are gone
-    new_classes: ClassCounts | None = None
-    all_classes: ClassCounts | None = None
+    classes: Mapping[str, ClassCounts] = field(default_factory=dict)  # by a description of the rows
 
     @property
     def errors(self) -> list[Errors]:
@@ -102,9 +101,11 @@ def _emptied(drift: Drift) -> str:
 
 
 def _lost_class(groups: Sequence[Signs], classes: Sequence[str]) -> str:
-    new = [each.new_classes for each in groups if each.new_classes]
-    whole = [each.all_classes for each in groups if each.all_classes]
-    return lost_class(new, classes, "new rows") or lost_class(whole, classes, "rows")
+    kinds = dict.fromkeys(rows for each in groups for rows in each.classes)
+    found = (
+        lost_class([each.classes[rows] for each in groups if rows in each.classes], classes, rows) for rows in kinds
+    )
+    return next(filter(None, found), "")
 
 
 def _rescaled(groups: Sequence[Signs], drift: Drift, constant: Sequence[str], in_time: bool) -> str:

@@ -50,7 +50,7 @@ SPOILED = {
     "a few zeros": (newest(TABLE, 4, y=0), "'y' = 0"),
     "old zeros": (TABLE.assign(y=TABLE.y.mask(TABLE.day.between(50, 54), 0)), "'y' = 0"),
     "misjoined lately": (newest(TABLE, 60, y=TABLE.y.shift(7)), "60 new rows"),
-    "reversed": (KINDS.assign(y=reverse(KINDS)), "history is rewritten"),
+    "reversed": (KINDS.assign(y=reverse(KINDS)), "old rows with their old label"),
     "reversed lately": (newest(KINDS, 60, y=reverse(KINDS)), "60 new rows"),
     "one class lately": (newest(KINDS, 60, y="mid"), "0 of 60 new rows have the class"),
     "class gone": (KINDS[KINDS.y != "high"], "no row has the class 'high'"),

@@ -119,21 +119,36 @@ class Watch(Work):
             oddity = oddity or repeated_rows(history.seen, change.digests[~change.is_same])
         old = errors(change.old) if len(change.rewritten) else None
         is_replaced = dataset.times is None and change.gone > len(change.new) / 2 > 0
-        signs = Signs(errors(change.new), old, oddity, bool(old) or is_replaced)
-        if constant.probabilities is None or dataset.weights is not None:  # the shares would be weighted
-            return signs
-        shares, new = constant.probabilities[0], answer.take(np.searchsorted(watched, change.new))
-        by_model = np.inf if new.probabilities is None else new.probabilities.sum(axis=0)  # which may know the season
-        expected = np.minimum(len(change.new) * shares, by_model), len(change.members) * shares
-        found = (np.bincount(dataset.y[rows], minlength=len(shares)) for rows in (change.new, change.members))
-        new_classes, all_classes = map(ClassCounts, found, expected)
-        return replace(signs, new_classes=new_classes, all_classes=all_classes)
+        classes = _class_counts(dataset, change, answer.take(np.searchsorted(watched, change.new)), constant)
+        return Signs(errors(change.new), old, oddity, bool(old) or is_replaced, classes)
 
     def _drift(self, experiment: Experiment, changes: Sequence[Change]) -> Drift:
         own, drift = experiment.inputs[0], Drift()
         rows = np.concatenate([NO_ROWS, *(change.members[~change.is_same] for change in changes)])
         drift.look_at(own.x, own.schema, rows, self.champion.profile)
         return drift
+
+
+def _class_counts(
+    dataset: Dataset, change: Change, on_new_rows: Prediction, constant: Prediction
+) -> dict[str, ClassCounts]:
+    """By a description of the rows. With weights, the stored shares are not those of rows."""
+    if constant.probabilities is None or dataset.weights is not None:
+        return {}
+    shares = constant.probabilities[0]
+
+    def counts(rows: np.ndarray, expected: np.ndarray) -> ClassCounts:
+        return ClassCounts(np.bincount(dataset.y[rows], minlength=len(shares)), expected)
+
+    by_model = np.inf if on_new_rows.probabilities is None else on_new_rows.probabilities.sum(axis=0)
+    found = {
+        "new rows": counts(change.new, np.minimum(len(change.new) * shares, by_model)),  # it may know the season
+        "rows": counts(change.members, len(change.members) * shares),
+    }
+    if len(change.relabelled):
+        known = change.members[change.places >= 0]
+        found["old rows with their old label"] = counts(np.setdiff1d(known, change.relabelled), len(known) * shares)
+    return found
 
 
 def _is_memorised(signs: Signs) -> bool:
