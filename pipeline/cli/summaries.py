@@ -179,7 +179,13 @@ def show_doctor(out: Console, summary: Mapping[str, Any]) -> None:
     ]
     _table(out, ["worker", "pid", "GPUs seen", "resources", "state"], workers)
     checks = [
-        [each["model"], each["stage"], each["check"], f"{each['seconds']:.1f} s", each["reason"] or "passed"]
+        [
+            each["model"],
+            each["stage"],
+            each["check"],
+            f"{each['seconds']:.1f} s",
+            "passed" if each["passed"] else f"failed: {each['reason']}",
+        ]
         for each in summary["checks"]
     ]
     if checks:

@@ -60,7 +60,8 @@ class DeviceChecks:
         for number, (plan, index) in enumerate(places):
             outcome = outcomes[number]
             reason, seconds = (why_lost(outcome), 0.0) if isinstance(outcome, WorkerLost) else outcome
-            by_chain[plan.chain] = self.after(by_chain[plan.chain], index, "against the CPU", reason, seconds)
+            check = "once stored; it has no form for the CPU" if plan.stages[index].cpu_obstacle else "against the CPU"
+            by_chain[plan.chain] = self.after(by_chain[plan.chain], index, check, reason, seconds)
         return [
             replace(plan, stages=tuple(replace(each, rows=None) for each in plan.stages)) for plan in by_chain.values()
         ]
@@ -71,12 +72,14 @@ class DeviceChecks:
         stage = chain.stages[index]
         reason = stage.without_secrets(reason).rstrip(".")
         self.done.append(DeviceCheck(chain.name, stage.name, check, not reason, reason, round(seconds, 3)))
-        if not reason:
-            return plan
-        if obstacle := plan.stages[index].cpu_obstacle:
-            raise InputError(f"{stage.name} cannot use the GPU: {reason}. {obstacle}")
-        self._session.notify(f"{stage.name} runs on the CPU: {reason}.")
-        return plan.with_stage(index, device="CPU")
+        if plan.stages[index].cpu_obstacle:
+            if reason:
+                raise InputError(f"{stage.name} runs only on a GPU, and {reason}. Use scikit-learn's in its place.")
+            self._session.notify(f"{stage.name} has no known equivalent on the CPU, so it is not checked against one.")
+        elif reason:
+            self._session.notify(f"{stage.name} runs on the CPU: {reason}.")
+            return plan.with_stage(index, device="CPU")
+        return plan
 
 
 def why_lost(lost: WorkerLost) -> str:

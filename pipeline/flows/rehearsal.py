@@ -59,11 +59,11 @@ class Rehearsal:
 
 
 def _made_up_tables() -> Iterator[Arguments]:
-    """With what libraries differ over: a category's collinear columns, and weights that are far from 1."""
+    """With what libraries differ over: a category's collinear columns, and weights that matter and are far from 1."""
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(_ROWS, 6))).add_prefix("x")
     frame["kind"] = random.choice(list("abcd"), _ROWS)
     y = frame["x0"] + np.tanh(2 * frame["x1"]) + (frame["kind"] == "a") + random.normal(0, 0.5, _ROWS)
-    for weights in (random.uniform(1, 200, _ROWS), None):
+    for weights in (np.where(y > frame["x0"], 200.0, 1.0), None):
         for target in (y, np.where(y > 0, "high", "low")):
             yield Arguments(frame.assign(y=target), weights=weights)

@@ -12,6 +12,7 @@ from pipeline.errors import InputError
 from pipeline.models.boosters import library_of
 from pipeline.models.estimators import params_of
 from pipeline.models.fit_arguments import steps_of
+from pipeline.models.rapids import uses_cuml
 from pipeline.spec.settings import Task
 
 _PASS_THE_BUILDER = "Pass the function that builds and compiles a Keras 3 model (`import keras`), without a wrapper."
@@ -58,7 +59,8 @@ def unfitted(original: Any) -> Any:
 
     if library_of(original) == "catboost":
         return type(original)(**copy.deepcopy(original.get_params()))
-    if not hasattr(original, "get_params") or "catboost" in map(library_of, parts_of(original)):
+    # A clone of some of cuML's transformers loses parameters.
+    if not hasattr(original, "get_params") or "catboost" in map(library_of, parts_of(original)) or uses_cuml(original):
         return copy.deepcopy(original)
     return clone(original)
 

@@ -20,8 +20,14 @@ def is_cuml(estimator: Any) -> bool:
 
 
 def uses_cuml(estimator: Any) -> bool:
-    """Itself, or in a part such as a step of a `Pipeline`."""
-    return "cuml" in sys.modules and any(map(is_cuml, [estimator, *params_of(estimator).values()]))
+    """Itself, or in a part such as a step of a `Pipeline` or a choice of a search."""
+    return "cuml" in sys.modules and _holds_cuml([estimator, params_of(estimator)])
+
+
+def _holds_cuml(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_cuml, value.values() if isinstance(value, dict) else value))
+    return is_cuml(value)
 
 
 @cache
@@ -79,10 +85,10 @@ def rows_for(estimator: Any, rows: Any) -> Any:
     """
     if not uses_cuml(estimator):
         return rows
-    if is_cuml(estimator) and hasattr(estimator, "as_treelite"):
-        rows = rows.astype(np.float32)
-    is_all_cumls = all(map(is_cuml, _steps(estimator)))
-    return importlib.import_module("cudf").from_pandas(rows) if is_all_cumls and hasattr(rows, "iloc") else rows
+    steps, is_frame = _steps(estimator), hasattr(rows, "iloc")
+    if is_cuml(steps[-1]) and hasattr(steps[-1], "as_treelite"):
+        rows = rows.astype(dict.fromkeys(rows.select_dtypes("float64"), np.float32) if is_frame else np.float32)
+    return importlib.import_module("cudf").from_pandas(rows) if is_frame and all(map(is_cuml, steps)) else rows
 
 
 def _steps(estimator: Any) -> list[Any]:

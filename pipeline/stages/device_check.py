@@ -1,54 +1,103 @@
-"""Whether an estimator gives on a GPU what it gives on the CPU, and still does once it is stored.
-
-Two fits on the CPU, with other seeds and another order of the rows, show how much its algorithm leaves to chance.
-"""
+"""Whether an estimator gives on a GPU what it gives on the CPU, and still does once it is stored."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import pdist
 
 from pipeline.base.seeds import seeded
 from pipeline.data.dataset import take
-from pipeline.results import SavedStage
+from pipeline.errors import describe
 from pipeline.spec.settings import Train
 from pipeline.stages import kind_named
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageKind
 
-EXACT, BINNED = 0.02, 0.2  # of the answers' spread. On a GPU, trees split between bins and not between values
+_EXACT, _BINNED = 0.02, 0.2  # of the answers' spread. On a GPU, trees split between bins and not between values
 _TIMES_CHANCE = 2
 _FEWEST_TO_HOLD_OUT = 25  # rows
 _LEAST_SPREAD = 0.05  # of the target's, for a model whose answers hardly vary
 
 
-def difference_on_gpu(kind: StageKind, context: FitContext, data: FitData, tolerance: float) -> str:
-    """In words; empty if there is none. A stage that has no form for the CPU is only tried, and stored."""
-    train, x = _split(data)
+def difference_on_gpu(kind: StageKind, context: FitContext, data: FitData, *, has_trees: bool) -> str:
+    """In words; empty if there is none."""
+    trial = _Trial(kind, context, *_split(data))
     with warnings.catch_warnings(action="ignore"):  # the run's own fits will give them
-        found = _fit(kind, context, train)
-        answer = _answer(context, found, x)
-        if not np.isfinite(answer).all():
-            return "its answers on the GPU are not all numbers"
-        spread = _spread(context, answer, data)
-        allowed, on_cpu = tolerance * spread, None
-        if not context.plan.cpu_obstacle:
-            cpu = replace(context, plan=replace(context.plan, device="CPU"))
-            shuffled = replace(train.take(np.random.default_rng(0).permutation(len(train.y))), seed=train.seed + 1)
-            on_cpu = _fit(kind, cpu, train)
-            wanted, other = _answer(cpu, on_cpu, x), _answer(cpu, _fit(kind, cpu, shuffled), x)
-            spread = _spread(context, wanted, data)
-            allowed = tolerance * spread + _TIMES_CHANCE * _distance(wanted, other)
-            if not (distance := _distance(wanted, answer)) <= allowed:
-                return f"its answers on the GPU differ from the CPU's by {distance / spread:.0%} of their spread"
+        return _without_reference(trial) if context.plan.cpu_obstacle else _against_the_cpu(trial, has_trees)
+
+
+def _against_the_cpu(trial: "_Trial", has_trees: bool) -> str:
+    """A second fit on the CPU, with another seed and order of the rows, shows what the algorithm leaves to chance."""
+    try:
+        on_cpu = trial.fit("CPU")
+        wanted = trial.answer(on_cpu)
+        chance = _TIMES_CHANCE * trial.distance(wanted, trial.answer(trial.reshuffled().fit("CPU")))
+    except Exception as error:
+        return f"it cannot be checked on {len(trial.train.y):,} rows, on which the CPU too raises {describe(error)}"
+    on_gpu = trial.fit("GPU")
+    if not (distance := trial.distance(wanted, trial.answer(on_gpu))) <= chance + (_BINNED if has_trees else _EXACT):
+        return f"its answers on the GPU differ from the CPU's by {distance:.0%} of their spread"
+    # A tree's copy has its splits. That of a knn may break ties in another way.
+    return trial.difference_once_stored(on_gpu, _EXACT if has_trees else _EXACT + chance, like=on_cpu)
+
+
+def _without_reference(trial: "_Trial") -> str:
+    try:
+        on_gpu = trial.fit("GPU")
+    except Exception:  # perhaps for want of rows. If not, the run's own fits will say
+        return ""
+    return trial.difference_once_stored(on_gpu, _EXACT)
+
+
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    kind: StageKind
+    context: FitContext
+    train: FitData
+    x: Any  # the rows that are answered
+
+    def reshuffled(self) -> "_Trial":
+        order = np.random.default_rng(0).permutation(len(self.train.y))
+        return replace(self, train=replace(self.train.take(order), seed=self.train.seed + 1))
+
+    def fit(self, device: Any) -> FittedStage:
+        context = replace(self.context, plan=replace(self.context.plan, device=device))
+        with seeded(self.train.seed):
+            return self.kind.fit(context, replace(self.train, x=self.train.x.copy()))  # which it may overwrite
+
+    def answer(self, fitted: FittedStage) -> np.ndarray:
+        if self.context.last:
+            prediction = fitted.predict(self.x)
+            outputs = (prediction.probabilities, prediction.decisions, prediction.values)
+            answer = next(each for each in outputs if each is not None)
+        else:
+            answer = fitted.transform(self.x)
+        return np.asarray(answer, float).reshape(len(answer), -1)
+
+    def distance(self, wanted: np.ndarray, found: np.ndarray) -> float:
+        """The root mean square of their differences, over the spread of the first."""
+        if wanted.shape != found.shape or (np.isfinite(wanted) != np.isfinite(found)).any():
+            return np.inf
+        wanted, found = (np.where(np.isfinite(each), each, 0) for each in (wanted, found))
+        spread = wanted.std(axis=0)
+        if self.context.last:
+            of_target = 0.5 if self.context.schema.classes else self.train.y.std(axis=0)
+            spread = np.maximum(spread, _LEAST_SPREAD * of_target)
+        else:  # the sign of a principal component is arbitrary
+            found = found * np.where((wanted * found).sum(axis=0) < 0, -1, 1)
+        return float(np.sqrt(np.square((found - wanted) / np.where(spread > 1e-9, spread, 1)).mean()))
+
+    def difference_once_stored(self, fitted: FittedStage, allowed: float, like: FittedStage | None = None) -> str:
+        context = self.context
         if context.stage.source != "builtin" and not isinstance(context.settings, Train):
             return ""  # it will not be stored, and was not sent with what that takes
-        saved = found.save()
-        if on_cpu and saved.kind != on_cpu.save().kind:
+        saved = fitted.save()
+        if like and saved.kind != like.save().kind:
             return "what the GPU fits cannot be stored as arrays"
-        is_alike = _distance(answer, _answer(context, _loaded(context, saved), x)) <= allowed
-    return "" if is_alike else "what the GPU fits answers differently once it is stored"
+        loading = LoadContext(context.stage, context.index, context.last, context.schema, True, {}, None)
+        loaded = kind_named(saved.kind or context.plan.kind).load(loading, saved)
+        is_alike = self.distance(self.answer(fitted), self.answer(loaded)) <= allowed
+        return "" if is_alike else "what the GPU fits answers differently once it is stored"
 
 
 def _split(data: FitData) -> tuple[FitData, Any]:
@@ -60,32 +109,3 @@ def _split(data: FitData) -> tuple[FitData, Any]:
     # A frame may be for an encoder of the user's, which refuses a category that it has not seen.
     holds_out = len(data.y) >= _FEWEST_TO_HOLD_OUT and isinstance(x, np.ndarray)
     return data.take(np.flatnonzero(~is_held)) if holds_out else data, x
-
-
-def _fit(kind: StageKind, context: FitContext, data: FitData) -> FittedStage:
-    with seeded(data.seed):
-        return kind.fit(context, replace(data, x=data.x.copy()))  # which it may overwrite
-
-
-def _answer(context: FitContext, fitted: FittedStage, x: Any) -> np.ndarray:
-    """Of a transformer the distances between the rows, since the signs of its components are arbitrary."""
-    if not context.last:
-        return pdist(np.asarray(fitted.transform(x), float))
-    prediction = fitted.predict(x)
-    outputs = (prediction.probabilities, prediction.decisions, prediction.values)
-    answer = np.asarray(next(each for each in outputs if each is not None), float)
-    return np.where(answer == -np.inf, 0, answer).reshape(len(answer), -1)  # for a class that the sample lacks
-
-
-def _loaded(context: FitContext, saved: SavedStage) -> FittedStage:
-    loading = LoadContext(context.stage, context.index, context.last, context.schema, True, {}, None)
-    return kind_named(saved.kind or context.plan.kind).load(loading, saved)
-
-
-def _spread(context: FitContext, answer: np.ndarray, data: FitData) -> float:
-    of_target = 0.5 if context.schema.classes or not context.last else float(data.y.std(axis=0).mean())
-    return max(float(np.sqrt(answer.var(axis=0).mean())), _LEAST_SPREAD * of_target, 1e-12)
-
-
-def _distance(one: np.ndarray, other: np.ndarray) -> float:
-    return float(np.sqrt(np.square(one - other).mean())) if one.shape == other.shape else np.inf

@@ -37,7 +37,7 @@ from pipeline.stages.base import (
     StagePlan,
 )
 from pipeline.stages.column_trial import wanted_columns
-from pipeline.stages.device_check import BINNED, EXACT, difference_on_gpu
+from pipeline.stages.device_check import difference_on_gpu
 from pipeline.stages.estimator_files import read_estimator
 from pipeline.stages.factory import given_object
 from pipeline.stages.fitted_estimator import FittedEstimator, as_taken, dense, taken_polars_types
@@ -100,7 +100,7 @@ class EstimatorKind(StageKind):
     def check_on_gpu(self, context: FitContext, data: FitData) -> str:
         parts = estimator_checks.parts_of(_new_estimator(context, data))
         has_trees = any("Forest" in type(part).__name__ for part in parts)
-        return difference_on_gpu(self, context, data, BINNED if has_trees else EXACT)
+        return difference_on_gpu(self, context, data, has_trees=has_trees)
 
     def fit(self, context: FitContext, data: FitData) -> FittedEstimator:
         """A classifier is given the classes in the first form that it accepts."""

@@ -25,7 +25,7 @@ from pipeline.stages.base import (
     StagePlan,
     exported_with,
 )
-from pipeline.stages.device_check import BINNED, difference_on_gpu
+from pipeline.stages.device_check import difference_on_gpu
 from pipeline.stages.neural import check_probe
 from pipeline.stages.sample import Sample
 from pipeline.training.forms import probe_rows
@@ -81,7 +81,7 @@ class XgboostKind(StageKind):
         return replace(plan, stops_early=stops_early, cost=cost)
 
     def check_on_gpu(self, context: FitContext, data: FitData) -> str:
-        return difference_on_gpu(self, context, data, BINNED)
+        return difference_on_gpu(self, context, data, has_trees=True)
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
         x, on_gpu = np.asarray(data.x).reshape(len(data.y), -1), context.plan.device == "GPU"

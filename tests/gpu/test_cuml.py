@@ -8,7 +8,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn import decomposition, ensemble, linear_model, neighbors, preprocessing, svm
+from sklearn import decomposition, ensemble, impute, linear_model, neighbors, preprocessing, svm
 from sklearn.compose import make_column_transformer
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -86,7 +86,7 @@ def test_weighted_logistic_is_posed_so_that_a_mean_loss_gives_the_same(both, bal
     oracle = linear_model.LogisticRegression(max_iter=1000, class_weight=balanced)
     assert_alike(found, expected(oracle, X, LABELS, WEIGHTS, "predict_proba"), 0.02)
     assert both.devices == {"gpu:0"}
-    assert not {"cuml", "cudf", "rmm"} & sys.modules.keys()
+    assert not {"cuml", "cudf"} & sys.modules.keys()
 
 
 def test_an_svm_of_the_shape_ovo_is_stored_as_arrays(both, tmp_path):
@@ -127,16 +127,15 @@ def test_a_forest_takes_weights_and_as_many_features_as_were_asked(both):
 
 
 @pytest.mark.parametrize(
-    ("deviation", "words"),
-    [
-        ("ignores-weights", "differ from the CPU's"),
-        ("bad-conversion", "once it is stored"),
-    ],
+    ("deviation", "words"), [("ignores-weights", "differ from the CPU's"), ("bad-conversion", "once it is stored")]
 )
 def test_a_deviation_that_nobody_foresaw_sends_the_stage_to_the_cpu(both, deviation, words):
-    assert_alike(both(deviation, "ridge", X, Y, weight=WEIGHTS), expected(linear_model.Ridge(), X, Y, WEIGHTS))
+    params = {"n_estimators": 5, "random_state": 0}
+    forest = ensemble.RandomForestRegressor(**params)
+    name, oracle, own = ("ridge", linear_model.Ridge(), {}) if "weights" in deviation else ("forest", forest, params)
+    assert_alike(both(deviation, name, X, Y, weight=WEIGHTS, set={name: own}), expected(oracle, X, Y, WEIGHTS))
     assert both.devices == {"cpu"}
-    assert words in both.said.partition("ridge runs on the CPU: ")[2]
+    assert words in both.said.partition(f"{name} runs on the CPU: ")[2]
 
 
 def test_a_fit_that_outgrows_the_card_is_made_on_the_cpu(both):
@@ -170,6 +169,16 @@ def test_a_users_transformer_is_a_stage_on_the_gpu(both, name):
     if name == "FactorAnalysis":
         with pytest.raises(pipeline.InputError, match="needs a GPU"):
             both("", model, X, Y, gpus="none")
+
+
+@pytest.mark.parametrize("deviation", ["", "uncentred"])
+def test_a_transformer_is_held_to_its_values_and_may_pass_on_gaps(both, deviation):
+    import cuml
+
+    x, last = (X + 3).mask(X > 2), make_pipeline(impute.SimpleImputer(), linear_model.Ridge(fit_intercept=False))
+    found = both(deviation, (cuml.StandardScaler(), last), x, Y)
+    assert_alike(found, expected(make_pipeline(preprocessing.StandardScaler(), last), x, Y))
+    assert ("gpu:0" in both.devices) == (not deviation)
 
 
 def test_cudf_and_dask_cudf_frames_are_taken_as_pandas_ones_are(card, tmp_path):

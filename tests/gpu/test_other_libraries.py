@@ -47,9 +47,9 @@ def on_the_card(monkeypatch, fault):
 
 
 def network(input_shape):
-    layers = torch.nn.Linear(input_shape[0], 8), torch.nn.ReLU(), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1)
+    layers = torch.nn.Linear(input_shape[0], 8), torch.nn.ReLU(), torch.nn.Dropout(0.5), torch.nn.Linear(8, 1)
     module = torch.nn.Sequential(*layers)
-    return module, torch.nn.MSELoss(), torch.optim.SGD(module.parameters(), 0.001)
+    return module, torch.nn.MSELoss(), torch.optim.Adam(module.parameters(), 0.01)
 
 
 def recurrent(input_shape):

@@ -5,13 +5,16 @@ from importlib import import_module
 
 import numpy as np
 import pytest
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from pipeline.data.frames import _library_of
 from pipeline.errors import InputError, is_out_of_memory
 from pipeline.models import rapids
-from pipeline.models.equivalents import _COUNTERPARTS, cpu_equivalent
+from pipeline.models.equivalents import _COUNTERPARTS, cpu_equivalent, cpu_obstacle
+from pipeline.models.estimator_checks import unfitted
 from pipeline.models.estimators import ESTIMATORS, make_estimator
 
 cuml, cudf, dask_cudf, rmm = map(pytest.importorskip, ("cuml", "cudf", "dask_cudf", "rmm"))
@@ -46,7 +49,7 @@ def test_both_libraries_are_posed_the_same_problem(name, task):
 
 def test_a_users_cuml_estimator_falls_back_only_when_it_means_the_same():
     assert cpu_equivalent(cuml.Ridge(alpha=3)).alpha == 3
-    with pytest.raises(InputError, match="no known equivalent"):
+    with pytest.raises(InputError, match="its n_bins has no known equivalent"):
         cpu_equivalent(cuml.ensemble.RandomForestRegressor(n_bins=4))
 
 
@@ -70,6 +73,7 @@ def test_a_forest_learns_on_the_numbers_that_scikit_learns_trees_compare():
     x = np.array([[0.1], [0.7]])
     for task in ("regression", "classification"):
         forest = make_estimator("forest", {}, task, 1, seed=0, gpu=True)
+        assert rapids.rows_for(make_pipeline(StandardScaler(), forest), x).dtype == np.float32
         assert rapids.rows_for(forest, x).tolist() == x.astype(np.float32).tolist() != x.tolist()
     assert rapids.rows_for(cuml.Ridge(), x).tolist() == x.tolist()
 
@@ -81,13 +85,27 @@ def test_a_pipeline_with_cumls_steps_has_an_equivalent():
     assert (rapids.uses_cuml(plain), plain[1].n_components, plain[2].alpha) == (False, 2, 3)
 
 
+def test_a_parameter_that_get_params_omits_is_carried_over():
+    own = make_pipeline(cuml.preprocessing.SimpleImputer(missing_values=0), cuml.Ridge())
+    assert cpu_equivalent(unfitted(own))[0].missing_values == 0
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_search_falls_back_only_if_all_that_it_tries_means_the_same():
+    search = cpu_equivalent(GridSearchCV(cuml.LogisticRegression(C=0.5), {"C": [1e-9, 1]}, cv=2))
+    assert search.fit(np.arange(12.0)[:, None], [0] * 6 + [1] * 6).best_estimator_.C in (1e-9, 1)
+    choices = GridSearchCV(make_pipeline(Ridge()), {"ridge": [cuml.Ridge(), cuml.Lasso()]})
+    for own in (GridSearchCV(cuml.ensemble.RandomForestRegressor(), {"n_bins": [4, 8]}), choices):
+        assert "needs a GPU" in cpu_obstacle(own)
+
+
 @pytest.mark.parametrize("name", _COUNTERPARTS)
 def test_each_known_class_has_the_parameters_that_are_carried_over(name):
     module, shared = _COUNTERPARTS[name]
     kind = getattr(import_module(f"cuml.{module.replace('impute', 'preprocessing')}"), name)
-    theirs, ours = kind().get_params(), cpu_equivalent(kind()).get_params()
-    carried = (set(shared) & theirs.keys()) - {"C"}
-    assert {key: ours[key] for key in carried} == {key: theirs[key] for key in carried}
+    theirs, ours = vars(kind()) | kind().get_params(), cpu_equivalent(kind()).get_params()
+    carried = (set(shared) & theirs.keys()) - {"C", "epsilon"}
+    assert {key: repr(ours[key]) for key in carried} == {key: repr(theirs[key]) for key in carried}
     assert set(shared) - theirs.keys() <= {"class_weight", "epsilon"}
 
 

@@ -82,3 +82,12 @@ def draw_masks(
                 own.copy_(torch.empty_permuted(own.shape, order, dtype=dtype).bernoulli_(1 - rate, generator=generator))
         masks.append(mask.div_(1 - rate))
     return masks
+
+
+def without_dropout(module: torch.nn.Module) -> Masking:
+    """Takes the rates of its layers to zero for good. Use the result as a block, for the calls of `dropout`."""
+    for part in module.modules():
+        rate = "p" if "Dropout" in type(part).__name__ else "dropout"
+        if isinstance(getattr(part, rate, None), float):
+            setattr(part, rate, 0.0)
+    return Masking()

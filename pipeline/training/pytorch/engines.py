@@ -15,6 +15,7 @@ from pipeline.base.role import USABLE_GPU_SHARE, current_role
 from pipeline.errors import InputError, describe, gist, is_out_of_memory
 from pipeline.training.engine import Declined, Engine
 from pipeline.training.pytorch.build import Built, as_array, build_module, state_of
+from pipeline.training.pytorch.dropout import without_dropout
 from pipeline.training.pytorch.inference import TrainedModule
 from pipeline.training.pytorch.loop import Run, train_plainly
 from pipeline.training.pytorch.objective import Objective, examine
@@ -205,16 +206,17 @@ class _BriefFits:
         return ""
 
     def loop_difference(self, device: str) -> str:
-        """A GPU draws other dropout masks, so the nudged runs do too."""
-        found, runs = self._runs(False, device)[0], [self._runs(False, "cpu")[0] for _ in range(3)]
-        start = _outcome(found)
-        for nudging, run in enumerate(runs):
+        """Without dropout, whose masks a GPU draws otherwise. For any other noise, each nudged run has its own."""
+        on_gpu, on_cpu = self._runs(False, device)[0], [self._runs(False, "cpu")[0] for _ in range(3)]
+        start = _outcome(on_gpu)
+        for nudging, run in enumerate(on_cpu):
             _nudge([run], nudging)
             if nudging:
                 run.built.random_state = torch.Generator().manual_seed(nudging).get_state()
-        for run in (found, *runs):
-            train_plainly(run)
-        name = _unlike(start, _outcome(found), list(map(_outcome, runs)))
+        for run in (on_gpu, *on_cpu):
+            with without_dropout(run.built.module):
+                train_plainly(run)
+        name = _unlike(start, _outcome(on_gpu), list(map(_outcome, on_cpu)))
         return name and f"after a few steps on the GPU, {name} differs from the CPU's"
 
     def _stacked(self, pads: bool, nudging: int) -> list[Outcome]:
@@ -245,11 +247,11 @@ def _nudge(runs: Sequence[Run], nudging: int) -> None:
         parameter.data.copy_(torch.from_numpy(nudge(as_array(parameter), generator)))
 
 
-def _unlike(start: Outcome, wanted: Outcome, ends: Sequence[Outcome]) -> str:
-    """The name of what differs by more than rounding, between `wanted` and the first of the `ends`."""
-    for name in wanted:
-        before = wanted[name] if name == "the loss" else start[name]
-        if not ends_alike(before, wanted[name], *(end[name] for end in ends)):
+def _unlike(start: Outcome, one: Outcome, nudged: Sequence[Outcome]) -> str:
+    """The name of what differs between `one` and the first of the others, by more than their nudges explain."""
+    for name in one:
+        before = one[name] if name == "the loss" else start[name]
+        if not ends_alike(before, one[name], *(each[name] for each in nudged)):
             return name
     return ""
 

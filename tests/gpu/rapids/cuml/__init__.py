@@ -79,6 +79,8 @@ class Base(BaseEstimator):
         if name == "LogisticRegression" and _has("mean-loss"):
             weights = compute_sample_weight(params["class_weight"], y) * (1 if weights is None else weights)
             params["C"] /= weights.mean()
+        if name == "StandardScaler" and _has("uncentred"):
+            params["with_mean"] = False
         if name == "SVC" and _has("ovo"):
             params["decision_function_shape"] = "ovo"
         if name == "KNeighborsRegressor" and _has("brute"):
@@ -97,7 +99,8 @@ class Base(BaseEstimator):
         if hasattr(converted, "algorithm"):
             converted.algorithm = "auto"
         if _has("bad-conversion"):
-            converted.coef_ = converted.coef_[::-1]
+            for tree in converted.estimators_:
+                tree.tree_.value[:] += 0.3
         return converted
 
 
