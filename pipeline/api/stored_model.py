@@ -8,7 +8,7 @@ import pandas as pd
 
 from pipeline.api.session import in_callers_process
 from pipeline.errors import InputError
-from pipeline.serving.in_process import LoadedVersion, answer
+from pipeline.serving.in_process import LoadedVersion, answer, from_records
 from pipeline.serving.writer import kept_names
 from pipeline.spec.settings import Versions
 from pipeline.spec.sources import validate
@@ -23,10 +23,13 @@ class StoredModel(LoadedVersion):
     """One version of a store. Neither a later promotion nor its removal changes it."""
 
     def predict(self, frame: Any, *, unknown: Literal["error", "blank"] = "error") -> pd.DataFrame:
-        """What the `predict` command writes: the frame's own columns, `predicted`, `proba_<class>` and `version`."""
+        """What the `predict` command writes: the frame's own columns, `predicted`, `proba_<class>` and `version`.
+
+        It also takes one row as a dict or a Series, and several as a list of dicts.
+        """
         if unknown not in ("error", "blank"):
             raise InputError(f"unknown must be 'error' or 'blank', not {unknown!r}.")
-        frame = self._converted(frame)
+        frame = self._converted(from_records(frame))
         with in_callers_process():
             found = answer(self, frame, blank_unknown=unknown == "blank")
         added = pd.DataFrame({name: column.to_pandas() for name, column in self._predictor.columns(found).items()})

@@ -6,7 +6,7 @@ bits stand for the row's features, and the others for its targets.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -23,6 +23,7 @@ _MOST_ROUNDED = 8  # features with fractions. Each may lie on the edge of a cell
 _MOST_EDGES = 4  # of one row, on both sides of which it is looked for
 _UNUSED = 127  # an exponent whose one cell holds every value
 _EXACT = 2**24  # whole numbers up to it survive float32
+_DISTINCT = 0.8  # the share of keys that must be, if they leave out some features
 _SAMPLED_ROWS = 1_000
 _ROWS_AT_ONCE = 16_384
 
@@ -35,6 +36,7 @@ class Values:
     columns: list[np.ndarray]  # of numbers: features in the order of their names, and then a regression's targets
     features: int  # how many of the columns are features
     labels: np.ndarray  # the part of each key that comes from its time, its categories and its class
+    is_whole: bool  # they are all that the model is given, and not, say, nothing of an image
 
     @classmethod
     def of(cls, own: Input, dataset: Dataset) -> Self:
@@ -43,9 +45,13 @@ class Values:
         features = sorted(found)
         labels = sum(_labels(own, dataset), np.zeros(len(dataset), np.uint64)) << _TARGET_BITS
         numbers = [found[name] for name in features]
+        if isinstance(own.x, Features):
+            is_whole = all(column.kind != "date" for column in own.schema.features)
+        else:
+            is_whole = bool(own.columns or features)
         if classes := dataset.schema.classes:
-            return cls(features, numbers, len(features), labels + _for_targets(text_bits(classes))[dataset.y])
-        return cls([*features, *dataset.schema.targets], [*numbers, *dataset.y.T], len(features), labels)
+            return cls(features, numbers, len(features), labels + _for_targets(text_bits(classes))[dataset.y], is_whole)
+        return cls([*features, *dataset.schema.targets], [*numbers, *dataset.y.T], len(features), labels, is_whole)
 
     def at(self, rows: np.ndarray, columns: Iterable[int] | None = None) -> np.ndarray:
         """(rows, columns)"""
@@ -60,18 +66,21 @@ class Values:
         low, lower, upper, high = np.nan_to_num(np.take_along_axis(ordered, places, axis=0))
         spread = np.where(upper > lower, upper - lower, high - low)
         exponents = np.floor(np.log10(np.where(spread > 0, spread / 3, 1))).clip(-99, 99)
-        is_whole = ~(ordered % 1 > 0).any(axis=0) & (np.maximum(-low, high) < _EXACT)
-        exponents = np.where(is_whole, np.minimum(exponents, 0), exponents)
-        exponents[np.flatnonzero(~is_whole[: self.features])[_MOST_ROUNDED:]] = _UNUSED
+        is_integer = ~(ordered % 1 > 0).any(axis=0) & (np.maximum(-low, high) < _EXACT)
+        exponents = np.where(is_integer, np.minimum(exponents, 0), exponents)
+        exponents[np.flatnonzero(~is_integer[: self.features])[_MOST_ROUNDED:]] = _UNUSED
         exponents[min(_MOST_FEATURES, self.features) : self.features] = _UNUSED
         exponents[self.features + _MOST_TARGETS :] = _UNUSED
         return exponents.astype(np.int8)
 
-    def keys(self, rows: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    def keys(self, rows: np.ndarray, grid: np.ndarray) -> np.ndarray | None:
+        """None if they would not tell apart rows that the model does."""
         columns = np.flatnonzero(grid != _UNUSED)
         blocks = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
         terms = [self._terms(np.rint(self._scaled(block, grid, columns)), columns).sum(axis=1) for block in blocks]
-        return self.labels[rows] + np.concatenate(terms)
+        keys = self.labels[rows] + np.concatenate(terms)
+        has_all = self.is_whole and len(columns) == len(grid)
+        return keys if has_all or len(np.unique(features_of(keys))) > _DISTINCT * len(keys) else None
 
     def places_among(self, rows: np.ndarray, grid: np.ndarray, keys: np.ndarray, *, relabelled: bool) -> np.ndarray:
         """Where each row is among the `keys`, or -1. One that may be `relabelled` is known by its features alone."""
@@ -125,7 +134,7 @@ def _for_targets(bits: np.ndarray) -> np.ndarray:
 def _labels(own: Input, dataset: Dataset) -> Iterator[np.ndarray]:
     if dataset.times is not None:
         yield mixed(float_bits(dataset.times))
-    for name, codes, labels in islice(_categories(own), _MOST_FEATURES):
+    for name, codes, labels in _categories(own):
         yield np.append(mixed(text_bits(labels) ^ text_bits([name])), np.uint64(0))[codes]
 
 

@@ -1,5 +1,6 @@
 """One table as CSV, Excel, Parquet and a frame: the same scores and predictions, from an export too."""
 
+import json
 import runpy
 
 import numpy as np
@@ -14,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from xgboost import XGBRegressor
 
 import pipeline
-from tests.flows.support import run_export
+from tests.flows.support import classification_table, run_export
 
 ROWS = 90
 COLUMNS = {
@@ -329,3 +330,17 @@ def test_an_export_of_an_arrays_model_predicts_every_row_however_it_was_saved(cl
         "parquet": lambda: table[["a", "b", "c"]].set_axis(np.arange(len(x)) ** 2).to_parquet(name),
     }[how]()
     np.testing.assert_allclose(run_export(name, "plain.csv").predicted, linear_model.Ridge().fit(x, table.y).predict(x))
+
+
+def test_rows_may_come_as_a_web_service_has_them(tmp_path):
+    frame = classification_table()
+    pipeline.train("logistic", frame, "kind", store=tmp_path)
+    model, rows = pipeline.load(tmp_path), frame.drop(columns="kind")[:3]
+    wanted = model.predict(rows).proba_bee.tolist()
+    records = json.loads(rows.to_json(orient="records", double_precision=15))
+    assert records[0]["a"] is None
+    assert model.predict(records).proba_bee.tolist() == pytest.approx(wanted)
+    assert [model.predict(each).proba_bee.item() for each in records] == pytest.approx(wanted)
+    assert model.predict(rows.iloc[2]).proba_bee.to_dict() == pytest.approx({2: wanted[2]})
+    with pytest.raises(pipeline.InputError, match="no column 'site'"):
+        model.predict({"a": 1, "b": 2})

@@ -188,6 +188,23 @@ def test_rounded_rows_are_still_old(tmp_path, rewrite, as_array):
     assert summary["current_score"] > 0.5  # on its own training rows it makes no error at all
 
 
+@pytest.mark.parametrize("form", ["sparse", "categories"])
+def test_new_rows_are_not_taken_for_old_ones_that_have_gone_for_sharing_a_label(tmp_path, form):
+    from scipy import sparse
+    from sklearn.linear_model import LogisticRegression
+
+    codes = np.random.default_rng(0).integers(0, 30, (300, 4))
+    y, is_sparse = np.where(codes[:, 0] < 15, "low", "high"), form == "sparse"
+    x = (
+        sparse.csr_matrix(codes - 15.0)
+        if is_sparse
+        else pd.DataFrame(codes.astype(str), columns=list("abcd")).radd("k")
+    )
+    model = LogisticRegression() if is_sparse else "logistic"
+    pipeline.train(model, x[:200], y[:200], store=tmp_path)
+    assert pipeline.retrain(model, x[100:], y[100:], store=tmp_path)["live"]["rows"] == 100
+
+
 def test_a_model_that_memorised_rewritten_rows_is_not_its_rivals_judge(tmp_path):
     frame, settings = regression_table(300), {"set": {"knn.n_neighbors": 1}, "store": tmp_path}
     pipeline.train("knn", frame, "y", **settings)
