@@ -10,7 +10,7 @@ from pipeline.base.hashing import digest
 from pipeline.base.installed import installed_version
 from pipeline.cluster.batches import run_each
 from pipeline.cluster.jobs import Step, WorkerLost
-from pipeline.data.dataset import Dataset
+from pipeline.data.dataset import Dataset, Schema
 from pipeline.data.row_keys import Values
 from pipeline.data.shard import Shard
 from pipeline.errors import InputError
@@ -51,10 +51,12 @@ class Contest(NamedTuple):
 class Champion:
     """It is given the models of a few groups at a time. Their code may run if it is also the candidate's."""
 
-    def __init__(self, version: Version, candidate: Chain, settings: Retrain) -> None:
+    def __init__(self, version: Version, candidate: Chain, settings: Retrain, schema: Schema) -> None:
+        """`schema` is that of tonight's table."""
         self.recipes, self.profile, self._number = version.recipes, version.newest_recipe.profile, version.number
         self._trusted = {key for key, each in self.recipes.items() if settings.trust_code or _is_own(each, candidate)}
-        self._predictor = Predictor(version, settings.backend, True, settings).without_models()
+        reading = settings.model_copy(update=_new_spelling(schema, version.newest_recipe.schema))
+        self._predictor = Predictor(version, settings.backend, True, reading).without_models()
 
     def may_run(self, group: GroupModel) -> bool:
         return not group.needs_code or group.recipe in self._trusted
@@ -134,6 +136,18 @@ def in_todays_classes(dataset: Dataset, prediction: Prediction, known: Sequence[
     found = replace(prediction, decisions=prediction.confidence).among(codes, len(classes))
     wrong = (dataset.y[rows] + 1) % len(classes)  # as a class that is gone always is
     return replace(found, values=np.where(found.values < 0, wrong, found.values))
+
+
+def _new_spelling(tonight: Schema, trained: Schema) -> dict[str, str]:
+    """The reading settings for a table whose decimal mark or form of dates is not training's."""
+    found = {}
+    for setting, kind in {"decimal": "number", "date_format": "date"}.items():
+        ours, theirs = (
+            {getattr(each, setting) for each in own.features if each.kind == kind} for own in (tonight, trained)
+        )
+        if len(ours) == 1 and ours != theirs:
+            found[setting] = ours.pop() or "ISO8601"
+    return found
 
 
 def _may_not_load(recipe: Recipe) -> bool:

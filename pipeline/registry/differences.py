@@ -16,7 +16,7 @@ _OTHER_UNIT = 10  # times the greatest value
 def require_same_question(candidate: Candidate, current: Version) -> None:
     new, old = candidate.schema, current.newest_recipe.schema
     for field, setting in {"targets": "target", "task": "task", "by_setting": "by"}.items():
-        if getattr(new, field) != getattr(old, field):
+        if folded(str(getattr(new, field))) != folded(str(getattr(old, field))):
             raise InputError(
                 f"{flag(setting)} is {getattr(new, field)!r}, "
                 f"and version {current.number} has {getattr(old, field)!r}, "

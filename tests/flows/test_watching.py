@@ -122,6 +122,23 @@ def test_the_alarm_gives_the_command_that_accepts_the_table(cli):
     assert cli("retrain", "t.csv", "--store", "s", "--strict").summary["status"] == "unchanged"
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_table_that_is_spelled_otherwise_is_the_same_table(cli, is_first):
+    def write(rows, is_continental):
+        options = {"sep": ";", "decimal": ",", "date_format": "%d.%m.%Y"} if is_continental else {}
+        rows.rename(columns=str.upper if is_continental else str).to_csv("t.csv", index=False, **options)
+
+    frame = TABLE.round(2).assign(day=pd.Timestamp("2024-01-01") + pd.to_timedelta(TABLE.day, "D"))
+    write(frame[:200], is_first)
+    cli("train", "t.csv", "--target", "y", "--model", "ridge", "--shuffle", "--store", "s")
+    found = []
+    for is_continental in (True, False):
+        write(frame, is_continental)
+        found.append(cli("retrain", "t.csv", "--store", "s", "--dry-run", "--strict").summary["live"])
+    assert found[0] == pytest.approx(found[1])
+    assert found[0]["rows"] == 60
+
+
 def test_shuffled_labels_of_a_rare_class_are_seen_whatever_the_headline(tmp_path):
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(6000, 3)), columns=list("abc"))

@@ -43,7 +43,7 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
     if settings.quiet:
         session.keep_quiet_about(current.manifest.get("warning_keys", ()), current.manifest.get("warnings", ()))
     candidate = Candidate(settings, chain, session, arguments, current)
-    champion = Champion(current, candidate.chain, settings)
+    champion = Champion(current, candidate.chain, settings, candidate.schema)
     obstacles = obstacles_in(current, champion, session)
     lineages = Lineages(candidate, current)
     scorecard = Scorecard(candidate)
