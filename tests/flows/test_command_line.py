@@ -68,6 +68,7 @@ def test_a_manifest_that_lacks_any_key_is_damage_or_harmless(cli, table):
     for key in whole:
         path.write_text(json.dumps({name: value for name, value in whole.items() if name != key}))
         harmless = key in ("previous", "kinds", "trained", "warnings", "warning_keys", "parameters", "split_by")
+        harmless = harmless or key in ("given", "columns", "nights")
         assert ("damaged" in cli("models", "list", "--store", "store", as_json=False).out) != harmless
         cli("retrain", *TRAIN[1:], "--store", "store", code=0 if harmless else 2)
 
