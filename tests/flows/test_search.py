@@ -253,7 +253,9 @@ def test_retrain_keeps_the_search_until_it_changes_and_never_judges_on_its_rows(
         search = "--model", "spy.py:spy", "--tune", f"spy.alpha={space}", "--inner-folds", 2, "--no-scale"
         summary = cli("retrain", "table.csv", "--target", "y", "--store", "store", *search).summary
         assert summary["status"] == "promoted", summary["reason"]
-        fits = seen()
+        # The serving model is watched on all the new rows, which judges the table and no candidate.
+        new = set(regression_table(400).a[rows - summary["live"]["rows"] : rows])
+        fits = [fit for fit in seen() if set(fit["test"]) != new]
         searched = {row for fit in fits if fit["alpha"] > 100 for row in fit["train"] + fit["test"]}
         asked = {row for fit in fits if len(fit["test"]) > 8 and len(fit["train"]) > rows / 2 for row in fit["test"]}
         return searched if len(searched) > rows / 3 else set(), asked
