@@ -134,6 +134,7 @@ def test_classes_a_search_and_folders_as_keys(cli, tmp_path, large):
     assert found["models"]["logistic"]["searches"] == expected["models"]["logistic"]["searches"]
 
 
+@pytest.mark.slow
 def test_training_and_retraining_equal_those_in_memory(cli, cluster, tmp_path, large):
     today = sales(days=60)
     before = saved(today[(today.index < 2000) | ~today.shop.isin(["s1", "s30"])], tmp_path / "before")
@@ -163,6 +164,7 @@ def test_training_and_retraining_equal_those_in_memory(cli, cluster, tmp_path, l
     assert cli("retrain", after, *flags, "--store", "held").summary["status"] == "unchanged"
 
 
+@pytest.mark.slow
 def test_a_dask_frame_reaches_an_estimator_in_its_own_types(tmp_path, large):
     frame = sales().dropna().astype({"kind": "category"})[["shop", "kind", "size", "exposure", "sold"]]
     steps = make_column_transformer((OneHotEncoder(), ["kind"]), remainder=StandardScaler())

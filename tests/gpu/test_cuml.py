@@ -17,7 +17,7 @@ import pipeline
 from tests.cluster.pretend_gpus import environment
 from tests.flows.support import ROOT, command
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.slow]
 
 STAND_IN = Path(__file__).with_name("rapids")
 FOLDS = KFold(2)
@@ -209,7 +209,6 @@ def test_doctor_runs_the_models_checks_and_times_them(card, tmp_path):
     assert (summary["stages"], summary["variables"]["CUDA_VISIBLE_DEVICES"]) == ({"ESTIMATE": "GPU"}, "0")
 
 
-@pytest.mark.slow
 def test_a_stage_that_ends_its_worker_runs_on_the_cpu(both):
     """It comes last, since the worker takes a while to return."""
     assert_alike(both("crash", "ridge", X, Y), expected(linear_model.Ridge(), X, Y))

@@ -12,6 +12,8 @@ from tests.flows.support import regression_table
 
 torch, xgboost = map(pytest.importorskip, ("torch", "xgboost"))
 
+pytestmark = pytest.mark.slow
+
 CARD = "cpu:0"
 TABLE = regression_table(200)
 BRIEFLY = {"folds": 2, "epochs": 2, "scale": True}
