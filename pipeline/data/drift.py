@@ -89,6 +89,10 @@ class Drift:
         self.counts.update(other.counts)
         self.profile, self.examples = other.profile | self.profile, other.examples | self.examples
 
+    @property
+    def rows(self) -> int:
+        return max((self.counts[name, "rows"] for name in self.profile), default=0)
+
     def warnings(self) -> list[Caution]:
         """At most two."""
         far = [name for name in self.examples if self.counts[name, "far"] > _FAR_SHARE * self.counts[name, "numbers"]]

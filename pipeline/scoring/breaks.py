@@ -84,8 +84,9 @@ class Errors:
 
 def break_in_new_rows(groups: Sequence[Errors], level: float, *, in_time: bool) -> str:
     """Why they are a break, with no more than this chance of a false alarm; empty if they are none."""
-    broken = [each for each in groups if each.far > each.rows / 2 and not each.is_passing]
-    if reason := _far_off(groups, broken, level, "new row") or _all_zero(groups):
+    broken = [each for each in groups if each.far > each.rows / 2]
+    is_holiday = sum(each.is_passing for each in broken) >= len(broken) / 2  # which is common to the groups
+    if reason := _far_off(groups, [] if is_holiday else broken, level, "new row") or _all_zero(groups):
         return reason
     if not in_time:
         return _lost_lead(groups, level, "new row", keeps=0.5)

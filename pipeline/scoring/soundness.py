@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from pipeline.scoring.oddities import ClassCounts, Oddity, lost_class
 
 _LEVEL = 0.001  # of a false alarm from one test on one night
 _FEWEST_GROUPS = 3  # to speak for a table that has more
+_FEWEST_UNSCORED = 3  # rows, for their range to say anything
 
 Reasons = dict[str | None, str]
 
@@ -43,10 +45,17 @@ class Soundness:
         return self.whole or about_groups(self.groups)
 
 
+class Columns(NamedTuple):
+    """The current model's, beside what training saw."""
+
+    changed: Drift  # in the new and rewritten rows
+    unscored: Drift  # in those of them that the model gave no answer for
+
+
 def judge_table(
-    groups: Mapping[str | None, Signs], stored: int, drift: Drift, table: Dataset, used: Collection[str]
+    groups: Mapping[str | None, Signs], stored: int, columns: Columns, table: Dataset, used: Collection[str]
 ) -> Soundness:
-    """`groups` have changed, of so many `stored`. `drift` is of their new and rewritten rows, in the `used` columns."""
+    """`groups` have changed, of so many `stored`. `used` are the names of the `columns`."""
     if not groups:
         return Soundness()
     in_time, signs = table.times is not None, list(groups.values())
@@ -54,7 +63,12 @@ def judge_table(
     odd = _with_odd_rows(groups)
     unsound = {by: reason for by in groups if (reason := own[by] or odd.get(by))}
     constant = [name for name in used if table.roles.get(name) is LeftOut.CONSTANT]
-    common = _emptied(drift) or _lost_class(signs, table.schema.classes) or _rescaled(signs, drift, constant, in_time)
+    common = (
+        _emptied(columns.changed)
+        or _lost_class(signs, table.schema.classes)
+        or _rescaled(signs, columns.changed, constant, in_time)
+        or _in_doubt(columns.unscored, constant)
+    )
     if len(groups) < min(_FEWEST_GROUPS, stored):
         return Soundness(groups=dict.fromkeys(groups, common) if common else unsound)
     if reason := common or _break_in(signs, _LEVEL, in_time):
@@ -115,10 +129,20 @@ def _rescaled(groups: Sequence[Signs], drift: Drift, constant: Sequence[str], in
     scored = replacing if is_rewritten else [each.new for each in groups if each.new and not in_time]
     if not scored or not is_harmed(scored):
         return ""
+    clue = _clue(drift.shrunk(), drift.beyond_training() if is_rewritten else [], constant)
+    return clue and f"{clue}, and the current model does much worse than usual"
+
+
+def _in_doubt(unscored: Drift, constant: Sequence[str]) -> str:
+    """Only the model could have told a season from another unit."""
+    clue = _clue(unscored.shrunk(), unscored.beyond_training(), constant) if unscored.rows >= _FEWEST_UNSCORED else ""
+    return clue and f"{clue}, and the current model cannot be tried on those rows"
+
+
+def _clue(tiny: Sequence[str], outside: Sequence[str], constant: Sequence[str]) -> str:
     clues = {
-        "the values of {} are tiny beside training's": drift.shrunk(),
-        "most values of {} lie outside training's range": drift.beyond_training() if is_rewritten else [],
+        "the values of {} are tiny beside training's": tiny,
+        "most values of {} lie outside training's range": outside,
         "{} has become a constant": constant,
     }
-    clue = next((words.format(quoted_list(names, 3)) for words, names in clues.items() if names), "")
-    return clue and f"{clue}, and the current model does much worse than usual"
+    return next((words.format(quoted_list(names, 3)) for words, names in clues.items() if names), "")

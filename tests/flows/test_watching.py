@@ -171,6 +171,37 @@ def test_a_category_that_the_serving_pipeline_rejects_is_learnt(tmp_path):
     assert pipeline.load(tmp_path).predict(frame[-1:]).predicted.item() == pytest.approx(ord("r"), abs=0.2)
 
 
+@pytest.mark.parametrize(
+    ("spoiled", "words"),
+    [
+        (TABLE, None),
+        (newest(TABLE, 60, y=230 - TABLE.y), "on 40 new rows"),
+        (TABLE.assign(temp=TABLE.temp.mask((TABLE.day >= 200) & (TABLE.day % 3 == 0), TABLE.temp + 32)), "'temp'"),
+    ],
+    ids=["sound", "in the rows that it reads", "in the others"],
+)
+def test_a_rejected_category_hides_no_spoiled_rows(tmp_path, spoiled, words):
+    from sklearn.compose import make_column_transformer
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    model = make_pipeline(make_column_transformer((OneHotEncoder(), ["site"]), remainder="passthrough"), Ridge())
+    frame = spoiled.assign(site=np.select([(TABLE.day >= 200) & (TABLE.day % 3 == 0), TABLE.x > 0], ["r", "p"], "q"))
+    pipeline.train(model, frame[:200], "y", drop="day", shuffle=True, store=tmp_path)
+    summary = pipeline.retrain(model, frame, store=tmp_path)
+    assert summary["status"] == ("kept" if words else "promoted")
+    assert (words or "") in (summary["alarm"] or "")
+
+
+def test_a_column_that_is_given_up_hides_no_other_unit(stores):
+    def night(frame):
+        return pipeline.retrain(None, frame.drop(columns="x"), drop="x", store=stores[True], dry_run=True)
+
+    assert night(TABLE)["test"] != "table"
+    assert "'temp' lie outside" in night(newest(TABLE, 60, temp=1.8 * TABLE.temp + 32))["alarm"]
+
+
 def test_a_holiday_passes_and_a_day_of_zeros_does_not(tmp_path):
     random = np.random.default_rng(0)
     frame = pd.MultiIndex.from_product([range(71), list("pqrstu")], names=["day", "shop"]).to_frame(index=False)

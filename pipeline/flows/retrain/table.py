@@ -17,7 +17,7 @@ from pipeline.registry.champion import Champion, Contest
 from pipeline.registry.held_rows import HeldOutRows, pooled
 from pipeline.scoring.breaks import far_after, typical_multiple
 from pipeline.scoring.oddities import Oddity
-from pipeline.scoring.soundness import Signs, Soundness, judge_table
+from pipeline.scoring.soundness import Columns, Signs, Soundness, judge_table
 from pipeline.scoring.statistics import number
 from pipeline.spec.summaries import NOT_LIVE, Live
 from pipeline.store.model_version import Version
@@ -48,11 +48,12 @@ def watch_table(
     sightings = {by: _sighting(records[by]) for by in watched}
 
     signs = {by: each.signs for by, each in sightings.items()}
-    drift = Drift()
-    for batch in {id(each.drift): each.drift for each in sightings.values()}.values():
-        drift.add(batch)
+    columns = Columns(Drift(), Drift())
+    for batch in {id(each.columns): each.columns for each in sightings.values()}.values():
+        columns.changed.add(batch.changed)
+        columns.unscored.add(batch.unscored)
     stored = sum(by in current.groups for by in candidate.groups)
-    soundness = judge_table(signs, stored, drift, candidate.experiment.dataset, champion.profile)
+    soundness = judge_table(signs, stored, columns, candidate.experiment.dataset, champion.profile)
     if gone := differences.what_has_gone(candidate, current):
         soundness = Soundness(gone)
 
@@ -72,7 +73,7 @@ def _sighting(record: Sighting | Lost) -> Sighting:
     if not isinstance(record, Lost):
         return record
     unknown = Oddity(0.0, f"the current model could not be scored on it: {record.error}")
-    return Sighting(Signs(oddity=unknown), None, None, False, Drift())
+    return Sighting(Signs(oddity=unknown), None, None, False, Columns(Drift(), Drift()))
 
 
 def _pooled(candidate: Candidate, parts: Sequence[HeldOutRows]) -> Live:

@@ -24,8 +24,10 @@ from pipeline.scoring.breaks import Errors, has_seen
 from pipeline.scoring.metric_set import PackedMetrics
 from pipeline.scoring.oddities import ClassCounts, Oddity, lost_rows, repeated_rows
 from pipeline.scoring.residuals import Residuals, spread_of, usual_before_format_3, usual_of
-from pipeline.scoring.soundness import Signs
+from pipeline.scoring.soundness import Columns, Signs
 from pipeline.spec.summaries import Live
+
+_MOST_TRIED_SINGLY = 200  # rows of a group whose champion rejects some
 
 
 class Sighting(NamedTuple):
@@ -35,7 +37,17 @@ class Sighting(NamedTuple):
     live: Live | None
     rows: HeldOutRows | None  # the new ones, with the champion's predictions and the baseline's
     is_memorised: bool  # they are old rows in another form
-    drift: Drift  # of its whole batch
+    columns: Columns  # of its whole batch
+
+
+class Answer(NamedTuple):
+    """A champion's, for those of its rows that it can read."""
+
+    rows: np.ndarray
+    prediction: Prediction
+
+    def on(self, rows: np.ndarray) -> Prediction:
+        return self.prediction.take(np.searchsorted(self.rows, rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,19 +79,33 @@ class Watch(Work):
         values, metrics = Values.of(experiment.inputs[0], dataset), self.metrics.on(dataset, warn)
         changes = [self.champion.change(experiment, values, item) for item in items]
         answers = self._answers(experiment, items, changes)
-        signs, scored = [], list[HoldOut | None]()
-        for change in changes:
+        signs, scored, unscored = [], list[HoldOut | None](), [NO_ROWS]
+        for item, change in zip(items, changes, strict=True):
             constant, found = _constant(experiment, change), change.problem or answers.get(change.by)
-            answer = found if isinstance(found, Prediction) else None
-            own = self._signs(dataset, values, change, answer, constant)
-            signs.append(self._after_refusal(own, found, warn) if isinstance(found, Exception) else own)
+            answer = Answer(_watched(change), found) if isinstance(found, Prediction) else None
             sides = answer and _on_new_rows(change, answer, constant)
             scored.append(HoldOut(*sides, metrics) if sides else None)
-        drift = self._drift(experiment, changes)
+            rejected = NO_ROWS if answer else _newest(dataset, change)
+            if isinstance(found, Exception) and not isinstance(found, InputError):
+                answer, rejected = self._row_by_row(experiment, item, _watched(change))
+            own = self._signs(dataset, values, change, answer, constant)
+            signs.append(self._after_refusal(own, found, warn) if isinstance(found, Exception) else own)
+            unscored.append(rejected)
+        columns = Columns(self._drift(experiment, list(map(_changed, changes))), self._drift(experiment, unscored))
         return [
-            Sighting(own, tried.live if tried else None, rows, bool(tried) and _is_memorised(own), drift)
+            Sighting(own, tried.live if tried else None, rows, bool(tried) and _is_memorised(own), columns)
             for own, tried, rows in zip(signs, scored, held_out_rows(experiment, scored), strict=True)
         ]
+
+    def _row_by_row(self, experiment: Experiment, item: Contest, rows: np.ndarray) -> tuple[Answer | None, np.ndarray]:
+        """Of a sample: the answer for the rows that the champion reads, and those that it rejects."""
+        sample = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_TRIED_SINGLY])
+        tried = (self.champion.predictions(experiment.shard, {item.by: row}, [item]) for row in sample[:, None])
+        is_read = np.array([isinstance(each[item.by], Prediction) for each in tried])
+        if not is_read.any():
+            return None, rows
+        found = self.champion.predictions(experiment.shard, {item.by: sample[is_read]}, [item])[item.by]
+        return (Answer(sample[is_read], found), sample[~is_read]) if isinstance(found, Prediction) else (None, rows)
 
     def _answers(
         self, experiment: Experiment, items: Sequence[Contest], changes: Sequence[Change]
@@ -94,38 +120,44 @@ class Watch(Work):
         why = (str(error) if is_about_columns else describe(error)).rstrip(".")
         if is_about_columns and not self.has_other_columns:
             return replace(signs, oddity=Oddity(0.0, f"the current model cannot read it ({why})"))
-        text = f"The current model cannot read this table, so its baseline and its record stand in. {why}."
+        text = f"The current model cannot read this table, or some of its rows. There its baseline stands in. {why}."
         warn(Caution("champion-cannot-read", text))
         return signs
 
     def _signs(
-        self, dataset: Dataset, values: Values, change: Change, answer: Prediction | None, constant: Prediction
+        self, dataset: Dataset, values: Values, change: Change, answer: Answer | None, constant: Prediction
     ) -> Signs:
-        history, watched = change.history, _watched(change)
+        history = change.history
         spread = history.spread or spread_of(dataset, change.members)
         like = change.same if len(change.same) > len(change.members) / 2 else change.members
         usual = history.usual or usual_before_format_3(dataset, like, spread, history.held_out)
-        if not answer:
-            answer, usual = constant.take(np.zeros(len(watched), int)), usual_of(dataset, like, spread, None)
+        baseline = Answer(change.members, constant.take(np.zeros(len(change.members), int)))
+
+        def errors_of(answer: Answer, rows: np.ndarray) -> Errors | None:
+            if not len(rows):
+                return None
+            residuals = Residuals.of(dataset, rows, answer.on(rows), spread)
+            own = usual_of(dataset, like, spread, None) if answer is baseline else usual
+            return Errors.of(dataset, values, rows, change.same, residuals, own, self.far)
 
         def errors(rows: np.ndarray) -> Errors | None:
-            if not len(rows := weighty(dataset, rows)):
-                return None
-            residuals = Residuals.of(dataset, rows, answer.take(np.searchsorted(watched, rows)), spread)
-            return Errors.of(dataset, values, rows, change.same, residuals, usual, self.far)
+            rows = weighty(dataset, rows)
+            is_read = np.isin(rows, answer.rows if answer else NO_ROWS)
+            read, unread = answer and errors_of(answer, rows[is_read]), errors_of(baseline, rows[~is_read])
+            return replace(read, oddities=read.oddities + unread.oddities) if read and unread else read or unread
 
         oddity = lost_rows(len(change.members), len(change.new), len(history.seen))
         if change.digests is not None:
             oddity = oddity or repeated_rows(history.seen, change.digests[~change.is_same])
         old = errors(change.old) if len(change.rewritten) else None
         is_replaced = dataset.times is None and change.gone > len(change.new) / 2 > 0
-        classes = _class_counts(dataset, change, answer.take(np.searchsorted(watched, change.new)), constant)
+        is_whole = answer and len(answer.rows) == len(_watched(change))
+        classes = _class_counts(dataset, change, (answer if answer and is_whole else baseline).on(change.new), constant)
         return Signs(errors(change.new), old, oddity, bool(old) or is_replaced, classes)
 
-    def _drift(self, experiment: Experiment, changes: Sequence[Change]) -> Drift:
+    def _drift(self, experiment: Experiment, rows: Sequence[np.ndarray]) -> Drift:
         own, drift = experiment.inputs[0], Drift()
-        rows = np.concatenate([NO_ROWS, *(change.members[~change.is_same] for change in changes)])
-        drift.look_at(own.x, own.schema, rows, self.champion.profile)
+        drift.look_at(own.x, own.schema, np.concatenate([NO_ROWS, *rows]), self.champion.profile)
         return drift
 
 
@@ -155,6 +187,17 @@ def _is_memorised(signs: Signs) -> bool:
     return bool(signs.replaces and signs.new and has_seen(signs.new))
 
 
+def _changed(change: Change) -> np.ndarray:
+    return change.members[~change.is_same]
+
+
+def _newest(dataset: Dataset, change: Change) -> np.ndarray:
+    """With other columns no row is known again, and only its time can show that it is new."""
+    rows, latest = _changed(change), change.history.latest
+    later = rows[:0] if dataset.times is None or latest is None else rows[dataset.times[rows] > latest]
+    return later if len(later) else rows
+
+
 def _watched(change: Change) -> np.ndarray:
     """A few corrected labels are wrong by the old model's lights, so they are judged with all the old rows."""
     return change.members if len(change.rewritten) else change.new
@@ -167,9 +210,9 @@ def _constant(experiment: Experiment, change: Change) -> Prediction:
     return in_todays_classes(experiment.dataset, constant, change.recipe.schema.classes, change.members[:1])
 
 
-def _on_new_rows(change: Change, answer: Prediction, constant: Prediction) -> tuple[FitResult, FitResult] | None:
+def _on_new_rows(change: Change, answer: Answer, constant: Prediction) -> tuple[FitResult, FitResult] | None:
     if not len(new := change.new):
         return None
-    model = answer.take(np.searchsorted(_watched(change), new))
+    model = answer.on(new)
     baseline = constant.take(np.zeros(len(new), int))
     return FitResult("", 0, change.by, "", 0, new, model), FitResult("", 0, change.by, "", 0, new, baseline)
