@@ -1,7 +1,6 @@
 """`Regressor` and `Classifier`: any model as a scikit-learn estimator, fitted in this process."""
 
 import sys
-import threading
 import warnings
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from pipeline.api.keywords import EstimatorKeywords
 from pipeline.api.models import chains_from
 from pipeline.api.parameters import Parameters
 from pipeline.api.session import in_callers_process, session_for
+from pipeline.cluster.inline import one_at_a_time
 from pipeline.data.frames import as_pandas
 from pipeline.data.named_inputs import by_position
 from pipeline.data.target import class_places
@@ -30,8 +30,6 @@ from pipeline.spec.arguments import Arguments
 from pipeline.spec.settings import Fitting, Task
 from pipeline.spec.sources import validate
 from pipeline.store.model_version import Version
-
-_one_at_a_time = threading.RLock()  # seeds and Keras's state belong to the process
 
 
 @dataclass(frozen=True)
@@ -103,7 +101,7 @@ class _Estimator(BaseEstimator):
         """X is an array of any rank, a data frame, or a list or dict with an array for each of a network's inputs."""
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        with _one_at_a_time, in_callers_process():
+        with one_at_a_time, in_callers_process():
             settings, chain = self._configured(is_weighted=sample_weight is not None)
             self.__dict__.pop("_model", None)
             rows = self._rows(by_position(X, len(y)) if isinstance(y, Sized) else X, reset=True)
@@ -149,7 +147,7 @@ class _Estimator(BaseEstimator):
         return self._keywords.get("backend") or ("jax" if running == "jax" else "tensorflow")
 
     def _parameters(self, chain: Chain | None = None) -> Parameters:
-        with _one_at_a_time:
+        with one_at_a_time:
             return Parameters(chain or self._chain(), self._task, self._backend())
 
     def _configured(self, *, is_weighted: bool) -> tuple[Fitting, Chain]:
@@ -186,7 +184,7 @@ class _Estimator(BaseEstimator):
     def _predict(self, x: Any) -> Any:
         """A `Prediction`, which for a classifier has every output."""
         check_is_fitted(self)
-        with _one_at_a_time:
+        with one_at_a_time:
             rows = x if self._is_stored else self._rows(x, reset=False)
             with in_callers_process():
                 found = answer(self._model, rows)

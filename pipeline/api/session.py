@@ -67,7 +67,7 @@ def with_cluster_defaults(settings: Mapping[str, Any], client: Any) -> tuple[dic
 def session_for(placement: Placement, client: Any, *, inline: bool = False) -> Iterator[Session]:
     """A session whose warnings end up as Python's, pointing at the caller's line."""
     observer = Logged()
-    session = Session(placement, observer, client, inline=inline)
+    session = Session(placement, observer, client, inline=inline, keeps=True)
     try:
         with session:
             yield session

@@ -103,6 +103,8 @@ class Terminal(Observer):
 
     def _show_workers(self, workers: Executor) -> None:
         self._has_shown_workers = True
+        if not workers.describe():
+            return self.say("Workers: ", "none, since this job is over sooner than they could start")
         dashboard = f"dashboard at {link}" if (link := workers.dashboard_link) else "no dashboard"
         self.say("Workers: ", dashboard + (f" and output in {workers.log}" if workers.log else ""))
         alike = defaultdict(list)
@@ -110,6 +112,7 @@ class Terminal(Observer):
             alike[describe_worker(vars(worker))].append(worker.name)
         for description, names in alike.items():
             self.say(f"  {plain_list(names, _MOST_NAMES)}: ", description, "dim")
+        return None
 
     def _draw(self, what: str, done: int, total: int | None) -> None:
         if self._bars is None:

@@ -1,8 +1,15 @@
 """The executor that is this process: one worker, on the CPU."""
 
+import sys
+import threading
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from pipeline.base.role import Device, Tag
 from pipeline.base.seeds import seeded
@@ -16,23 +23,46 @@ from pipeline.data.io.pieces import FramePiece
 from pipeline.data.memory import Room
 from pipeline.training.keras.setup import visiting
 
+one_at_a_time = threading.RLock()  # seeds and Keras's state belong to the process
+
 
 @contextmanager
-def open_inline() -> Iterator["InlineExecutor"]:
+def open_inline(*, as_a_worker: bool = False) -> Iterator["InlineExecutor"]:
     """The caller's random generators and Keras are left as they were."""
-    with seeded(0), visiting():
-        yield InlineExecutor()
+    with one_at_a_time, seeded(0), visiting():
+        yield InlineExecutor(_like_a_worker if as_a_worker else nullcontext)
+
+
+@contextmanager
+def _like_a_worker() -> Iterator[None]:
+    """With one thread, and without the caller's choices of what is an error."""
+    quiet = warnings.catch_warnings(action="ignore")
+    with quiet, np.errstate(all="warn", under="ignore"), _thread_pools(len(sys.modules)).limit(limits=1):
+        yield
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> ThreadpoolController:
+    """Looking for them takes longer than a small fit, and only an import brings another."""
+    return ThreadpoolController()
 
 
 class InlineExecutor(Executor):
     """Everything is pickled as it would be for a worker, so that what works here works there."""
 
+    def __init__(self, surroundings: Callable[[], AbstractContextManager[None]]) -> None:
+        super().__init__()
+        self._surroundings = surroundings
+
     def run(self, next_job: Callable[[], Job | None]) -> Iterator[tuple[Job, Any]]:
         while job := next_job():
-            yield job, _results_of(job)
+            with self._surroundings():
+                results = _results_of(job)
+            yield job, results
 
     def on_each(self, step: Step) -> list[Any]:
-        return _results_of(Job([[step]]))
+        with self._surroundings():
+            return _results_of(Job([[step]]))
 
     def warm_up(self, step: Step) -> None:
         """Nothing could run beside it."""

@@ -5,12 +5,14 @@ import functools
 import importlib.metadata
 import os
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 from pipeline.base.files import patiently
@@ -115,6 +117,19 @@ def version() -> str | None:
         return importlib.metadata.version("manyfit")
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def has_changed_code(since: float) -> bool:
+    """Whether a module that this process has imported was edited, or any package installed or removed, since."""
+    modules = (module for module in sys.modules.copy().values() if type(module) is ModuleType)
+    files = {
+        file for module in modules if isinstance(file := vars(module).get("__file__"), str) and os.path.isabs(file)
+    }
+    folders = [folder for folder in sys.path if folder.endswith("-packages") and os.path.isdir(folder)]
+    try:
+        return any(max(each.st_mtime, each.st_ctime) >= since for each in map(os.stat, [*folders, *files]))
+    except OSError:
+        return True
 
 
 def has_dashboard(dask_scheduler: Any) -> bool:

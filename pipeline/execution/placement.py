@@ -12,13 +12,12 @@ from typing import NamedTuple
 
 from pipeline.base.messages import plain_list
 from pipeline.cluster.jobs import Devices
+from pipeline.execution.small_jobs import CPU_FLOPS, CPU_STEP_SECONDS, EFFORTS
 from pipeline.spec.settings import Fitting
 from pipeline.stages.base import EstimatorCost, StagePlan
 from pipeline.training.spec import Footprint
 
-CPU_FLOPS = 50e9  # of one core
-CPU_STEP_SECONDS = 5e-6  # beyond a step's arithmetic
-FIT_STEP_SECONDS = 1e-3  # likewise in `model.fit`, on either device
+FIT_STEP_SECONDS = 1e-3  # beyond a step's arithmetic in `model.fit`, on either device
 BUILD_SECONDS = 0.02  # of a Keras model
 EPOCHS_PER_PATIENCE = 20  # before early stopping ends a fit
 GPU_FLOPS = 4e12
@@ -29,27 +28,6 @@ STACK_WIDTH = 512
 CUML_FIT_SECONDS = 0.02  # however small the table
 CUML_CELL_SECONDS = 1e-8  # to preprocess and copy, on the GPU's one worker
 CUML_SPEED = 50  # against one core, beyond those
-
-
-class _Effort(NamedTuple):
-    """scikit-learn's seconds on one core, for each cell of the training rows."""
-
-    per_cell: float
-    per_cell_and_row: float = 0.0
-
-
-_EFFORTS = {
-    "linear": _Effort(7e-8),
-    "ridge": _Effort(1e-8),
-    "lasso": _Effort(1e-8),
-    "elasticnet": _Effort(1e-8),
-    "logistic": _Effort(3e-8),
-    "forest": _Effort(5e-5),
-    "boosting": _Effort(6e-7),
-    "xgboost": _Effort(6e-7),
-    "svm": _Effort(0, 3e-9),
-    "knn": _Effort(0, 4e-11),
-}
 
 
 class Seconds(NamedTuple):
@@ -113,7 +91,7 @@ class Workload:
         return self._shared_out(on_cpu, on_gpu, GPU_START_SECONDS + programs * GPU_COMPILE_SECONDS + builds)
 
     def _estimator(self, cost: EstimatorCost) -> Seconds:
-        effort, on_cpu, on_gpu = _EFFORTS[cost.name], 0.0, 0.0
+        effort, on_cpu, on_gpu = EFFORTS[cost.name], 0.0, 0.0
         for rows, count in self.fits.items():
             cells = rows * cost.columns
             seconds = cells * (effort.per_cell + rows * effort.per_cell_and_row)

@@ -149,7 +149,7 @@ class Planner:
         if not alone or work.repays_gpu(replace(planned, cost=alone)):
             return True
         [(_, choice)] = run_each(self._session.executor, [self._selecting(plan, index)], self._session.notify)
-        return isinstance(choice, Choice) and choice.engine == "stacked"
+        return isinstance(choice, Choice) and choice.engine in ("stacked", "native")
 
     def _with_engines(self, plans: Sequence[ChainPlan], *, everywhere: bool) -> list[ChainPlan]:
         executor = self._session.executor

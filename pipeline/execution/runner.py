@@ -5,6 +5,7 @@ That costs the driver the least. They are *spread* if the items are too few to f
 for a batch, or if each single fit is to be saved: the driver then plans, and sends those as items in their own right.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from pipeline.execution.fit import Fit
 from pipeline.execution.planner import Planner
 from pipeline.execution.queues import Queues
 from pipeline.execution.session import Observer, Session
+from pipeline.execution.small_jobs import is_small
 from pipeline.execution.work import Lost, SingleFits, Work, identity_to_reduce
 from pipeline.results import FitResult
 
@@ -68,8 +70,10 @@ class Runner:
         self.experiment = experiment  # with the rows on which the driver can plan
         self._table = table
         self._largest = sample.by
-        self._queues = Queues(session, experiment, table, sample)
         counts = _counts(table, sample, fits_each)
+        if session.is_small and not is_small(experiment.settings, experiment.chains, counts, _widest(experiment)):
+            session.outgrow()
+        self._queues = Queues(session, experiment, table, sample)
         self.planner = Planner(session, experiment, self._queues.shared, sample, counts)
         self.timings = self._queues.timings
 
@@ -221,6 +225,13 @@ class Runner:
                 window, rows = [], 0
         if window:
             yield window
+
+
+def _widest(experiment: Experiment) -> int:
+    """The most numbers that a row gives to any chain, or takes from one."""
+    schema = experiment.dataset.schema
+    given = (math.prod(each.x.shape[1:]) for each in experiment.inputs if not each.is_encoded and each.x is not None)
+    return max(schema.width, schema.n_outputs, *given)
 
 
 def _without(items: Iterable[Any], places: set[int]) -> Iterable[Any]:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from pipeline.base.messages import Caution, Notice
+from pipeline.base.threads import importing
 from pipeline.cluster.dask.executor import DaskExecutor
 from pipeline.cluster.dask.opening import open_cluster
 from pipeline.cluster.executor import Executor
@@ -39,9 +40,12 @@ class Observer:
 
 
 class Session:
-    """One run's executor, started when first wanted and always stopped, and all that the run has had to say."""
+    """One run's executor, which is started when first wanted, and all that the run has had to say."""
 
-    def __init__(self, placement: Placement, observer: Observer, client: Any = None, *, inline: bool = False) -> None:
+    def __init__(
+        self, placement: Placement, observer: Observer, client: Any = None, *, inline: bool = False, keeps: bool = False
+    ) -> None:
+        """With `keeps`, workers that it starts wait for the next run of this process."""
         self.placement = placement
         self.observer = observer
         self.warnings = list(observer.earlier_warnings)
@@ -49,7 +53,8 @@ class Session:
         self.routine_warnings: list[Caution] = []  # those that the same kind of table will give again
         self._known: set[str] = set()
         self._client = client
-        self._is_inline = inline
+        self._is_inline, self._keeps = inline, keeps
+        self.is_small = False  # so it stays in this process, unless it turns out not to be
         self._exit = ExitStack()
         self._started = time.perf_counter()
         self._preload: list[Library] = []
@@ -77,25 +82,32 @@ class Session:
         assert isinstance(self.executor, DaskExecutor)
         return self.executor
 
-    def expect(self, libraries: Sequence[Library], most_workers: int | None = None) -> Self:
+    def expect(self, libraries: Sequence[Library], most_workers: int | None = None, *, small: bool = False) -> Self:
         """Say what the workers will import, and how many the work can use. Fewer workers get more threads each."""
         self._preload = list(libraries)
         self._most_workers = most_workers
+        self.is_small = small and not (self._is_inline or self._client is not None or self.placement.asks_for_workers)
         return self
 
     def start(self) -> Executor:
         """Begin starting the workers, without waiting for them."""
         opening: Any
-        if self._is_inline:
-            from pipeline.cluster.inline import open_inline
+        if self._is_inline or self.is_small:
+            with importing():
+                from pipeline.cluster.inline import open_inline
 
-            opening = open_inline()
+            opening = open_inline(as_a_worker=self.is_small)
         else:
-            opening = open_cluster(
-                self.placement, self.notify, self._client, self._preload, self._most_workers, self.observer.waiting
-            )
+            wanted = self._preload, self._most_workers, self.observer.waiting, self._keeps
+            opening = open_cluster(self.placement, self.notify, self._client, *wanted)
         self._executor = executor = self._exit.enter_context(opening)
         return executor
+
+    def outgrow(self) -> None:
+        """The work is not small after all."""
+        self._exit.close()
+        self.is_small = False
+        self.start()
 
     def keep_quiet_about(self, *known: Iterable[str]) -> None:
         """Warnings with these keys, or these very texts, are only in the summary."""

@@ -12,6 +12,7 @@ from pipeline.base.threads import importing
 from pipeline.cluster.jobs import Library
 from pipeline.errors import Refusal, RunError
 from pipeline.execution.session import Observer, Session
+from pipeline.execution.small_jobs import is_small_prediction, needs_no_worker, seems_small
 from pipeline.models.chain import NETWORKS, Chain
 from pipeline.models.spaces import check_spaces
 from pipeline.spec.arguments import NO_ARGUMENTS, Arguments
@@ -31,7 +32,7 @@ def cv(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Argum
     check_spaces(chains, settings)
     is_countable = not (settings.by or settings.splits_file or settings.method) and arguments.cv is None
     fits = len(chains) * settings.split_count if is_countable else None
-    session.expect(_libraries_to_fit(settings, chains), fits).start()
+    session.expect(_libraries_to_fit(settings, chains), fits, small=seems_small(settings, chains, arguments)).start()
     with importing():
         from pipeline.flows.cv import flow
 
@@ -40,7 +41,7 @@ def cv(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Argum
 
 def train(settings: Train, chain: Chain, session: Session, arguments: Arguments = NO_ARGUMENTS) -> TrainSummary:
     with Store.writing(settings.store) as store:
-        _expect_training(settings, chain, session).start()
+        _expect_training(settings, chain, session, arguments).start()
         with importing():
             from pipeline.flows.train import flow
 
@@ -54,7 +55,7 @@ def retrain(
     if kept:
         session.notify(kept)
     with nullcontext(Store.if_made(settings.store)) if settings.dry_run else Store.writing(settings.store) as store:
-        _expect_training(settings, chain, session)
+        _expect_training(settings, chain, session, arguments, _has_a_light_champion(store))
         with importing():
             from pipeline.flows.retrain import flow
 
@@ -68,7 +69,7 @@ def predict(settings: Predict, observer: Observer) -> dict[str, Any]:
         if not settings.given("backend"):
             settings = settings.model_copy(update={"backend": backend_for(manifest)})
         with Session(settings, observer) as session:
-            session.expect(_libraries_to_predict(manifest)).start()
+            session.expect(_libraries_to_predict(manifest), small=is_small_prediction(manifest, settings.data)).start()
             with importing():
                 from pipeline.flows.predict import flow
                 from pipeline.store.model_version import Version
@@ -101,10 +102,18 @@ def raise_for_alarm(settings: Retrain, summary: TrainSummary) -> None:
         raise Refusal(f"The alarm is raised: {summary['alarm']}. Version {summary['version']} serves.")
 
 
-def _expect_training(settings: Train, chain: Chain, session: Session) -> Session:
+def _expect_training(
+    settings: Train, chain: Chain, session: Session, arguments: Arguments, may_be_small: bool = True
+) -> Session:
     """A single model has two fits: without some held-out rows, and on all."""
     check_spaces([chain], settings)
-    return session.expect(_libraries_to_fit(settings, [chain]), None if settings.by or settings.method else 2)
+    most_workers = None if settings.by or settings.method else 2
+    small = may_be_small and seems_small(settings, [chain], arguments)
+    return session.expect(_libraries_to_fit(settings, [chain]), most_workers, small=small)
+
+
+def _has_a_light_champion(store: Store | None) -> bool:
+    return not store or (number := store.serving()) is None or needs_no_worker(store.manifest(number))
 
 
 def _libraries_to_fit(settings: Fitting, chains: Sequence[Chain]) -> list[Library]:

@@ -1,8 +1,8 @@
 """Predict with the files beside this script: `python predict.py INPUT OUTPUT.csv`, or import `predict`.
 
 INPUT is CSV, Parquet or Excel. The script needs NumPy, pandas and pyarrow, and the libraries of the stages: Keras,
-PyTorch, XGBoost, or skops and scikit-learn. The package beside it is manyfit's own reader and preprocessing.
-It loads the exported models and any code beside them: trust their source.
+PyTorch, XGBoost, SciPy for a GELU, or skops and scikit-learn. The package beside it is manyfit's own reader and
+preprocessing. It loads the exported models and any code beside them: trust their source.
 """
 
 import importlib.util
@@ -44,6 +44,8 @@ from pipeline.scoring.ensembles import mean_prediction
 from pipeline.scoring.intervals import Calibration
 from pipeline.serving.rows import columns_of, first_unknown, groups_in, input_from, rows_from
 from pipeline.serving.writer import holds_predictions, is_in_table, kept_names
+from pipeline.training.dense.forward import DenseNetwork
+from pipeline.training.dense.model import Architecture
 from pipeline.training.forms import read_output
 
 HERE = Path(__file__).resolve().parent
@@ -150,6 +152,10 @@ def load(folder: Path, stage: Spec, inputs: Sequence[Any]) -> Any:
         spec.loader.exec_module(module)
         names = vars(module)
     path = folder / stage["file"]
+    if "dense" in stage:
+        architecture = Architecture.from_json(stage["dense"])
+        weights = architecture.with_kernels_transposed(list(np.load(path).values()))
+        return DenseNetwork(architecture, weights, "output").apply
     if "loader" in stage:
         loader = runpy.run_path(str(folder / stage["loader"]))["load"]
         return loader(path, stage, lambda: built(names[stage["name"]], **stage["rebuild"]))

@@ -233,6 +233,11 @@ class Placement(Settings):
         return f"{match[1] or '127.0.0.1'}:{match[2]}"
 
     @property
+    def asks_for_workers(self) -> bool:
+        choices = "workers_per_gpu", "gpu_memory", "cpu_workers", "scheduler", "dashboard"
+        return bool(self.given(*choices)) or self.gpus not in ("auto", "none")
+
+    @property
     def named_gpus(self) -> list[int] | None:
         """The GPUs that the user insisted on, if any."""
         return [int(number) for number in self.gpus.split(",")] if self.gpus[0].isdecimal() else None

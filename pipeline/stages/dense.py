@@ -1,9 +1,12 @@
 """Stages that need no Keras: the built-in networks on the native engine, and any stored dense network."""
 
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from pipeline.base.hashing import digest
 from pipeline.models.chain import NETWORKS, Stage
@@ -80,6 +83,8 @@ class DenseKind(NetworkKind):
         return FittedNetwork(context, network)
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
+        if "state_dict" in saved.about:
+            return _as_state_dict(context, saved)
         assert context.backend  # exports run on a worker
         load_keras(context.backend)
         from pipeline.training.keras.serialization import to_bytes
@@ -101,7 +106,15 @@ class _Trained(FittedNetwork):
     def save(self) -> SavedStage:
         architecture = self.network.architecture
         name = digest(architecture.to_json(), self._replica.train.x.shape[1:])
-        return self.saved_as(name, self._replica, architecture, repeatable=True)
+        return self.saved_as(self.network, name, self._replica, architecture)
+
+
+def _as_state_dict(context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
+    """A PyTorch module's export. Its own class loads the arrays, and the script applies them without it."""
+    about = saved.about
+    weights = Architecture.from_json(about["dense"]).with_kernels_transposed(weights_in(saved))
+    np.savez(file := io.BytesIO(), **dict(zip(about["state_dict"], weights, strict=True)))
+    return {"file": f"{context.index}.npz", "output": about["form"], "dense": about["dense"]}, file.getvalue()
 
 
 def _form(context: StageContext) -> str:

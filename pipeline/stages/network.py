@@ -33,7 +33,6 @@ from pipeline.stages.neural import (
 )
 from pipeline.stages.sample import Sample
 from pipeline.training.dense.forward import DenseNetwork
-from pipeline.training.dense.model import Architecture
 from pipeline.training.engine import Engine
 from pipeline.training.forms import probe_rows
 from pipeline.training.keras.setup import load_keras
@@ -176,25 +175,6 @@ class FittedNetwork(AppliedNetwork):
         stage = self.context.stage
         return SavedStage({"network": stage.fingerprint, "form": self.network.form}, architecture=stage.payload)
 
-    def saved_as(self, name: str, replica: Replica, dense: Architecture | None, *, repeatable: bool) -> SavedStage:
-        """A network that we trained. `name` is the same for all that differ only in their weights."""
-        network, x = self.network, replica.train.x
-        about = {
-            "network": name,
-            "form": network.form,
-            "seed": replica.seed,
-            "input_shape": list(x.shape[1:]),
-            "input_type": x.dtype.name,
-            "weights": len(network.weights),
-        }
-        about |= {"steps": self.context.steps} if self.context.steps else {}
-        arrays = {f"weights/{place}": np.asarray(each) for place, each in enumerate(network.weights)}
-        if repeatable:
-            arrays["probe"] = np.asarray(network.apply(probe_rows(x.shape[1:], x.dtype.name)))
-        if dense:
-            return SavedStage(about | {"dense": dense.to_json()}, arrays, kind="dense")
-        return SavedStage(about, arrays, kind="network")
-
 
 class _Trained(FittedNetwork):
     def __init__(self, context: FitContext, network: Any, replica: Replica) -> None:
@@ -213,7 +193,7 @@ class _Trained(FittedNetwork):
             saved = replace(saved, file=b"")  # its function rebuilds it
         if saved.needs_code:
             require_code(stage)
-        own = self.saved_as(network.signature, self._replica, saved.dense, repeatable=saved.repeatable)
+        own = self.saved_as(network, network.signature, self._replica, saved.dense, repeatable=saved.repeatable)
         return replace(own, needs_code=saved.needs_code, architecture=saved.file)
 
 

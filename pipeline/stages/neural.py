@@ -25,8 +25,10 @@ from pipeline.stages.base import (
     StagePlan,
     scaling_question,
 )
+from pipeline.stages.factory import function_of
 from pipeline.stages.probes import CHANGED
 from pipeline.stages.sample import Sample
+from pipeline.training.dense.model import Architecture
 from pipeline.training.engine import Engine, choose_engine, fit_many
 from pipeline.training.forms import agree, probe_rows
 from pipeline.training.spec import Choice, Footprint, Goal, Network, NetworkFacts, Replica, Rows, TrainingSettings
@@ -121,6 +123,7 @@ class NeuralKind(StageKind):
             schedule=TrainingSettings(settings.epochs, settings.batch_size, settings.patience),
             owner="" if stage.source == "builtin" else context.owner,
             inspected=cost if isinstance(cost, Footprint) else None,
+            source=(function_of(stage), stage.params) if stage.source in ("file", "function") else None,
         )
 
 
@@ -142,6 +145,27 @@ class AppliedNetwork(FittedStage):
         if self.network.form == "scores":
             return Prediction(output.argmax(axis=1), decisions=output)
         return Prediction(output.argmax(axis=1), output / output.sum(axis=1, keepdims=True))
+
+    def saved_as(
+        self, network: Any, name: str, replica: Replica, dense: Architecture | None, *, repeatable: bool = True
+    ) -> SavedStage:
+        """A network that we trained. `name` is the same for all that differ only in their weights."""
+        x = replica.train.x
+        about = {
+            "network": name,
+            "form": network.form,
+            "seed": replica.seed,
+            "input_shape": list(x.shape[1:]),
+            "input_type": x.dtype.name,
+            "weights": len(network.weights),
+        }
+        about |= {"steps": self.context.steps} if self.context.steps else {}
+        arrays = {f"weights/{place}": np.asarray(each) for place, each in enumerate(network.weights)}
+        if repeatable:
+            arrays["probe"] = np.asarray(network.apply(probe_rows(x.shape[1:], x.dtype.name)))
+        if dense:
+            return SavedStage(about | {"dense": dense.to_json()}, arrays, kind="dense")
+        return SavedStage(about, arrays, kind="network")
 
 
 def succeeded(outcome: Any) -> bool:

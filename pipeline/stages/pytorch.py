@@ -1,5 +1,6 @@
 """Stages that are PyTorch modules. `pipeline.training.pytorch` does the work, and is imported when one is met."""
 
+import copy
 import io
 import sys
 from collections.abc import Callable, Iterable
@@ -32,12 +33,14 @@ from pipeline.stages.neural import (
 )
 from pipeline.stages.probes import warn_of_no_probe
 from pipeline.stages.sample import Sample
+from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.engine import Engine
-from pipeline.training.forms import probe_rows
+from pipeline.training.forms import agree, probe_rows
 from pipeline.training.pytorch.inference import TrainedModule, give_inputs, load_module
 from pipeline.training.spec import Footprint, Network, NetworkFacts, Replica
 
 _STACK_STEP_SECONDS = 50e-6, 2e-3  # for one replica on a CPU; for a whole stack on a GPU, which is an estimate
+_DENSE_STEP_SECONDS = 5e-6, 2e-3
 _LOOP_STEP_SECONDS = 0.5e-3, 1e-3
 _STATE = "state/"
 _EXACT = 2**24  # all inputs travel in one tensor of floats
@@ -105,9 +108,9 @@ class PyTorchKind(NeuralKind):
             )
         if objective.smallest_batch > settings.batch_size:
             raise InputError("The module cannot train on a single row, as BatchNorm cannot. Raise --batch-size.")
-        redrawn = TrainedModule(spare, {**_about(objective), "form": objective.form if context.last else "values"})
+        redrawn = TrainedModule(spare, {**objective.about, "form": objective.form if context.last else "values"})
         check_scaled_target(context, facts, partial(validation.is_bounded, redrawn, x[:16]))
-        untrained = TrainedModule(first.module, _about(objective))
+        untrained = TrainedModule(first.module, objective.about)
         products = validation.products_of(untrained, x)
         if not context.last:
             sample.x = validation.encoding_of(untrained, x)
@@ -116,10 +119,18 @@ class PyTorchKind(NeuralKind):
         stacks = suits_a_cpu_stack(first, products, settings.batch_size)
         cost = Footprint(products, step_seconds=_LOOP_STEP_SECONDS)
         if stacks:
-            cost = Footprint(products, True, True, step_seconds=_STACK_STEP_SECONDS, unless_stacked=cost)
+            is_dense = _as_dense(TrainedModule(first.module, objective.about), x) is not None
+            seconds = _DENSE_STEP_SECONDS if is_dense else _STACK_STEP_SECONDS
+            cost = Footprint(products, True, True, step_seconds=seconds, unless_stacked=cost)
         plan = self.plan(context, facts, cost, x, digest(first.structure(), state_of(first.module)))
         obstacle = "" if torch.version.cuda else "this build of PyTorch has no CUDA"
-        return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle, gpu_check=check_gpu, is_checked_on_gpu=True)
+        return replace(
+            plan,
+            wants_gpu=plan.wants_gpu and not obstacle,
+            gpu_obstacle=obstacle,
+            gpu_check=check_gpu,
+            is_checked_on_gpu=True,
+        )
 
     def check_on_gpu(self, context: FitContext, data: FitData) -> str:
         from pipeline.training.pytorch.engines import difference_on
@@ -161,17 +172,21 @@ class _Trained(AppliedNetwork):
         x = replica.train.x
         about = {"seed": replica.seed, "input_shape": list(x.shape[1:]), "input_type": x.dtype.name}
         about |= {"steps": context.steps} if context.steps else {}
-        super().__init__(context, TrainedModule(run.built.module, _about(run.objective) | about))
+        super().__init__(context, TrainedModule(run.built.module, run.objective.about | about))
+        self._replica = replica
         self.curve, self.on_gpu = run.curve, context.plan.device == "GPU"
         self.engine = context.plan.choice.engine if context.plan.choice else None
 
     def save(self) -> SavedStage:
         from pipeline.training.pytorch.build import state_of
 
-        require_code(self.context.stage)
-        about = self.network.about
-        arrays = {_STATE + name: value for name, value in state_of(self.network.module).items()}
+        about, state = self.network.about, state_of(self.network.module)
         probe = probe_rows(tuple(about["input_shape"]), about["input_type"])
+        if dense := _as_dense(self.network, probe):
+            saved = self.saved_as(dense, digest(dense.architecture.to_json()), self._replica, dense.architecture)
+            return replace(saved, about=saved.about | {"state_dict": list(state)})
+        require_code(self.context.stage)
+        arrays = {_STATE + name: value for name, value in state.items()}
         try:
             answer, again = self.network.apply(probe), self.network.apply(probe)
         except Exception as error:  # a module may reject the made-up rows
@@ -181,8 +196,23 @@ class _Trained(AppliedNetwork):
         return SavedStage(about, arrays, needs_code=True)
 
 
-def _about(objective: Any) -> dict[str, Any]:
-    return {"form": objective.form, "tensor_type": str(objective.input_type).removeprefix("torch.")}
+def _as_dense(trained: TrainedModule, x: np.ndarray) -> DenseNetwork | None:
+    """The same network without PyTorch, if it gives the same for these rows."""
+    import torch
+
+    from pipeline.training.pytorch.build import state_of
+    from pipeline.training.pytorch.dense_layers import dense_layers
+
+    if trained.form == "encoding":
+        return None
+    try:
+        module = copy.deepcopy(trained.module).cpu()  # reading runs its code, which may change it
+        found = dense_layers(module, x.shape[1:], getattr(torch, trained.about["tensor_type"]))
+        weights = found.architecture.with_kernels_transposed(list(state_of(module).values()))
+        dense = DenseNetwork(found.architecture, weights, trained.form)
+        return dense if agree(dense.apply(x), trained.apply(x), 1e-3) else None
+    except Exception:  # the module's own code may raise anything on made-up rows
+        return None
 
 
 def _state_in(saved: SavedStage) -> dict[str, np.ndarray]:

@@ -36,6 +36,7 @@ class Network:
     # One model in one run. What another owner compiled is checked before it is used. Empty for a built-in.
     owner: str = ""
     inspected: "Footprint | None" = None  # by a worker of the CPU pool
+    source: Any = None  # the user's function and its parameters, if they are all that `build` depends on
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.training.dense import library, trainer
 from pipeline.training.dense.model import (
     ACTIVATIONS,
+    LIBRARIES,
     LOSSES,
     OPTIMIZERS,
     Architecture,
@@ -17,9 +18,11 @@ from pipeline.training.dense.model import (
     Head,
     Layer,
     Optimizer,
+    Trainable,
 )
 from pipeline.training.spec import Replica, Rows
 
+MORE_KINDS = ("layer_norm", "prelu", "slice", "concatenate", "add", "multiply")
 SIZES = (1, 2, 3, 5, 8, 15, 16, 17, 31, 33, 64, 70, 128, 130)
 
 
@@ -27,9 +30,9 @@ def random_fit(seed):
     chance, numbers = random.Random(seed), np.random.default_rng(seed)
     layers, weights, trainable = [Layer("input", 0, chance.choice(SIZES))], [], {}
 
-    def add_weight(value, trains=True):
+    def add_weight(value, trains=True, is_sparse=False):
         if trains and chance.random() < 0.9:
-            trainable[len(weights)] = chance.choice([0, 0, 1e-3]), chance.choice([0, 0, 1e-3])
+            trainable[len(weights)] = Trainable(*chance.choices([0, 0, 1e-3], k=2), chance.randrange(2), is_sparse)
         weights.append(np.float32(value))
         return len(weights) - 1
 
@@ -40,14 +43,30 @@ def random_fit(seed):
             Layer("dense", source, units, (kernel, chance.choice([add_weight, lambda _: None])([0.1] * units)))
         )
 
-    for _ in range(chance.randrange(6)):
+    if chance.random() < 0.3:
+        codes, width = min(3, layers[0].units), chance.choice(SIZES[:8])
+        layers.append(Layer("slice", 0, codes, start=layers[0].units - codes))
+        table = add_weight(numbers.normal(size=(chance.choice(SIZES[2:]), width)), is_sparse=chance.random() < 0.5)
+        layers.append(Layer("embedding", 1, codes * width, (table,)))
+    for _ in range(chance.randrange(9)):
         source, units = len(layers) - 1, layers[-1].units
-        kind = chance.choice(["dense", "dense", "activation", "dropout", "batch_norm"])
+        kind = chance.choice(["dense", "dense", "activation", "dropout", "batch_norm", *MORE_KINDS])
+        other = chance.choice([place for place, each in enumerate(layers) if each.units in (1, units)])
         if kind == "dense":
             add_dense(source, chance.choice(SIZES))
         elif kind == "batch_norm":
             places = tuple(add_weight([1] * units, trains=part < 2) for part in range(4))
             layers.append(Layer(kind, source, units, places, parameter=0.9, epsilon=0.1, frozen=chance.random() < 0.3))
+        elif kind == "layer_norm":
+            layers.append(Layer(kind, source, units, (add_weight([1] * units), add_weight([0] * units)), epsilon=0.1))
+        elif kind == "prelu":
+            layers.append(Layer(kind, source, units, (add_weight([0.2] * chance.choice([1, units])),)))
+        elif kind == "slice":
+            layers.append(Layer(kind, source, units - units // 2, start=units // 3))
+        elif kind == "concatenate":
+            layers.append(Layer(kind, source, units + layers[0].units + layers[other].units, others=(0, other)))
+        elif kind in ("add", "multiply"):
+            layers.append(Layer(kind, other, units, others=(source,), parameter=0.5))
         else:
             layers.append(Layer(kind, source, units, (), chance.choice(ACTIVATIONS) * (kind == "activation"), 0.2))
     trunk, heads = len(layers) - 1, []
@@ -55,20 +74,30 @@ def random_fit(seed):
         add_dense(trunk, chance.choice(SIZES[:8]))
         layers.append(Layer("activation", len(layers) - 1, layers[-1].units, activation="sigmoid"))
         heads.append(Head(len(layers) - 1, chance.choice(LOSSES), 0.1))
-    extra = {chance.choice(["weight_decay", "clipvalue", "clipnorm", "global_clipnorm"]): 0.5}
+    extra = {chance.choice(["weight_decay", "gradient_decay", "clipvalue", "clipnorm", "global_clipnorm"]): 0.5}
     optimizer = Optimizer(chance.choice(OPTIMIZERS), 1e-3, 0.8, 0.9, 1e-2, chance.random() < 0.5, **extra)
     architecture = Architecture(tuple(layers), tuple(head.layer for head in heads))
-    model = DenseModel(architecture, tuple(heads), optimizer, trainable, chance.choice(["tensorflow", "jax"]))
+    model = DenseModel(architecture, tuple(heads), (optimizer, optimizer), trainable, chance.choice(LIBRARIES))
     columns = sum(layers[head.layer].units for head in heads)
     goal = "classification" if len(heads) == 1 and chance.random() < 0.5 and heads[0].loss != "mape" else "regression"
 
     def table(count):
         y = numbers.integers(0, max(2, columns), count)
         y = y if goal == "classification" else numbers.uniform(0.2, 0.8, (count, columns))
-        return Rows(numbers.normal(size=(count, layers[0].units)), y, chance.choice([None, numbers.random(count)]))
+        return Rows(
+            numbers.uniform(-0.99, 2.5, size=(count, layers[0].units)), y, chance.choice([None, numbers.random(count)])
+        )
 
     sides = table(chance.choice(SIZES)), table(chance.choice(SIZES))
-    fit = trainer.Trainer(model, weights, Replica(seed, *sides), goal, chance.choice(SIZES))
+
+    def masks(sizes):
+        return [numbers.random((sum(sizes), each.units)) for each in layers if each.kind == "dropout"]
+
+    def schedule(first, count):
+        return numbers.uniform(0, [1e-3, 0.9], (count, 2, 2))
+
+    steps = trainer.Steps(chance.choice([None, schedule]), chance.choice([None, masks]), chance.random() < 0.3)
+    fit = trainer.Trainer(model, weights, Replica(seed, *sides), goal, chance.choice(SIZES), steps)
     fit.record_outputs()
     return [*fit.epoch(), *fit.epoch()]
 

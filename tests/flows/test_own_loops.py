@@ -286,7 +286,7 @@ def test_several_inputs_come_by_name_or_by_position(cli, build, x):
     expected = torch_loop(shops(), [CODES, X], y) if build is shops else keras_loop(unnamed(), x, y)
     result = pipeline.cross_validate(build, x, y, cv=[(TRAIN, TEST)], **HOW)
     np.testing.assert_allclose(result.predictions.predicted, expected, rtol=1e-3)
-    assert build is unnamed or result.summary["models"]["shops"]["engine"] == "stacked", result.summary["warnings"]
+    assert build is unnamed or result.summary["models"]["shops"]["engine"] == "native", result.summary["warnings"]
     train, test = (keras.tree.map_structure(lambda each, rows=rows: each[rows], x) for rows in (TRAIN, TEST))
     pipeline.train(build, train, y[TRAIN], store="store", **HOW)
     cli("models", "export", "--store", "store", "--out", "exported", "--trust-code")

@@ -6,34 +6,42 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import pipeline
+from tests.flows import user_modules
 from tests.flows.support import MODULES, classification_table, command, grouped_table, predictions_of, scores_of
 
 CV = ("cv", "table.csv", "--target", "y", "--scale-target", "--epochs", 30)
 
 
-def test_a_module_trains_as_a_stack_and_feeds_an_estimator(cli, table):
+def test_a_module_trains_natively_and_feeds_an_estimator(cli, table):
     models = ("--model", f"alone={MODULES}:tiny", "--model", f"chain={MODULES}:tiny+ridge")
     summary = cli(*CV, *models, "--folds", 3, "--patience", 5, "--out", "run").summary
     for name in ("alone", "chain"):
-        assert summary["models"][name]["engine"] == "stacked"
+        assert summary["models"][name]["engine"] == "native"
         assert scores_of("run", name).r2.min() > 0.8
     assert "Loss" in Path("run/report.html").read_text(encoding="utf-8")
 
 
-def test_classes_by_group_are_stored_retrained_and_exported(cli):
+@pytest.mark.parametrize("name", ["classifier", "clamped_classifier"])
+def test_classes_by_group_are_stored_retrained_and_exported(cli, name):
     frame = classification_table().assign(shop=["p", "q"] * 75)
     frame.to_csv("table.csv", index=False)
-    flags = ("table.csv", "--target", "kind", "--by", "shop", "--model", f"{MODULES}:classifier", "--store", "store")
+    flags = ("table.csv", "--target", "kind", "--by", "shop", "--model", f"{MODULES}:{name}", "--store", "store")
     assert [cli("retrain", *flags, "--epochs", 20).summary["status"] for _ in "12"] == ["promoted", "unchanged"]
-    with pytest.raises(pipeline.InputError, match="trust_code"):
-        pipeline.load("store")
-    served = pipeline.load("store", trust_code=True).predict(frame)
+    is_dense = name == "classifier"
+    if not is_dense:
+        with pytest.raises(pipeline.InputError, match="trust_code"):
+            pipeline.load("store")
+    served = pipeline.load("store", trust_code=not is_dense).predict(frame)
     assert (served.predicted == frame.kind).mean() > 0.8
     cli("models", "export", "--store", "store", "--out", "exported", "--trust-code")
     exported = runpy.run_path("exported/predict.py")["predict"](frame)
     np.testing.assert_allclose(exported.filter(like="proba_"), served.filter(like="proba_"), atol=1e-6)
+    state = np.load(next(Path("exported").rglob("*.npz")))
+    module = getattr(user_modules, name)(state["0.weight"].shape[1], 3)[0]
+    module.load_state_dict({key: torch.tensor(value) for key, value in state.items()})
 
 
 @pytest.mark.parametrize(

@@ -140,3 +140,9 @@ def with_loss(n_features, n_outputs, loss):
         "fifth": nn.CrossEntropyLoss(torch.tensor([1, 1, 1, 1, 50.0])),
     }
     return module, losses[loss], torch.optim.Adam(module.parameters())
+
+
+def clamped_classifier(n_features, n_outputs):
+    """The native engine has no Hardtanh."""
+    module, *rest = classifier(n_features, n_outputs)
+    return module.append(nn.Hardtanh(-20, 20)), *rest

@@ -28,9 +28,8 @@ def dense(**options):
 
 
 def network(build, *, shape=(4,), goal="regression", outputs=1, encodes=False, epochs=3, batch=8, patience=None):
-    return Network(
-        "net", build, shape, goal, outputs, encodes, TrainingSettings(epochs, batch, patience), uuid.uuid4().hex
-    )
+    schedule = TrainingSettings(epochs, batch, patience)
+    return Network("net", build, shape, goal, outputs, encodes, schedule, uuid.uuid4().hex, source=build)
 
 
 def rows(count, seed=0, shape=(4,), outputs=1):

@@ -10,7 +10,7 @@ from keras.layers import Dense
 
 from pipeline.errors import InputError
 from pipeline.training.dense import library, trainer
-from pipeline.training.dense.model import KERAS_ACTIVATIONS
+from pipeline.training.dense.model import KERAS_ACTIVATIONS, Trainable
 from pipeline.training.spec import Choice, Replica, Rows
 from tests.training.helpers import (
     BACKEND,
@@ -63,6 +63,37 @@ class Recompiling(keras.callbacks.Callback):
             self.model.make_train_function(force=True)
 
 
+def arithmetic(x):
+    hidden, gate = Dense(19, "tanh")(x), Dense(1, "sigmoid")(x[:, 1:3])
+    mixed = layers.Average()([hidden * gate, hidden * hidden, layers.Subtract()([gate, hidden])])
+    return Dense(1)(keras.ops.concatenate([1 - mixed[..., 2:18] / 3, 2 * x - 1, gate + gate], axis=-1))
+
+
+def embedded(optimizer, **options):
+    """Few codes, so that a batch repeats them."""
+
+    def body(x):
+        tables = [layers.Embedding(3, width, **options) for width in (2, 17)]
+        codes = keras.ops.cast(x[:, :2], "int32"), x[:, 2]
+        parts = [layers.Flatten()(table(each)) for table, each in zip(tables, codes, strict=True)]
+        return Dense(1)(tanh()(layers.Concatenate()([*parts, x[:, 3:]])))
+
+    def build():
+        model = graph(body)
+        model.compile(optimizer(), "mse")
+        return model
+
+    return Case(build, tokens=True)
+
+
+class Sawtooth(optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return keras.ops.cond(step % 3 == 0, lambda: keras.ops.array(0.05), lambda: keras.ops.array(0.01))
+
+    def get_config(self):
+        return {}
+
+
 SPARSE = losses.SparseCategoricalCrossentropy
 CASES = {
     **{name: hidden(lambda name=name: Dense(9, name)) for name in KERAS_ACTIVATIONS},
@@ -88,6 +119,13 @@ CASES = {
     ),
     "bare_batchnorm": hidden(lambda: Dense(9, "relu"), lambda: layers.BatchNormalization(center=False, scale=False)),
     "frozen_batchnorm": hidden(tanh, lambda: layers.BatchNormalization(trainable=False), tanh),
+    "arithmetic": Case(lambda: graph(arithmetic)),
+    "embedded": embedded(lambda: optimizers.Adam(0.02, global_clipnorm=0.5)),
+    "embedded_rmsprop": embedded(lambda: optimizers.RMSprop(0.01, clipnorm=0.1)),
+    "embedded_with_penalty": embedded(lambda: optimizers.Adam(0.02), embeddings_regularizer="l2"),
+    "bare_layernorm": hidden(lambda: layers.LayerNormalization(center=False), tanh, layers.LayerNormalization),
+    "prelu": hidden(layers.PReLU, lambda: Dense(17), layers.PReLU),
+    "own_schedule": with_optimizer(lambda: optimizers.SGD(Sawtooth(), 0.5)),
     "flattened": hidden(layers.Flatten, tanh, shape=(3, 2)),
     "nested": Case(lambda: graph(nested)),
     "branching": Case(
@@ -105,13 +143,23 @@ CASES = {
         metrics=["mae"],
     ),
 }
-QUICK = ("activation_layers", "sparse", "centred_rmsprop", "branching", "own_callback", "calibrated")
+QUICK = (
+    "activation_layers",
+    "sparse",
+    "centred_rmsprop",
+    "branching",
+    "own_callback",
+    "calibrated",
+    "arithmetic",
+    "embedded",
+)
 
 
 def table(case, count, seed):
     x, y = (made := rows(count, seed, case.shape, case.outputs)).x, np.abs(made.y) + 0.1
     if case.goal == "classification":
         y = np.digitize(y[:, 0], [0.6, 1.2] if case.outputs == 3 else [0.9])
+    x = np.abs(x).clip(max=2.5) if case.tokens else x
     return Rows(x, y, np.where(y == 1, 3.0, 0.5) if case.weighted else None)
 
 
@@ -192,7 +240,7 @@ def test_auto_takes_it_where_it_wins_and_gives_no_reason_elsewhere():
 
 
 def test_the_check_catches_a_core_that_is_wrong(monkeypatch):
-    monkeypatch.setattr("pipeline.training.keras.dense_training._penalty", lambda weight: (0.0, 0.0))
+    monkeypatch.setattr("pipeline.training.keras.dense_training._trainable", lambda *_: Trainable())
     net = network(lambda: stack(Dense(3, kernel_regularizer=regularizers.L2(0.5)), Dense(1)))
     choice = choose_engine(net, "auto", replica())
     assert choice.engine == "compiled"
@@ -200,8 +248,8 @@ def test_the_check_catches_a_core_that_is_wrong(monkeypatch):
 
 
 def test_a_build_that_is_not_dense_like_the_checked_ones_is_trained_by_keras():
-    net = network(lambda: stack(tanh(), layers.LayerNormalization(), Dense(1)))
-    with pytest.warns(UserWarning, match="left the native engine.*LayerNormalization"):
+    net = network(lambda: stack(tanh(), layers.UnitNormalization(), Dense(1)))
+    with pytest.warns(UserWarning, match="left the native engine.*UnitNormalization"):
         (trained,) = fit_networks(net, Choice("native"), [replica()])
     assert_matches(trained, *plain_fit(net, replica()))
 

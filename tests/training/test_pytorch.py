@@ -1,4 +1,4 @@
-"""PyTorch's two engines against the loop of its tutorials."""
+"""PyTorch's stack and its plain loop, against the loop of its tutorials."""
 
 import copy
 import uuid
@@ -82,7 +82,9 @@ def engines_of(net):
 
 
 def fit(net, engine, fits):
-    choice = choose_engine(engines_of(net), net.name, engine, max(fits, key=lambda each: len(each.train.x)))
+    """As on a GPU, the native engine is tried only by name."""
+    engines = [each for each in engines_of(net) if each.name != "native" or engine == "native"]
+    choice = choose_engine(engines, net.name, engine, max(fits, key=lambda each: len(each.train.x)))
     return choice, fit_many(engines_of(net), choice, fits)
 
 

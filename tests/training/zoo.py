@@ -1,5 +1,6 @@
 """Ordinary models, each with what the engines are expected to make of it."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -156,9 +157,48 @@ class Remembering(layers.Layer):
         return x * self.history
 
 
+def residual_blocks(x):
+    hidden = Dense(6)(x)
+    for _ in range(2):
+        hidden = layers.Add()([hidden, Dense(6, "gelu")(layers.LayerNormalization()(hidden))])
+    return Dense(1)(layers.Multiply()([hidden, Dense(6, "sigmoid")(x)]))
+
+
+class StopsOnMetrics(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs):
+        self.model.optimizer.learning_rate = logs["mae"] / 20
+
+
+def loading_weights():
+    model = dense()
+    model.set_weights([np.full(weight.shape, 0.1) * np.arange(weight.shape[-1]) for weight in model.weights])
+    return model
+
+
+CALLS = []
+
+
+def counting_calls():
+    CALLS.append(None)
+    return stack(Dense(8 if len(CALLS) < 10**6 else 9, "tanh"), Dense(1))
+
+
+def drawing_its_shape():
+    return stack(Dense(8 + (random.random() < 1e-6), "tanh"), Dense(1))
+
+
+# Their first builds are all alike, and yet each fit must have its own.
+REBUILT = {each.__name__: Case(each) for each in (loading_weights, counting_calls, drawing_its_shape)}
 LOOKUP = {"tokens": True, "needs_tensorflow": True}
 
 ZOO = {
+    **REBUILT,
+    "residual_blocks": Case(lambda: graph(residual_blocks), tolerance=1e-4),
+    "prelu": hidden(lambda: Dense(6), lambda: layers.PReLU(keras.initializers.Constant(0.2))),
+    "warm_up": with_optimizer(
+        lambda: optimizers.AdamW(optimizers.schedules.CosineDecay(0.0, 5, warmup_target=0.05, warmup_steps=3))
+    ),
+    "metrics_and_own_callback": Case(lambda: (dense(metrics=["mae"]), [StopsOnMetrics()]), unstackable="callbacks"),
     "rescaling": hidden(lambda: layers.Rescaling(0.5, 0.1), tanh),
     "discretization": hidden(
         lambda: layers.Discretization([-1.0, 0.0, 1.0], output_mode="count"), tanh, unstackable="program"
@@ -311,6 +351,16 @@ DENSE = [
     "clipnorm",
     "global_clipnorm",
     "callbacks",
+    "sliced_codes",
+    "nested",
+    "layernorm",
+    "schedule",
+    "embedding",
+    "residual_blocks",
+    "prelu",
+    "warm_up",
+    "metrics_and_own_callback",
+    *REBUILT,
 ]
 
 

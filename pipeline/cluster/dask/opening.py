@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.base.messages import Notify, ignore
 from pipeline.base.role import Tag
+from pipeline.cluster.dask import kept
 from pipeline.cluster.dask.executor import DaskExecutor
 from pipeline.cluster.dask.keys import own_cluster_at
 from pipeline.cluster.dask.supervisor.client import Supervisor, cannot_listen, check_dashboard, request_for
@@ -29,20 +30,30 @@ def open_cluster(
     preload: Sequence[Library] = (),
     most_workers: int | None = None,
     on_wait: Notify = ignore,
+    keeps: bool = False,
 ) -> Iterator[DaskExecutor]:
-    """Start or find workers without waiting for them. On exit ours are stopped, and others' left as they were.
+    """Start or find workers without waiting for them. On exit others' are left as they were, and ours are stopped.
 
     Each of our CPU workers imports the `preload` libraries as it starts. `most_workers` is how many the work can use.
+    With `keeps`, ours wait for this process's next run.
     """
+    if client is not None or placement.scheduler:
+        _check_existing(placement, client, notify)
+        with closing(DaskExecutor(placement, notify, on_wait, None, client)) as workers:
+            yield workers
+        return
+    request = request_for(placement, preload, most_workers=most_workers, unwanted=_unwanted(placement, preload))
+    supervisor = kept.take(request, on_wait) if keeps else None
+    if not supervisor:
+        check_dashboard(placement, notify)
+        supervisor = Supervisor(request, on_wait)
     with ExitStack() as stack:
-        supervisor = None
-        if client is None and placement.scheduler is None:
-            check_dashboard(placement, notify)
-            request = request_for(placement, preload, most_workers=most_workers, unwanted=_unwanted(placement, preload))
-            supervisor = stack.enter_context(closing(Supervisor(request, on_wait)))
-        else:
-            _check_existing(placement, client, notify)
-        yield stack.enter_context(closing(DaskExecutor(placement, notify, on_wait, supervisor, client)))
+        stack.callback(supervisor.close)
+        with closing(DaskExecutor(placement, notify, on_wait, supervisor, None)) as workers:
+            yield workers
+        if keeps and not supervisor.has_gpu_workers:  # after an error, they may still be busy
+            stack.pop_all()
+            kept.keep(supervisor)
 
 
 def _unwanted(placement: "Placement", preload: Sequence[Library]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.training.dense.model import KERAS_ACTIVATIONS, Architecture, DenseModel, Head, Layer, Optimizer
+from pipeline.training.dense.model import KERAS_ACTIVATIONS, Architecture, DenseModel, Head, Layer, Optimizer, Trainable
 
 
 class Block(NamedTuple):
@@ -72,8 +72,8 @@ class Blueprint:
         return DenseModel(
             Architecture(tuple(layers), (output,), (named or last_input) if encodes else None),
             (Head(output, "categorical_logits" if self.classifies else "mse"),),
-            Optimizer("adam", float(np.float32(self.learning_rate)), momentum=0.9, rho=0.999, epsilon=1e-7),
-            dict.fromkeys(range(2 * len(self.blocks)), (0.0, 0.0)),
+            (Optimizer("adam", float(np.float32(self.learning_rate)), momentum=0.9, rho=0.999, epsilon=1e-7),),
+            dict.fromkeys(range(2 * len(self.blocks)), Trainable()),
             backend,
         )
 

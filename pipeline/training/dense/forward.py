@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.errors import InputError
 from pipeline.training.dense.model import Architecture, Layer
 from pipeline.training.forms import read_output
 
@@ -65,23 +66,49 @@ class DenseNetwork:
         architecture = self.architecture
         values = [x.astype(np.float32).astype(np.float64)]
         for layer in architecture.layers[1:]:
-            values.append(self._apply(layer, values[layer.source]))
+            values.append(self._apply(layer, *[values[source] for source in layer.sources]))
         handed_on = architecture.outputs if architecture.encoding is None else [architecture.encoding]
         return np.hstack([values[place] for place in handed_on]).astype(np.float32)
 
-    def _apply(self, layer: Layer, x: np.ndarray) -> np.ndarray:
-        if layer.kind == "dense":
-            return x @ self._weight(layer, 0) + self._weight(layer, 1)
-        if layer.kind == "activation":
-            return _ACTIVATIONS[layer.activation](x, layer.parameter)
-        if layer.kind == "batch_norm":
-            normalised = (x - self._weight(layer, 2)) / np.sqrt(self._weight(layer, 3) + layer.epsilon)
-            return normalised * self._weight(layer, 0, absent=1) + self._weight(layer, 1)
-        if layer.kind == "affine":
-            shift, scale, offset = map(np.array, layer.constants)
-            return (x - shift) * scale + offset
+    def _apply(self, layer: Layer, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        match layer.kind:
+            case "dense":
+                return x @ self._weight(layer, 0) + self._weight(layer, 1)
+            case "activation":
+                return _ACTIVATIONS[layer.activation](x, layer.parameter)
+            case "batch_norm":
+                return self._normalised(layer, x, self._weight(layer, 2), self._weight(layer, 3))
+            case "layer_norm":
+                return self._normalised(layer, x, x.mean(axis=1, keepdims=True), x.var(axis=1, keepdims=True))
+            case "prelu":
+                return np.where(x > 0, x, x * self._weight(layer, 0).ravel())
+            case "embedding":
+                table = self._weight(layer, 0)
+                return table[as_codes(x, len(table))].reshape(len(x), layer.units)
+            case "slice":
+                return x[:, layer.start : layer.start + layer.units]
+            case "concatenate":
+                return np.hstack([x, *others])
+            case "add":
+                return x + layer.parameter * others[0]
+            case "multiply":
+                return x * others[0]
+            case "affine":
+                shift, scale, offset = map(np.array, layer.constants)
+                return (x - shift) * scale + offset
         return x
+
+    def _normalised(self, layer: Layer, x: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        normalised = (x - mean) / np.sqrt(variance + layer.epsilon)
+        return normalised * self._weight(layer, 0, absent=1) + self._weight(layer, 1)
 
     def _weight(self, layer: Layer, number: int, absent: float = 0) -> np.ndarray:
         place = layer.weights[number]
         return np.asarray(absent if place is None else self.weights[place], np.float64)
+
+
+def as_codes(x: np.ndarray, count: int) -> np.ndarray:
+    """For an embedding of so many. A fraction is cut off, as in Keras."""
+    if not (is_known := (x > -1) & (x < count)).all():
+        raise InputError(f"An embedding has the codes 0 to {count - 1:,}, and a row has {x[~is_known][0]:g}.")
+    return x.astype(np.intp)

@@ -2,16 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from ctypes import addressof
+from ctypes import addressof, c_int32
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
 from pipeline.training.dense import structures
-from pipeline.training.dense.model import ACTIVATIONS, LOSSES, OPTIMIZERS, DenseModel, Layer
+from pipeline.training.dense.model import (
+    ACTIVATIONS,
+    LIBRARIES,
+    LOSSES,
+    OPTIMIZERS,
+    DenseModel,
+    Layer,
+    LayerKind,
+    Optimizer,
+)
 
 SLOTS = ("momentum", "velocity", "extra")
 _ALIGNMENT = 64
+_UNIT_BY_UNIT = ("activation", "dropout", "batch_norm", "layer_norm", "prelu")  # as many outputs as inputs
 
 
 class CoreState:
@@ -24,6 +35,7 @@ class CoreState:
         self.weights = list(weights)
         self.slots: dict[tuple[int, str], np.ndarray] = {}  # by the weight's place
         self.seeds: list[np.ndarray] = []  # of each dropout layer: its seed, and how often it has drawn
+        self.dropouts: list[structures.Layer] = []
 
         layers = model.architecture.layers
         self._layers = (structures.Layer * len(layers))()
@@ -31,11 +43,14 @@ class CoreState:
             self._fill(made, layer)
         self._heads = (structures.Head * len(model.heads))(*self._make_heads())
         self._variables = (structures.Variable * len(self._trained))(*self._trained)
+        self._optimizers = (structures.Optimizer * len(model.optimizers))()
+        self.set_optimizers(model.optimizers)
         widest = max(layer.units for layer in layers)
         self.network = structures.Network(
             layers=addressof(self._layers),
             heads=addressof(self._heads),
             variables=addressof(self._variables),
+            optimizers=addressof(self._optimizers),
             row_weights=_address(self._zeros(self._pitch)),
             is_row=_address(self._zeros(self._pitch)),
             spare=self._matrix(widest),
@@ -45,11 +60,16 @@ class CoreState:
             n_layers=len(layers),
             n_heads=len(model.heads),
             n_variables=len(self._trained),
-            sign_of_zero=model.backend == "jax",
-            optimizer=structures.Optimizer(**vars(model.optimizer) | {"kind": OPTIMIZERS.index(model.optimizer.kind)}),
+            n_optimizers=len(model.optimizers),
+            library=LIBRARIES.index(model.library),
         )
-        self.iterations = structures.view(self.network.optimizer, "iterations", np.int64)
-        self.learning_rate = structures.view(self.network.optimizer, "learning_rate", np.float64)
+        self.iterations = structures.view(self.network, "iterations", np.int64)
+        self.learning_rate = structures.view(self._optimizers[0], "learning_rate", np.float64)
+
+    def set_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        """Their settings. Their slots stay."""
+        for group, each in enumerate(optimizers):
+            self._optimizers[group] = structures.Optimizer(**vars(each) | {"kind": OPTIMIZERS.index(each.kind)})
 
     def _fill(self, made: structures.Layer, layer: Layer) -> None:
         defaults: Sequence[float | Sequence[float]] = (1.0, 0.0, 0.0, 1.0)  # of the weights that a layer may lack
@@ -57,41 +77,51 @@ class CoreState:
             shift, scale, offset = layer.constants
             defaults = scale, offset, shift, 1.0
             layer = replace(layer, kind="batch_norm", weights=(None,) * 4, frozen=True)
-        made.kind, made.source, made.units = structures.LAYER_KINDS.index(layer.kind), layer.source, layer.units
+        made.kind, made.units, made.start = get_args(LayerKind).index(layer.kind), layer.units, layer.start
         made.parameter, made.epsilon, made.frozen = layer.parameter, layer.epsilon, layer.frozen
-        source, in_place = self._layers[layer.source], self._works_in_place(layer)
-        made.output = source.output if in_place else self._matrix(layer.units)
-        if in_place and source.gradient:
-            made.gradient = source.gradient
-        elif source.gradient or any(place in self._model.trainable for place in layer.weights):
-            made.gradient = self._matrix(layer.units)
-        if layer.kind not in ("input", "dense"):
-            made.kept = self._matrix(layer.units)
+        self._connect(made, layer)
         if layer.kind == "activation":
             made.activation, made.right_at_zero = ACTIVATIONS.index(layer.activation), self._is_right_at_zero(layer)
         elif layer.kind == "dropout":
             self.seeds.append(structures.view(made, "seed", np.uint32, (2,)))
-        elif layer.kind == "batch_norm":
-            made.scales = _address(self._zeros(layer.units))
+            self.dropouts.append(made)
+        elif layer.kind in ("batch_norm", "layer_norm"):
+            made.scales = _address(self._zeros(max(layer.units, self._pitch)))
         for name, place, default in zip(("weight", "bias", "mean", "variance"), layer.weights, defaults, strict=False):
             value = np.broadcast_to(default, layer.units) if place is None else self.weights[place]
             variable, strides = self._variable(place, value)
             setattr(made, name, addressof(variable))
-            if value.ndim == 2:
-                made.input_stride, made.unit_stride = strides
+            if layer.kind == "prelu":
+                made.unit_stride = value.size > 1
+            elif value.ndim == 2:
+                (made.input_stride, made.unit_stride), made.codes = strides, len(value)
+
+    def _connect(self, made: structures.Layer, layer: Layer) -> None:
+        """Give it its sources, and the memory for its output and its gradient."""
+        self._owned.append(places := (c_int32 * len(layer.sources))(*layer.sources))
+        made.sources, made.n_sources = addressof(places), len(places)
+        sources, in_place = [self._layers[place] for place in places], self._works_in_place(layer)
+        made.output = sources[0].output if in_place else self._matrix(layer.units)
+        if in_place and sources[0].gradient:
+            made.gradient = sources[0].gradient
+        elif any(each.gradient for each in sources) or any(place in self._model.trainable for place in layer.weights):
+            made.gradient = self._matrix(layer.units)
+        if layer.kind in _UNIT_BY_UNIT:
+            made.kept = self._matrix(layer.units)
 
     def _works_in_place(self, layer: Layer) -> bool:
         """Whether nothing else reads the layer's input, so that it may overwrite it. That spares the cache."""
         layers = self._model.architecture.layers
-        readers = [each.source for each in layers[1:]] + [head.layer for head in self._model.heads]
+        readers = [source for each in layers[1:] for source in each.sources]
+        readers += [head.layer for head in self._model.heads]
         is_needed = readers.count(layer.source) > 1 or layers[layer.source].activation == "softmax"
-        return layer.kind not in ("input", "dense") and not is_needed
+        return layer.kind in _UNIT_BY_UNIT and not is_needed
 
     def _is_right_at_zero(self, layer: Layer) -> bool:
-        """A row of zeros meets a bias of zeros exactly at the kink, where Keras's backends take different slopes."""
-        if self._model.backend == "jax":
+        """A row of zeros meets a bias of zeros exactly at the kink, where the libraries take different slopes."""
+        if self._model.library == "jax":
             return layer.activation == "relu" and layer.parameter != 0
-        return layer.activation == "selu"
+        return self._model.library == "tensorflow" and layer.activation == "selu"
 
     def _variable(self, place: int | None, value: np.ndarray) -> tuple[structures.Variable, list[int]]:
         """A kernel lies whichever way round needs less padding."""
@@ -110,11 +140,13 @@ class CoreState:
         if place is not None:
             self.weights[place] = own
         if place is not None and place in self._model.trainable:
-            l1, variable.l2 = self._model.trainable[place]
+            l1, variable.l2, variable.group, is_sparse = self._model.trainable[place]
             part("gradient")
             self.slots |= {(place, slot): part(slot) for slot in SLOTS}
             if l1:
                 part("l1")[...] = l1
+            if is_sparse:
+                part("squares")
             self._trained.append(variable)
         pitch = _pitch(length, self._lanes)
         return variable, [1, pitch] if lying else [pitch, 1]

@@ -5,22 +5,25 @@ from typing import Any
 
 import numpy as np
 
-LAYER_KINDS = ("input", "dense", "activation", "dropout", "batch_norm")
-
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
 class Variable(Structure):
-    _fields_ = (*_fields(c_void_p, "value gradient momentum velocity extra l1"), ("size", c_int64), ("l2", c_float))
+    _fields_ = (
+        *_fields(c_void_p, "value gradient momentum velocity extra l1 squares"),
+        ("size", c_int64),
+        ("l2", c_float),
+        ("group", c_int32),
+    )
 
 
 class Layer(Structure):
     _fields_ = (
-        *_fields(c_void_p, "output gradient kept scales weight bias mean variance"),
-        *_fields(c_int64, "input_stride unit_stride units"),
-        *_fields(c_int32, "kind activation source frozen right_at_zero has_gradient"),
+        *_fields(c_void_p, "output gradient kept scales masks weight bias mean variance sources"),
+        *_fields(c_int64, "input_stride unit_stride units start codes"),
+        *_fields(c_int32, "kind activation n_sources frozen right_at_zero has_gradient"),
         *_fields(c_uint32, "seed draws"),
         *_fields(c_double, "parameter epsilon"),
     )
@@ -37,24 +40,22 @@ class Head(Structure):
 
 class Optimizer(Structure):
     _fields_ = (
-        ("iterations", c_int64),
         *_fields(c_int32, "kind variant"),
-        *_fields(c_double, "learning_rate momentum rho epsilon weight_decay clipvalue clipnorm global_clipnorm"),
+        *_fields(c_double, "learning_rate momentum rho epsilon gradient_decay"),
+        *_fields(c_double, "weight_decay clipvalue clipnorm global_clipnorm"),
     )
 
 
 class Network(Structure):
     _fields_ = (
-        *_fields(c_void_p, "layers heads variables row_weights is_row spare transposed"),
-        *_fields(c_int64, "batch_size pitch"),
-        *_fields(c_int32, "n_layers n_heads n_variables"),
-        ("sign_of_zero", c_float),
-        ("optimizer", Optimizer),
+        *_fields(c_void_p, "layers heads variables optimizers schedule row_weights is_row spare transposed"),
+        *_fields(c_int64, "batch_size pitch iterations"),
+        *_fields(c_int32, "n_layers n_heads n_variables n_optimizers library"),
     )
 
 
 class Table(Structure):
-    _fields_ = (*_fields(c_void_p, "x y classes weights outputs"), ("y_columns", c_int64))
+    _fields_ = (*_fields(c_void_p, "x y classes weights outputs"), ("y_columns", c_int64), ("normalises", c_int32))
 
 
 def view(structure: Structure, field: str, dtype: Any, shape: tuple[int, ...] = ()) -> np.ndarray:

@@ -4,19 +4,20 @@ import random
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import keras
 import numpy as np
 
+from pipeline.base.hashing import digest
 from pipeline.base.threads import in_new_thread, undisturbed
 from pipeline.errors import InputError
 from pipeline.training.keras.backends import backend
 from pipeline.training.keras.introspection import layers_of
 from pipeline.training.keras.outputs import outputs_of
+from pipeline.training.keras.reach import keras_objects_in
 from pipeline.training.keras.setup import is_visiting
-from pipeline.training.keras.signature import keras_objects_in
 from pipeline.training.spec import Network
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ _RENAMINGS = 8  # kinds of layer whose automatic names may clash with a loaded m
 class Built:
     model: keras.Model
     callbacks: list[keras.callbacks.Callback]
+    random_state: Any = None  # of `random`, as the build left it; None if it also drew from NumPy
 
 
 def seed_everything(seed: int) -> None:
@@ -48,9 +50,10 @@ def build_model(network: Network, seed: int, *, quick: bool = False, device: str
                 np.random.seed(seed)
             else:
                 seed_everything(seed)
+            before = digest(np.random.get_state())
             built = unpack_built(network.build())
             create_weights(built.model, network.input_shape)
-        return built
+        return replace(built, random_state=random.getstate()) if digest(np.random.get_state()) == before else built
 
     if not quick:
         seed_everything(seed)  # Keras has a generator for each thread, and this is the one that will train

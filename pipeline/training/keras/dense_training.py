@@ -6,10 +6,12 @@ from typing import Any
 import keras
 from keras import losses, optimizers, regularizers
 
-from pipeline.training.dense.model import DenseModel, Head, Optimizer
+from pipeline.training.dense.graph import NotDense, require
+from pipeline.training.dense.model import DenseModel, Head, Optimizer, Trainable
 from pipeline.training.keras.backends import NAME
-from pipeline.training.keras.dense_layers import DenseLayers, NotDense, require
+from pipeline.training.keras.dense_layers import DenseLayers
 from pipeline.training.keras.introspection import layers_of
+from pipeline.training.keras.schedules import schedule_of
 from pipeline.training.spec import Goal
 
 _LOSSES = {
@@ -38,7 +40,12 @@ def dense_model(model: keras.Model, found: DenseLayers, goal: Goal) -> DenseMode
     require(all(layer.activity_regularizer is None for layer in layers_of(model)), "an activity regularizer")
     claimed = {place for layer in found.architecture.layers for place in layer.weights[:2]}
     places = {id(weight): place for place, weight in enumerate(model.weights)}
-    trainable = {places[id(weight)]: _penalty(weight) for weight in model.trainable_weights}
+    tables = {layer.weights[0] for layer in found.architecture.layers if layer.kind == "embedding"}
+    trainable = {places[id(each)]: _trainable(each, places[id(each)] in tables) for each in model.trainable_weights}
+    optimizer = _optimizer(model.optimizer)
+    require(
+        not (optimizer.clipvalue and any(each.is_sparse for each in trainable.values())), "clipvalue on an Embedding"
+    )
     require(trainable.keys() <= claimed, "trainable weights outside its layers")
     weights = _each_output(model, compile_settings(model).get("loss_weights"))
     heads = [
@@ -47,7 +54,7 @@ def dense_model(model: keras.Model, found: DenseLayers, goal: Goal) -> DenseMode
             found.architecture.outputs, _each_output(model, model.loss), weights, strict=True
         )
     ]
-    return DenseModel(found.architecture, tuple(heads), _optimizer(model.optimizer), trainable, NAME)
+    return DenseModel(found.architecture, tuple(heads), (optimizer,), trainable, NAME)
 
 
 def compile_settings(model: keras.Model) -> dict[str, Any]:
@@ -84,7 +91,7 @@ def _head(found: DenseLayers, output: int, loss: Any, weight: Any, goal: Goal) -
     require(settings.get("axis", -1) == -1 and settings.get("ignore_class") is None, f"{described} with these settings")
     require(getattr(loss, "dtype", "float32") == "float32", "a loss that is not float32")
     parameter = getattr(loss, "delta", 1.0) if name == "huber" else settings.get("label_smoothing", 0.0)
-    parameter = settings.get("delta", parameter)
+    parameter = keras.config.epsilon() if name == "poisson" else settings.get("delta", parameter)
     if name in _PROBABILITIES:
         output, name = _cross_entropy(found, output, name, bool(settings.get("from_logits")))
     return Head(output, name, float(parameter), float(weight), reduction == "sum")
@@ -101,12 +108,13 @@ def _cross_entropy(found: DenseLayers, output: int, name: str, from_logits: bool
     return (last.source, f"{name}_logits") if NAME == "tensorflow" else (output, f"{name}_probabilities")
 
 
-def _penalty(weight: keras.Variable) -> tuple[float, float]:
+def _trainable(weight: keras.Variable, is_embedding: bool) -> Trainable:
     penalty = weight.regularizer
     require(weight.constraint is None, "weight constraints")
     known = (type(None), regularizers.L1, regularizers.L2, regularizers.L1L2)
     require(type(penalty) in known, f"the regularizer {getattr(penalty, '__name__', type(penalty).__name__)}")
-    return float(getattr(penalty, "l1", 0)), float(getattr(penalty, "l2", 0))
+    is_sparse = is_embedding and NAME == "tensorflow" and penalty is None  # a penalty's gradient makes it dense
+    return Trainable(float(getattr(penalty, "l1", 0)), float(getattr(penalty, "l2", 0)), is_sparse=is_sparse)
 
 
 def _optimizer(optimizer: Any) -> Optimizer:
@@ -120,7 +128,6 @@ def _optimizer(optimizer: Any) -> Optimizer:
         own = {"kind": "adam", "momentum": optimizer.beta_1, "rho": optimizer.beta_2, "variant": optimizer.amsgrad}
     else:
         raise NotDense(f"the optimizer {kind.__name__}")
-    require(isinstance(optimizer.learning_rate, keras.Variable), "a learning-rate schedule")
     for name in ("use_ema", "gradient_accumulation_steps", "loss_scale_factor"):
         require(not getattr(optimizer, name), f"an optimizer with {name}")
     require(
@@ -132,4 +139,4 @@ def _optimizer(optimizer: Any) -> Optimizer:
     numbers = [value for name, value in own.items() if name != "kind"]
     require(all(isinstance(value, int | float) for value in numbers), "an optimizer setting that is not a plain number")
     require(kind is optimizers.SGD or own["epsilon"] > 1e-30, "an optimizer without an epsilon")
-    return Optimizer(learning_rate=float(optimizer.learning_rate.numpy()), **own)
+    return Optimizer(learning_rate=0.0 if schedule_of(optimizer) else float(optimizer.learning_rate.numpy()), **own)

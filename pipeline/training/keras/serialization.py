@@ -20,10 +20,11 @@ from cachetools import LRUCache
 from pipeline.data.dataset import NamedInput
 from pipeline.errors import InputError, gist, is_out_of_memory
 from pipeline.training.dense.forward import DenseNetwork
+from pipeline.training.dense.graph import NotDense
 from pipeline.training.dense.model import Architecture
 from pipeline.training.forms import agree
 from pipeline.training.keras.build import build_model
-from pipeline.training.keras.dense_layers import DenseLayers, NotDense
+from pipeline.training.keras.dense_layers import DenseLayers
 from pipeline.training.keras.inference import ForwardPass, TrainedNetwork
 from pipeline.training.keras.inputs import as_input, give_inputs, given_inputs
 from pipeline.training.keras.introspection import is_custom

@@ -5,7 +5,6 @@ So this walks the objects themselves. It leaves out only what Keras itself put t
 and an object that it cannot see into equals no other.
 """
 
-import gc
 import hashlib
 import logging
 import sys
@@ -44,17 +43,12 @@ _BOOKKEEPING = {
 }
 
 
-def signature(model: keras.Model) -> str:
+def signature(model: Any) -> str:
     """The same text for two builds exactly when they differ at most in the values of their variables."""
-    return _Walk(model).digest()
+    return Walk(model).digest()
 
 
-def keras_objects_in(function: Any) -> list[Any]:
-    """The layers and metrics that a function can reach before it is called, through its globals and its closure."""
-    return _Search(function).found()
-
-
-class _Walk:
+class Walk:
     def __init__(self, start: Any) -> None:
         self._positions = {id(variable): place for place, variable in enumerate(getattr(start, "variables", ()))}
         self._counters = {id(variable) for variable in getattr(start, "metrics_variables", ())}
@@ -113,24 +107,6 @@ class _Walk:
             yield from _python_parts(thing)
 
 
-class _Search(_Walk):
-    """Follows code and plain containers, and so never looks into a table that the function also uses."""
-
-    def found(self) -> list[Any]:
-        found = []
-        while self._pending:
-            thing = self._pending.popleft()
-            if isinstance(thing, keras.Layer | keras.Metric):
-                found.append(thing)
-            elif hasattr(type(thing), "cache_info"):  # functools.cache, which may hold a pretrained model
-                self._refer(tuple(part for part in gc.get_referents(thing) if not isinstance(part, type)))
-            elif isinstance(thing, list | dict | FunctionType | MethodType | partial | ModuleType):
-                self._refer(tuple(self._parts(thing)))
-            elif not isinstance(thing, type) and not _in_library(type(thing)):
-                self._refer((*getattr(thing, "__dict__", {}).values(), *vars(type(thing)).values()))
-        return found
-
-
 def _is_users(module: ModuleType) -> bool:
     if type(module) is not ModuleType or module.__name__.partition(".")[0] in _FRAMEWORKS:
         return False
@@ -164,8 +140,8 @@ def _is_state(value: Any) -> bool:
 
 def _python_parts(thing: Any) -> Iterator[Any]:
     if isinstance(thing, type):
-        yield thing.__module__ if _in_library(thing) else None, thing.__qualname__
-        if not _in_library(thing) or "<locals>" in thing.__qualname__:
+        yield thing.__module__ if in_library(thing) else None, thing.__qualname__
+        if not in_library(thing) or "<locals>" in thing.__qualname__:
             yield thing.__bases__
             yield from (item for item in sorted(vars(thing).items()) if _is_behaviour(*item))
     elif isinstance(thing, ModuleType):
@@ -185,7 +161,7 @@ def _python_parts(thing: Any) -> Iterator[Any]:
     else:
         yield type(thing)
         is_plain = hasattr(thing, "__dict__") and type(thing).__module__.partition(".")[0] in _FRAMEWORKS
-        if is_plain or not _in_library(type(thing)):
+        if is_plain or not in_library(type(thing)):
             yield from getattr(thing, "__dict__", {}).items()
         if not is_plain:
             yield from _pickled_parts(thing)
@@ -204,8 +180,8 @@ def _pickled_parts(thing: Any) -> Iterator[Any]:
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
     home = function.__globals__.get("__name__")  # `functools.wraps` copies another function's __module__ and name
-    yield None if _is_users_name(home) else home, function.__qualname__
-    if not _is_users_name(home) and "<locals>" not in function.__code__.co_qualname:
+    yield None if is_users_name(home) else home, function.__qualname__
+    if not is_users_name(home) and "<locals>" not in function.__code__.co_qualname:
         return
     yield function.__code__, function.__defaults__, function.__kwdefaults__
     for cell in function.__closure__ or ():
@@ -213,7 +189,7 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
         except ValueError:  # not assigned yet
             yield None
-    if _is_users_name(home):
+    if is_users_name(home):
         names = list(dict.fromkeys(_names(function.__code__)))
         for name in names:
             yield from _used_parts(function.__globals__.get(name, _imported_inside(name)), names, set())
@@ -246,11 +222,11 @@ def _is_behaviour(name: str, value: Any) -> bool:
     return name != "_abc_impl" and (not name.startswith("__") or isinstance(value, FunctionType))
 
 
-def _in_library(thing: Any) -> bool:
-    return not _is_users_name(thing.__module__)
+def in_library(thing: Any) -> bool:
+    return not is_users_name(thing.__module__)
 
 
-def _is_users_name(module: str | None) -> bool:
+def is_users_name(module: str | None) -> bool:
     """A module that is not loaded here was sent by value, which only the user's are."""
     if (module or "").partition(".")[0] in _FRAMEWORKS:
         return False

@@ -1,4 +1,4 @@
-"""The plain training loop, which defines what a stack must compute."""
+"""The plain training loop, which defines what the other engines must compute."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ from pipeline.training.pytorch.build import Built, state_of
 from pipeline.training.pytorch.objective import Objective, Tensors
 from pipeline.training.spec import Replica, TrainingSettings
 
-_VALIDATION_ROWS = 4096  # in one pass
+VALIDATION_ROWS = 4096  # in one pass
 
 
 class Run:
@@ -22,6 +22,7 @@ class Run:
 
     def __init__(self, built: Built, objective: Objective, replica: Replica, schedule: TrainingSettings, device: str):
         self.built, self.objective, self.schedule, self.seed = built.to(device), objective, schedule, replica.seed
+        self.replica = replica
         self.rows, self.device = objective.tensors(replica.train, device), device
         self.batch_sizes = objective.batch_sizes(len(replica.train.x), schedule.batch_size)
         self.orders = row_orders(replica.seed, len(replica.train.x))
@@ -44,6 +45,16 @@ class Run:
         """After the latest epoch."""
         return self._watched[-1]
 
+    @property
+    def kept_epochs(self) -> int:
+        """Those that led to the weights that it ends with."""
+        return len(self._watched) if self.schedule.patience is None else int(np.argmin(self._watched)) + 1
+
+    def take_curve(self, curve: Curve) -> None:
+        """From an engine that has run all its epochs by itself."""
+        self._losses = curve.loss.tolist()
+        self._watched = self._losses if curve.validation_loss is None else curve.validation_loss.tolist()
+
     def end_epoch(self, total: float) -> bool:
         """Whether the fit is over. `total` sums each batch's loss times its rows."""
         self._losses.append(total / sum(self.batch_sizes))
@@ -58,7 +69,7 @@ class Run:
         self.built.module.eval()
         total = 0.0
         with torch.no_grad():
-            for batch in torch.arange(len(rows.x)).split(_VALIDATION_ROWS):
+            for batch in torch.arange(len(rows.x)).split(VALIDATION_ROWS):
                 total += self.loss(rows, batch).item() * len(batch)
         self.built.module.train()
         return total / len(rows.x)

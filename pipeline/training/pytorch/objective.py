@@ -46,6 +46,11 @@ class Objective:
     signs: bool = False  # the loss wants two classes as -1 and 1
     smallest_batch: int = 1  # BatchNorm refuses a single row
 
+    @property
+    def about(self) -> dict[str, Any]:
+        """What a `TrainedModule` needs."""
+        return {"form": self.form, "tensor_type": str(self.input_type).removeprefix("torch.")}
+
     def tensors(self, rows: Rows, device: str = "cpu") -> Tensors:
         x = torch.tensor(np.ascontiguousarray(rows.x), dtype=self.input_type, device=device)
         weights = None if rows.weights is None else torch.tensor(rows.weights, dtype=self.output_type, device=device)

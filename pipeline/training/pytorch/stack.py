@@ -6,6 +6,7 @@ simply begins its next epoch sooner, unless there is a scheduler: then all have 
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
@@ -232,3 +233,14 @@ def _steady_arithmetic() -> Iterator[None]:
     finally:
         torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
+
+
+def train_in_stacks(runs: Sequence[Run], most_rows: int | None) -> None:
+    """With `most_rows`, batches are padded, and so runs of any size can share a stack."""
+    stacks = defaultdict(list)
+    for run in runs:
+        padded = most_rows and min(run.schedule.batch_size, max(most_rows, len(run.rows.x)))
+        steps = len(run.batch_sizes) if run.built.schedule else None
+        stacks[padded, None if padded else len(run.rows.x), steps, run.built.structure()].append(run)
+    for (padded, *_), alike in stacks.items():
+        train_stack(alike, padded)

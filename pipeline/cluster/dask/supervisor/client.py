@@ -66,11 +66,21 @@ def cannot_listen(host: str, port: int) -> str:
     return ""
 
 
+def surroundings() -> tuple[Any, ...]:
+    """What a new process would take over from this one. A folder that was deleted and made again is another."""
+    try:
+        folder = os.getcwd(), os.stat(".").st_ino
+    except OSError:
+        folder = None
+    return folder, dict(os.environ), list(sys.path), getattr(os, "sched_getaffinity", int)(0)
+
+
 class Supervisor:
     """Starts the process and returns at once, so that the cluster comes up while the driver reads its data."""
 
     def __init__(self, request: Request, on_wait: Notify) -> None:
-        self.request, self._on_wait = request, on_wait
+        self.request, self.on_wait = request, on_wait
+        self.surroundings, self.started, self.has_gpu_workers = surroundings(), time.time(), False
         self._folder = Path(tempfile.mkdtemp(prefix="manyfit-"))
         self.log = new_log(self._folder)
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
@@ -103,6 +113,7 @@ class Supervisor:
         """The names of the GPU workers started for these stages, and why each GPU that has none was skipped."""
         self._send(json.dumps({"tags": sorted(tags)}))
         reply = self._reply()
+        self.has_gpu_workers |= bool(reply["workers"])
         return reply["workers"], reply["skipped"]
 
     def failure(self, what: str) -> RunError:
@@ -139,7 +150,7 @@ class Supervisor:
 
     def _reply(self) -> dict[str, Any]:
         give_up = time.monotonic() + REPLY_SECONDS
-        wait = LongWait(self._on_wait)
+        wait = LongWait(self.on_wait)
         while time.monotonic() < give_up:
             wait.mention(lambda: "the workers to start")
             with suppress(queue.Empty):

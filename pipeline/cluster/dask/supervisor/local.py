@@ -23,7 +23,7 @@ from pipeline.cluster.dask.supervisor.nanny import WatchfulNanny
 from pipeline.cluster.dask.supervisor.preload import preload
 from pipeline.cluster.dask.supervisor.worker_specs import Request, WorkerSpec, plan_gpus
 from pipeline.cluster.dask.tls import security_for
-from pipeline.cluster.gpus.survey import Gpu, has_driver
+from pipeline.cluster.gpus.survey import Gpu, has_driver, survey
 from pipeline.cluster.jobs import Library
 from pipeline.errors import gist
 
@@ -76,7 +76,7 @@ class LocalWorkers:
             return {"workers": [], "skipped": [self.no_gpu_reason]}
         if self._gpu_reply:
             return self._gpu_reply
-        specs, skipped = plan_gpus(self.request, self.gpus, tags, self.threads)
+        specs, skipped = plan_gpus(self.request, survey()[0], tags, self.threads)  # with the memory that is free now
         if not specs:
             return {"workers": [], "skipped": skipped}
         fork_server.stop_forking()

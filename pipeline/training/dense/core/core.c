@@ -8,6 +8,8 @@
 #include "layers.h"
 
 #include "losses.h"
+#include "merges.h"
+#include "norms.h"
 #include "optimizers.h"
 
 #if defined(_WIN32)
@@ -15,12 +17,6 @@
 #else
 #define EXPORT __attribute__((visibility("default")))
 #endif
-
-INLINE Vector column_of(const float *cells, int64_t columns, const int64_t row[LANES]) {
-    Vector found = {0};
-    UNROLL for (int lane = 0; lane < LANES; lane++) found[lane] = cells[row[lane] * columns];
-    return found;
-}
 
 static void gather(const Network *network, const Table *table, const int64_t *rows, Batch batch) {
     const Layer input = network->layers[0];
@@ -45,6 +41,12 @@ static void gather(const Network *network, const Table *table, const int64_t *ro
     }
 }
 
+static void normalise_weights(const Network *network, Batch batch) {
+    Vector sum = {0};
+    FOR_ROWS(batch) sum += AT(network->row_weights + row);
+    FOR_ROWS(batch) AT(network->row_weights + row) *= (float)batch.rows / total(sum);
+}
+
 static void record_outputs(const Network *network, const Table *table, const int64_t *rows, Batch batch) {
     const Layer last = network->layers[network->n_layers - 1];
     for (int64_t place = 0; place < batch.rows; place++) {
@@ -54,17 +56,30 @@ static void record_outputs(const Network *network, const Table *table, const int
     }
 }
 
+static void drop_out(Layer *layer, const float *in, Batch batch) {
+    if (layer->masks && batch.training) {
+        given_dropout_forward(*layer, in, batch);
+        layer->masks += batch.rows * layer->units;
+    } else {
+        dropout_forward(*layer, in, batch);
+        layer->draws += (uint32_t)batch.training;
+    }
+}
+
 static void forward(const Network *network, Batch batch) {
     network->layers[0].has_gradient = 0;
     for (Layer *layer = network->layers + 1; layer < network->layers + network->n_layers; layer++) {
-        const Layer *source = &network->layers[layer->source];
+        const Layer *source = &network->layers[layer->sources[0]];
         layer->has_gradient = 0;
-        if (layer->kind == DENSE) dense_forward(layer, source, batch);
-        if (layer->kind == ACTIVATION) activation_forward(layer, source, batch);
-        if (layer->kind == BATCH_NORM) batch_norm_forward(*layer, source->output, batch);
-        if (layer->kind == DROPOUT) {
-            dropout_forward(*layer, source->output, batch);
-            layer->draws += (uint32_t)batch.training;
+        switch (layer->kind) {
+        case DENSE: dense_forward(layer, source, batch); break;
+        case ACTIVATION: activation_forward(layer, source, batch); break;
+        case DROPOUT: drop_out(layer, source->output, batch); break;
+        case BATCH_NORM: batch_norm_forward(*layer, source->output, batch); break;
+        case LAYER_NORM: layer_norm_forward(*layer, source->output, batch); break;
+        case PRELU: prelu_forward(*layer, source->output, batch); break;
+        case EMBEDDING: embedding_forward(*layer, source, batch); break;
+        default: merge_forward(layer, network->layers, batch);
         }
     }
 }
@@ -81,21 +96,29 @@ static void take_gradient(const Network *network, Layer *layer, Batch batch) {
     layer->has_gradient = layer->gradient != 0;
 }
 
+static void pass_back(const Network *network, const Layer *layer, int number, Batch batch) {
+    Layer *source = &network->layers[layer->sources[number]];
+    float *into = place_for_gradient(network, source);
+    switch (layer->kind) {
+    case DENSE: dense_backward(layer, source, into, network->transposed, batch); break;
+    case BATCH_NORM: batch_norm_backward(*layer, into, batch); break;
+    case LAYER_NORM: layer_norm_backward(*layer, into, batch); break;
+    case PRELU: prelu_backward(*layer, into, batch); break;
+    case EMBEDDING: embedding_backward(*layer, source, batch); break;
+    case ACTIVATION:
+    case DROPOUT:
+        if (layer->activation == SOFTMAX) softmax_backward(layer, into, batch);
+        else elementwise_backward(*layer, into, batch);
+        break;
+    default:
+        if (into) merge_backward(layer, network->layers, number, into, batch);
+    }
+    take_gradient(network, source, batch);
+}
+
 static void backward(const Network *network, Batch batch) {
     for (const Layer *layer = network->layers + network->n_layers - 1; layer > network->layers; layer--) {
-        if (!layer->has_gradient) continue;
-        Layer *source = &network->layers[layer->source];
-        float *into = place_for_gradient(network, source);
-        if (layer->kind == DENSE) {
-            dense_backward(layer, source, into, network->transposed, batch);
-        } else if (layer->kind == BATCH_NORM) {
-            batch_norm_backward(*layer, into, batch);
-        } else if (layer->kind == ACTIVATION && layer->activation == SOFTMAX) {
-            softmax_backward(layer, into, batch);
-        } else {
-            elementwise_backward(*layer, into, batch);
-        }
-        take_gradient(network, source, batch);
+        for (int number = 0; layer->has_gradient && number < layer->n_sources; number++) pass_back(network, layer, number, batch);
     }
 }
 
@@ -103,6 +126,7 @@ static void backward(const Network *network, Batch batch) {
 __attribute__((noinline)) static float step(Network *network, const Table *table, const int64_t *rows, Batch batch) {
     float loss = 0;
     gather(network, table, rows, batch);
+    if (table->normalises) normalise_weights(network, batch);
     forward(network, batch);
     if (table->outputs) record_outputs(network, table, rows, batch);
     for (const Head *head = network->heads; head < network->heads + network->n_heads; head++) {
@@ -112,7 +136,7 @@ __attribute__((noinline)) static float step(Network *network, const Table *table
     }
     if (batch.training) backward(network, batch);
     for (const Variable *each = network->variables; each < network->variables + network->n_variables; each++) {
-        if (each->l1 || each->l2 != 0) loss += penalty(*each, network->sign_of_zero, batch.training);
+        if (each->l1 || each->l2 != 0) loss += penalty(*each, batch.library == JAX, batch.training);
     }
     if (batch.training) update(network);
     return loss;
@@ -125,7 +149,7 @@ EXPORT double run_batches(Network *network, const Table *table, const int64_t *r
     set_float_mode(callers_mode | FLUSH_DENORMALS);
     for (int64_t start = 0; start < count; start += network->batch_size) {
         const int64_t size = count - start < network->batch_size ? count - start : network->batch_size;
-        const Batch batch = {size, vectors_for(size), network->pitch, network->is_row, training};
+        const Batch batch = {size, vectors_for(size), network->pitch, network->is_row, training, network->library};
         sum += (double)step(network, table, rows + start, batch) * (double)size;
     }
     set_float_mode(callers_mode);

@@ -150,46 +150,76 @@ static void dropout_forward(Layer layer, const float *in, Batch batch) {
     }
 }
 
-static void batch_norm_forward(Layer layer, const float *in, Batch batch) {
-    const float keep = (float)layer.parameter, learn = (float)(1 - layer.parameter);
-    for (int64_t unit = 0; unit < layer.units; unit++) {
-        float *moving_mean = layer.mean->value + unit, *moving_variance = layer.variance->value + unit;
-        float mean = *moving_mean, variance = *moving_variance;
-        if (batch.training && !layer.frozen) {
-            Vector sum = {0}, squares = {0};
-            ALONG_UNIT(batch) sum += AT(in + at) * AT(batch.is_row + row);
-            mean = total(sum) / (float)batch.rows;
-            ALONG_UNIT(batch) squares += (AT(in + at) - mean) * (AT(in + at) - mean) * AT(batch.is_row + row);
-            variance = total(squares) / (float)batch.rows;
-            *moving_mean = *moving_mean * keep + mean * learn;
-            *moving_variance = *moving_variance * keep + variance * learn;
-        }
-        const float inverse = 1 / __builtin_sqrtf(variance + (float)layer.epsilon);
-        const float gamma = layer.weight->value[unit], beta = layer.bias->value[unit];
-        layer.scales[unit] = gamma * inverse;
-        ALONG_UNIT(batch) {
-            Vector normalised = (AT(in + at) - mean) * inverse;
-            AT(layer.kept + at) = normalised;
-            AT(layer.output + at) = normalised * gamma + beta;
+static void given_dropout_forward(Layer layer, const float *in, Batch batch) {
+    FOR_ROWS(batch) {
+        int64_t rows[LANES];
+        for (int lane = 0; lane < LANES; lane++) rows[lane] = row + lane < batch.rows ? row + lane : batch.rows - 1;
+        FOR_UNITS(&layer, batch) {
+            Vector slope = AT(layer.kept + at) = column_of(layer.masks + unit, layer.units, rows);
+            AT(layer.output + at) = AT(in + at) * slope;
         }
     }
 }
 
-static void batch_norm_backward(Layer layer, float *into, Batch batch) {
-    const float share = layer.frozen ? 0 : 1 / (float)batch.rows; /* of each row in the moments */
+/* One slope may serve all units. */
+static void prelu_forward(Layer layer, const float *in, Batch batch) {
     for (int64_t unit = 0; unit < layer.units; unit++) {
-        Vector sum = {0}, products = {0};
+        const float slope = layer.weight->value[unit * layer.unit_stride];
         ALONG_UNIT(batch) {
-            sum += AT(layer.gradient + at);
-            products += AT(layer.gradient + at) * AT(layer.kept + at);
+            Vector x = AT(layer.kept + at) = AT(in + at);
+            AT(layer.output + at) = where(x > 0, x, x * slope);
         }
-        const float of_beta = total(sum), of_gamma = total(products), scale = layer.scales[unit];
-        if (layer.bias->gradient) layer.bias->gradient[unit] = of_beta;
-        if (layer.weight->gradient) layer.weight->gradient[unit] = of_gamma;
-        if (!into) continue;
+    }
+}
+
+static void prelu_backward(Layer layer, float *into, Batch batch) {
+    float *of_slopes = layer.weight->gradient;
+    if (of_slopes) clear(of_slopes, layer.weight->size);
+    for (int64_t unit = 0; unit < layer.units; unit++) {
+        const float slope = layer.weight->value[unit * layer.unit_stride], at_zero = batch.library == PYTORCH ? slope : 0;
+        Vector sum = {0};
         ALONG_UNIT(batch) {
-            Vector through_moments = (of_beta + of_gamma * AT(layer.kept + at)) * share * AT(batch.is_row + row);
-            AT(into + at) = scale * (AT(layer.gradient + at) - through_moments);
+            Vector x = AT(layer.kept + at), gradient = AT(layer.gradient + at);
+            sum += gradient * at_most(x, 0);
+            if (into) AT(into + at) = gradient * where(x > 0, all(1), where(x < 0, all(slope), all(at_zero)));
+        }
+        if (of_slopes) of_slopes[unit * layer.unit_stride] += total(sum);
+    }
+}
+
+/* Python has checked the codes. Even so, none reaches outside the table. */
+INLINE int64_t place_of_code(const Layer *layer, float code) {
+    return code >= 1 && code < (float)layer->codes ? (int64_t)code * layer->input_stride : 0;
+}
+
+static void embedding_forward(Layer layer, const Layer *source, Batch batch) {
+    const int64_t width = layer.units / source->units;
+    for (int64_t column = 0; column < source->units; column++) {
+        FOR_ROWS(batch) {
+            int64_t places[LANES];
+            const float *codes = source->output + column * batch.pitch + row;
+            for (int lane = 0; lane < LANES; lane++) places[lane] = place_of_code(&layer, codes[lane]);
+            for (int64_t part = 0; part < width; part++) {
+                float *out = layer.output + (column * width + part) * batch.pitch + row;
+                AT(out) = column_of(layer.weight->value + part * layer.unit_stride, 1, places);
+            }
+        }
+    }
+}
+
+static void embedding_backward(Layer layer, const Layer *source, Batch batch) {
+    const Variable table = *layer.weight;
+    const int64_t width = layer.units / source->units;
+    clear(table.gradient, table.size);
+    if (table.squares) clear(table.squares, table.size);
+    for (int64_t column = 0; column < source->units; column++) {
+        for (int64_t row = 0; row < batch.rows; row++) {
+            int64_t at = place_of_code(&layer, source->output[column * batch.pitch + row]);
+            for (int64_t part = 0; part < width; part++, at += layer.unit_stride) {
+                const float gradient = layer.gradient[(column * width + part) * batch.pitch + row];
+                table.gradient[at] += gradient;
+                if (table.squares) table.squares[at] += gradient * gradient;
+            }
         }
     }
 }

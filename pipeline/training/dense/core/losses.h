@@ -1,8 +1,9 @@
-/* Keras's losses, each with its slope by the network's output. */
+/* Each loss, with its slope by the network's output. Only JAX gives |x| a slope at 0. */
 
 #define EPSILON 1e-7f /* keras.config.epsilon() */
 
 INLINE Vector clipped(Vector probability) { return at_most(at_least(probability, EPSILON), 1 - EPSILON); }
+INLINE Vector floored_logarithm(Vector x) { return where(x == 0, all(-100), logarithm(x)); }
 
 /* The losses that are a mean over the units. */
 INLINE Point unit_loss(const Head *head, Vector actual, Vector predicted, float sign_of_zero) {
@@ -26,7 +27,7 @@ INLINE Point unit_loss(const Head *head, Vector actual, Vector predicted, float 
     case LOG_COSH:
         return (Point){error + softplus(-2 * error) - 0.693147181f, hyperbolic_tangent(error)};
     case POISSON:
-        return (Point){predicted - actual * logarithm(predicted + EPSILON), 1 - actual / (predicted + EPSILON)};
+        return (Point){predicted - actual * logarithm(predicted + parameter), 1 - actual / (predicted + parameter)};
     case HINGE:
     case SQUARED_HINGE:
         side = 2 * actual - 1;
@@ -37,6 +38,9 @@ INLINE Point unit_loss(const Head *head, Vector actual, Vector predicted, float 
         actual = actual * (1 - parameter) + 0.5f * parameter;
         part = actual * softplus(-predicted) + (1 - actual) * softplus(predicted);
         return (Point){part, sigmoid(predicted) - actual};
+    case BINARY_UNCLIPPED: /* PyTorch's */
+        part = -actual * floored_logarithm(predicted) - (1 - actual) * floored_logarithm(1 - predicted);
+        return (Point){part, error / at_least(predicted * (1 - predicted), 1e-12f)};
     default:
         actual = actual * (1 - parameter) + 0.5f * parameter;
         part = clipped(predicted);
@@ -87,7 +91,7 @@ static float head_loss(const Network *network, const Head *head, float *into, Ba
         } else {
             weight /= (float)layer->units;
             FOR_UNITS(layer, batch) {
-                Point point = unit_loss(head, AT(head->target + at), AT(layer->output + at), network->sign_of_zero);
+                Point point = unit_loss(head, AT(head->target + at), AT(layer->output + at), batch.library == JAX);
                 sum += weight * point.value;
                 AT(into + at) = weight * point.slope;
             }

@@ -32,6 +32,16 @@ INLINE Vector absolute(Vector x) { return (Vector)((Bits)x & 0x7FFFFFFFu); }
 INLINE Vector sign(Vector x, float of_zero) { return where(x == 0, all(of_zero), where(x > 0, all(1), all(-1))); }
 INLINE int64_t vectors_for(int64_t floats) { return (floats + LANES - 1) / LANES; }
 
+INLINE void clear(float *numbers, int64_t count) {
+    for (int64_t at = 0; at < count; at += LANES) AT(numbers + at) = (Vector){0};
+}
+
+INLINE Vector column_of(const float *cells, int64_t columns, const int64_t row[LANES]) {
+    Vector found = {0};
+    UNROLL for (int lane = 0; lane < LANES; lane++) found[lane] = cells[row[lane] * columns];
+    return found;
+}
+
 INLINE Vector square_root(Vector x) {
 #if __has_builtin(__builtin_elementwise_sqrt)
     return __builtin_elementwise_sqrt(x);

@@ -9,14 +9,14 @@ import numpy as np
 
 from pipeline.base.role import current_role
 from pipeline.errors import InputError, gist, is_out_of_memory
+from pipeline.training.dense.graph import NotDense
 from pipeline.training.dense.library import why_no_core
 from pipeline.training.dense.trainer import is_faster_than_xla
 from pipeline.training.keras.backends import backend
 from pipeline.training.keras.build import Built, build_for_xla
-from pipeline.training.keras.dense_layers import NotDense
 from pipeline.training.keras.engines.eligibility import best_mode, why_not_compiled, why_not_stacked
 from pipeline.training.keras.engines.equivalence import find_difference
-from pipeline.training.keras.engines.native import NativeFit
+from pipeline.training.keras.engines.native import NativeModel
 from pipeline.training.keras.engines.packing import NARROWEST_STACK, head
 from pipeline.training.keras.engines.program import forget_program, freeing_if_full, program_for
 from pipeline.training.keras.engines.width import widest_stack
@@ -77,13 +77,15 @@ class Builds:
         """Most networks are not for this engine, so unless it is asked for, only a failed check is a reason."""
         network, sample = self._network, self._sample
         try:
-            fit = NativeFit(network, self._build(sample.seed ^ 1), sample)
-            if not (insist or is_faster_than_xla(fit.dense, network.schedule.batch_size)):
+            built = self._build(sample.seed ^ 1)
+            native = NativeModel(built.model, network.input_shape, network.goal, network.encodes)
+            native.require_callbacks(built)
+            if not (insist or is_faster_than_xla(native.dense, network.schedule.batch_size)):
                 return ""
             if problem := why_no_core():
                 self.notice = f"The native engine would be faster, but {problem}."
                 return problem if insist else ""
-            difference = fit.find_difference()
+            difference = native.find_difference(network, sample)
         except NotDense as obstacle:
             return f"it has {obstacle}" if insist else ""
         except Exception as error:

@@ -1,107 +1,76 @@
-"""The `native` engine: each fit's own Keras build is read as a dense model, and trained by the core."""
+"""The `native` engine: a fit's own Keras build, or a replay of it, is read as a dense model and trained by the core."""
 
-from itertools import count
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
 
 import keras
 import numpy as np
 
 from pipeline.base.hashing import digest
-from pipeline.results import Curve
 from pipeline.training.dense.forward import DenseNetwork
+from pipeline.training.dense.graph import require
 from pipeline.training.dense.library import why_no_core
-from pipeline.training.dense.model import DenseModel
-from pipeline.training.dense.trainer import Trainer
+from pipeline.training.dense.trainer import Steps, Trainer
 from pipeline.training.forms import agree
 from pipeline.training.keras.backends import backend
 from pipeline.training.keras.build import Built, build_model
-from pipeline.training.keras.dense_layers import DenseLayers, require
-from pipeline.training.keras.dense_training import compile_settings, dense_model
-from pipeline.training.keras.engines.callbacks import EpochCallbacks
-from pipeline.training.keras.engines.eligibility import why_not_compiled
+from pipeline.training.keras.dense_layers import DenseLayers
+from pipeline.training.keras.dense_training import dense_model
 from pipeline.training.keras.engines.equivalence import first_difference
+from pipeline.training.keras.engines.native_callbacks import NativeCallbacks, require_callbacks
+from pipeline.training.keras.engines.replay import origin_of
 from pipeline.training.keras.inference import ForwardPass, TrainedNetwork
-from pipeline.training.keras.introspection import (
-    State,
-    build_optimizer,
-    is_custom,
-    read_state,
-    variables_of,
-    write_state,
-)
-from pipeline.training.keras.outputs import ModelRows, columns_for, output_form, outputs_of, row_shapes
+from pipeline.training.keras.introspection import State, build_optimizer, read_state, variables_of
+from pipeline.training.keras.outputs import columns_for, output_form, outputs_of
+from pipeline.training.keras.schedules import Rates, schedule_of
 from pipeline.training.rounding import CHECKED_EPOCHS
-from pipeline.training.spec import Choice, Network, Replica
+from pipeline.training.spec import Choice, Goal, Network, Replica
 
-# These read nothing but their monitor, and change nothing but the weights and the learning rate.
-_SIMPLE_CALLBACKS = tuple(
-    getattr(keras.callbacks, name)
-    for name in ("EarlyStopping", "ReduceLROnPlateau", "LearningRateScheduler", "TerminateOnNaN")
-)
 # Our name for each of Keras's slots, by the end of its name.
 _SLOTS = {"momentum": "momentum", "velocity": "velocity", "velocity_hat": "extra", "average_gradient": "extra"}
 _CHECKED_BATCH = 24
 
 
-class _Side(NamedTuple):
-    prefix: str  # of its metrics' names
-    rows: ModelRows
-    outputs: Any  # as the last epoch left them
-
-
 def fit_natively(network: Network, choice: Choice, replica: Replica) -> TrainedNetwork:
     require(not why_no_core(), "a worker without the core")
-    return NativeFit(network, build_model(network, replica.seed, quick=choice.quick_seeds), replica).train()
+    built, state, is_replayed, _ = origin_of(network, choice, replica.seed)
+    about = built.model, network.input_shape, network.goal, network.encodes
+    native, schedule = _shared(*about) if is_replayed else NativeModel(*about), network.schedule
+    if built.callbacks:
+        native.require_callbacks(built)
+        callbacks = NativeCallbacks(network, built, replica)
+        native = NativeModel(*about)  # `fit` traces the model as their first calls leave it
+        state = read_state(variables_of(built.model))
+        weights, curve = callbacks.train(*native.trainer(state, replica, schedule.batch_size))
+        native = NativeModel(*about)  # and `predict` as they leave it in the end
+    else:
+        weights, curve = native.trainer(state, replica, schedule.batch_size)[0].fit(schedule)
+
+    @cache
+    def own_model() -> keras.Model:
+        return build_model(network, replica.seed, quick=True).model if is_replayed else built.model
+
+    dense = DenseNetwork(native.dense.architecture, weights, native.form)
+    return TrainedNetwork(weights, curve, native.signature, native.form, own_model, network.owner, dense)
 
 
-class NativeFit:
-    """Raises `NotDense` for a model that the core would not train as Keras does."""
+class NativeModel:
+    """A Keras model as the core sees it. Raises `NotDense` for one that the core would not train as Keras does."""
 
-    def __init__(self, network: Network, built: Built, replica: Replica) -> None:
-        self._network, self._model, self._replica = network, built.model, replica
-        self._form = output_form(built.model, network.goal, network.encodes)
-        self._callbacks: EpochCallbacks | None = None
-        self._watched: set[str] = set()  # the metrics that callbacks monitor
-        self._describe()
+    def __init__(self, model: keras.Model, input_shape: tuple[int, ...], goal: Goal, encodes: bool) -> None:
+        self._model, self._goal, self.form = model, goal, output_form(model, goal, encodes)
+        self._layers = DenseLayers(model, input_shape, self.form)
+        self.dense = dense_model(model, self._layers, goal)
+        self.signature = digest(self.dense.architecture.to_json())
+        schedule = schedule_of(model.optimizer)
+        self._steps = Steps(schedule and Rates(schedule, self.dense.optimizers[0].momentum))
+
+    def require_callbacks(self, built: Built) -> None:
         if built.callbacks:
-            self._prepare_callbacks(built)
+            require_callbacks(built, self.dense.architecture)
 
-    def _describe(self) -> None:
-        self._layers = DenseLayers(self._model, self._network.input_shape, self._form)
-        self.dense: DenseModel = dense_model(self._model, self._layers, self._network.goal)
-
-    def _prepare_callbacks(self, built: Built) -> None:
-        require(not why_not_compiled(built), "a callback that acts within an epoch")
-        are_simple = all(type(each) in _SIMPLE_CALLBACKS for each in built.callbacks)
-        self._watched = {getattr(each, "monitor", "loss") for each in built.callbacks} - {"loss", "val_loss"}
-        metrics = [compile_settings(self._model).get(name) for name in ("metrics", "weighted_metrics")]
-        has_one_output = self.dense.architecture.outputs == (len(self.dense.architecture.layers) - 1,)
-        if self._watched:  # Keras's own metrics are the same over a whole epoch as batch by batch
-            require(has_one_output and not is_custom(metrics), "a callback that watches such a metric")
-        require(are_simple or (has_one_output and not any(metrics)), "both metrics and a callback that may read them")
-        self._callbacks = EpochCallbacks(self._network, built, self._replica)
-        if not are_simple:
-            self._callbacks.create_variables()
-
-    def train(self) -> TrainedNetwork:
-        if self._callbacks:
-            self._callbacks.begin()
-            self._describe()  # `fit` traces the model as those calls leave it
-        trainer, views = self._trainer(self._replica, self._network.schedule.batch_size)
-        _copy(read_state(variables_of(self._model)), views)
-        if self._callbacks:
-            weights, curve = self._with_callbacks(trainer, views)
-            self._describe()  # and `predict` as they leave it in the end
-        else:
-            weights, curve = trainer.fit(self._network.schedule)
-        dense = DenseNetwork(self.dense.architecture, weights, self._form)
-        signature = digest(dense.architecture.to_json())
-        model = self._model
-        return TrainedNetwork(weights, curve, signature, self._form, lambda: model, self._network.owner, dense)
-
-    def find_difference(self) -> str:
+    def find_difference(self, network: Network, replica: Replica) -> str:
         """What the core computes differently from Keras; empty if nothing. This uses up the model."""
-        network, model, replica = self._network, self._model, self._replica
+        model = self._model
         size = min(_CHECKED_BATCH, network.schedule.batch_size)
         train, held = replica.train, replica.validation
         few = Replica(
@@ -110,15 +79,14 @@ class NativeFit:
             held and held.take(np.arange(size) % len(held.x)),
         )
         weights, x = model.get_weights(), few.train.x
-        found = DenseNetwork(self.dense.architecture, weights, self._form).apply(x)
-        if not agree(found, ForwardPass(model, self._form).apply_eagerly(weights, x), 1e-3):
+        found = DenseNetwork(self.dense.architecture, weights, self.form).apply(x)
+        if not agree(found, ForwardPass(model, self.form).apply_eagerly(weights, x), 1e-3):
             return "its output"
 
         def run(start: State) -> State:
-            trainer, views = self._trainer(few, size)
-            _copy(start, views)
+            trainer, views = self.trainer(start, few, size)
             losses = np.array([trainer.epoch() for _ in range(CHECKED_EPOCHS)])
-            return [losses.T.ravel(), *_as_types_of(start, views)]
+            return [losses.T.ravel(), *(view.astype(like.dtype) for like, view in zip(start, views, strict=True))]
 
         with backend.creating_variables():
             build_optimizer(model)
@@ -127,57 +95,25 @@ class NativeFit:
         start = read_state(variables_of(model))
         return first_difference(model, start, lambda starts: list(map(run, starts)), tables, [size, size], few.seed)
 
-    def _trainer(self, replica: Replica, batch_size: int) -> tuple[Trainer, State]:
+    def trainer(self, start: State, replica: Replica, batch_size: int) -> tuple[Trainer, State]:
         """A trainer, and for each of the model's variables the array in which the trainer has it."""
         model, optimizer = self._model, self._model.optimizer
         shapes = [np.zeros(weight.shape, weight.dtype) for weight in model.weights]
-        trainer = Trainer(self.dense, shapes, replica, self._network.goal, batch_size)
+        trainer = Trainer(self.dense, shapes, replica, self._goal, batch_size, self._steps)
         state = trainer.state
         pairs = [*zip(model.weights, state.weights, strict=True), *zip(self._layers.seeds, state.seeds, strict=True)]
-        pairs += [(optimizer.iterations, state.iterations), (optimizer.learning_rate, state.learning_rate)]
+        pairs.append((optimizer.iterations, state.iterations))
+        if not self._steps.schedule:
+            pairs.append((optimizer.learning_rate, state.learning_rate))
         for theirs, ours in _SLOTS.items():
             slots = [variable for variable in optimizer.variables if variable.name.endswith(f"_{theirs}")]
             pairs += zip(slots, (state.slots[place, ours] for place in self.dense.trainable), strict=False)
         views = {id(variable): view for variable, view in pairs}
         require(all(id(variable) in views for variable in variables_of(model)), "variables outside its layers")
-        return trainer, [views[id(variable)] for variable in variables_of(model)]
-
-    def _with_callbacks(self, trainer: Trainer, views: State) -> tuple[list[np.ndarray], Curve]:
-        assert self._callbacks
-        variables = variables_of(self._model)
-        state, sides = read_state(variables), self._watched_sides(trainer)
-        for epoch in count():
-            losses = np.array(trainer.epoch(), np.float32).tolist()
-            logs = {name: value for side in sides for name, value in self._metrics(side).items()}
-            logs |= zip(("loss", "val_loss"), losses, strict=False)
-            write_state(variables, _as_types_of(state, views))
-            if self._callbacks.end_epoch(epoch, logs):
-                break
-            _copy(read_state(variables), views)
-        return self._model.get_weights(), self._callbacks.curve
-
-    def _watched_sides(self, trainer: Trainer) -> list[_Side]:
-        """The rows on which a callback watches a metric."""
-        network, model, sides = self._network, self._model, []
-        if self._watched:
-            outputs, tables = outputs_of(model, network.input_shape), (self._replica.train, self._replica.validation)
-            for prefix, rows, recorded in zip(("", "val_"), tables, trainer.record_outputs(), strict=False):
-                if rows and any(name.startswith("val_") == bool(prefix) for name in self._watched):
-                    shaped = keras.tree.pack_sequence_as(outputs, [recorded.reshape(-1, *row_shapes(outputs)[0])])
-                    sides.append(_Side(prefix, backend.place(columns_for(network, model, outputs, rows)), shaped))
-        return sides
-
-    def _metrics(self, side: _Side) -> dict[str, float]:
-        x, y, weights = side.rows
-        self._model.reset_metrics()
-        found = self._model.compute_metrics(x, y, backend.place(side.outputs), weights)
-        return {side.prefix + name: keras.ops.convert_to_numpy(value).tolist() for name, value in found.items()}
+        own = [views[id(variable)] for variable in variables_of(model)]
+        for view, value in zip(own, start, strict=False):  # slots that Keras has yet to make are zero
+            view[...] = value
+        return trainer, own
 
 
-def _copy(values: State, views: State) -> None:
-    for value, view in zip(values, views, strict=True):
-        view[...] = value
-
-
-def _as_types_of(like: State, views: State) -> State:
-    return [view.astype(each.dtype, order="C") for each, view in zip(like, views, strict=True)]
+_shared = lru_cache(maxsize=8)(NativeModel)

@@ -1,4 +1,4 @@
-"""The `compiled` and `stacked` engines: a fresh build for each replica, trained by a shared program.
+"""The `compiled` and `stacked` engines: each replica starts as its own build does, and is trained by a shared program.
 
 The build may be another worker's: `with_start` makes it there, and `restored` turns the `End` into a network again.
 """
@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import keras
@@ -18,7 +18,7 @@ from pipeline.base.messages import Caution
 from pipeline.errors import RunError, gist, is_out_of_memory
 from pipeline.results import Curve
 from pipeline.training.keras.backends import NAME, backend
-from pipeline.training.keras.build import build_for_xla
+from pipeline.training.keras.build import Built, build_for_xla
 from pipeline.training.keras.engines.callbacks import EpochCallbacks
 from pipeline.training.keras.engines.equivalence import find_difference
 from pipeline.training.keras.engines.packing import NARROWEST_STACK, ReplicaArrays, stack_width
@@ -30,8 +30,9 @@ from pipeline.training.keras.engines.program import (
     program_for,
     proven_program,
 )
+from pipeline.training.keras.engines.replay import Origin, origin_of
 from pipeline.training.keras.inference import TrainedNetwork
-from pipeline.training.keras.introspection import read_state, variables_of, write_state
+from pipeline.training.keras.introspection import State, read_state, variables_of, write_state
 from pipeline.training.keras.signature import signature
 from pipeline.training.order import RowOrders
 from pipeline.training.spec import Choice, End, Network, Replica, Start
@@ -42,9 +43,21 @@ Outcome = TrainedNetwork | Exception
 
 
 def with_start(network: Network, choice: Choice, replica: Replica) -> Replica:
-    model, rows = build_for_xla(network, replica.seed, quick=choice.quick_seeds).model, len(replica.train.x)
+    origin, rows = origin_of(network, choice, replica.seed), len(replica.train.x)
     orders = RowOrders.draw(replica.seed, rows, min(network.schedule.epochs, ORDERS_AHEAD // rows))
-    return replace(replica, start=Start(signature(model), own_state(model), orders))
+    return replace(replica, start=_start_from(origin, orders))
+
+
+def _start_from(origin: Origin, orders: RowOrders) -> Start:
+    model = origin.built.model
+    if not origin.is_replayed:
+        return Start(signature(model), own_state(model), orders)
+    return Start(origin.signature, origin.state + _slots_of(model, len(origin.state)), orders)
+
+
+@lru_cache(maxsize=4)
+def _slots_of(model: keras.Model, first: int) -> State:
+    return own_state(model)[first:]
 
 
 def end_of(trained: TrainedNetwork) -> End:
@@ -105,22 +118,25 @@ class _Fit:
     """One replica's arrays and callbacks, and the program that will train it."""
 
     def __init__(self, network: Network, choice: Choice, replica: Replica) -> None:
-        self.network, start = network, replica.start
+        self.network, start, built = network, replica.start, None
         self.callbacks: EpochCallbacks | None = None
+        if not start and (origin := origin_of(network, choice, replica.seed)).is_replayed:
+            start = _start_from(origin, RowOrders.draw(replica.seed, len(replica.train.x)))
+        elif not start:
+            built = origin.built
         if start and (program := proven_program(network, choice, start.signature)):
             self.program, self._signature, state = program, start.signature, start.state
             self._model = _built_when_needed(network, choice, replica.seed, start.signature)
         else:
-            self._build(choice, replica)
+            self._adopt(built or build_for_xla(network, replica.seed, quick=choice.quick_seeds), choice, replica)
             state = own_state(self._model())
         tables = self.program.tables(replica)
         orders = start.orders if start else RowOrders.draw(replica.seed, len(replica.train.x))
         self.job = ReplicaArrays(self.program.completed(state), tables, orders)
         self.layout = self.program.layout(tables, choice.most_rows)
 
-    def _build(self, choice: Choice, replica: Replica) -> None:
+    def _adopt(self, built: Built, choice: Choice, replica: Replica) -> None:
         network = self.network
-        built = build_for_xla(network, replica.seed, quick=choice.quick_seeds)
         self._model = lambda: built.model
         self._signature = traced = signature(built.model)
         if built.callbacks:
