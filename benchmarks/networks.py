@@ -42,12 +42,16 @@ def convolutional(n_features):
     return _regressor(n_features, *image, *convolutions, layers.GlobalAveragePooling2D())
 
 
-def embeddings(n_features, categories):
-    """A claim-frequency model: two embeddings, other features, and the exposure as an offset."""
-    codes = {name: keras.Input((1,), dtype="int32", name=name) for name in ("region", "vehicle")}
-    others = {"features": keras.Input((n_features,), name="features"), "exposure": keras.Input((1,), name="exposure")}
+def modern(n_features, categories, total_steps):
+    """Workload G."""
+    codes = {name: keras.Input((1,), dtype="int32", name=name) for name in ("region", "product")}
+    features = keras.Input((n_features,), name="features")
     embedded = [layers.Flatten()(layers.Embedding(categories[name], 4)(each)) for name, each in codes.items()]
-    hidden = layers.Dense(32, "relu")(layers.Concatenate()([*embedded, others["features"]]))
-    model = keras.Model(codes | others, layers.Multiply()([layers.Dense(1, "exponential")(hidden), others["exposure"]]))
-    model.compile("adam", "poisson")
-    return model
+    hidden = layers.Dense(64)(layers.Concatenate()([*embedded, features]))
+    for _ in range(2):
+        branch = layers.Dense(64, "gelu")(layers.LayerNormalization()(hidden))
+        hidden = layers.Add()([hidden, layers.Dropout(0.1)(branch)])
+    model = keras.Model([*codes.values(), features], layers.Dense(1)(hidden))
+    optimizer = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(3e-3, total_steps))
+    model.compile(optimizer, "mse", metrics=["mae"])
+    return model, [keras.callbacks.EarlyStopping(patience=10, restore_best_weights=True)]

@@ -16,6 +16,8 @@ import pandas as pd
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
+VALIDATION_SHARE = 0.1  # as manyfit's
+
 
 def one_fit(x, y, seed, *, network, epochs, tuned=False, save_to=None):
     """The body of the usual loop: split, scale, build, fit, score. With `save_to`, fit on all rows and save."""
@@ -61,31 +63,33 @@ def one_fit(x, y, seed, *, network, epochs, tuned=False, save_to=None):
     return float(np.sqrt(np.mean((predicted * scale + mean - y_test) ** 2)))
 
 
-def embedding_fit(frame, seed, epochs):
-    """The same for a network with named inputs, whose codes are learned inside the split."""
+def modern_fit(frame, seed, epochs):
+    """The same for a network with named inputs, whose codes are learned inside the split, and early stopping."""
     import keras
 
-    from benchmarks.networks import embeddings
+    from benchmarks.networks import modern
 
     train, test = train_test_split(frame, test_size=0.2, random_state=seed)
-    codes = {name: pd.Index(train[name].unique()) for name in ("region", "vehicle")}
-    scaler = StandardScaler().fit(train.filter(like="x_"))
+    codes = {name: pd.Index(train[name].unique()) for name in ("region", "product")}
+    scaler, mean, scale = StandardScaler().fit(train.filter(like="x_")), train.y.mean(), train.y.std()
 
     def inputs(rows):
-        coded = {name: known.get_indexer(rows[name]) + 1 for name, known in codes.items()}
-        return coded | {"features": scaler.transform(rows.filter(like="x_")), "exposure": rows.exposure.to_numpy()}
+        coded = [known.get_indexer(rows[name]) + 1 for name, known in codes.items()]
+        return [*coded, scaler.transform(rows.filter(like="x_"))]
 
     keras.utils.set_random_seed(seed)
-    model = embeddings(scaler.n_features_in_, {name: len(known) + 1 for name, known in codes.items()})
-    model.fit(inputs(train), train.claims.to_numpy(float), epochs=epochs, batch_size=32, verbose=0)
-    return float(np.sqrt(np.mean((model.predict(inputs(test), verbose=0).ravel() - test.claims) ** 2)))
+    steps = epochs * math.ceil((1 - VALIDATION_SHARE) * len(train) / 32)
+    model, callbacks = modern(scaler.n_features_in_, {name: len(known) + 1 for name, known in codes.items()}, steps)
+    y = ((train.y - mean) / scale).to_numpy()
+    model.fit(inputs(train), y, 32, epochs, verbose=0, callbacks=callbacks, validation_split=VALIDATION_SHARE)
+    return float(np.sqrt(np.mean((model.predict(inputs(test), verbose=0).ravel() * scale + mean - test.y) ** 2)))
 
 
-def fit_embeddings(data, fits, epochs, network):
+def fit_modern(data, fits, epochs, network):
     frame = pd.read_csv(data)
-    embedding_fit(frame, 0, 1)
+    modern_fit(frame, 0, 1)
     started = time.perf_counter()
-    errors = [embedding_fit(frame, seed, epochs) for seed in range(fits)]
+    errors = [modern_fit(frame, seed, epochs) for seed in range(fits)]
     return {"seconds": time.perf_counter() - started, "rmse": float(np.mean(errors))}
 
 
@@ -144,6 +148,6 @@ if __name__ == "__main__":
     from benchmarks import peers  # by name, so that the pool's processes can import the loop's body
 
     request = json.loads(sys.argv[1])
-    fit = peers.fit_embeddings if request.get("network") == "embeddings" else peers.fit_many
+    fit = peers.fit_modern if request.get("network") == "modern" else peers.fit_many
     work = peers.predict_many if "folder" in request else peers.search if "hidden" in request else fit
     print(json.dumps(work(**request)))

@@ -24,7 +24,7 @@ def workload_e(bench):
     timed = 6
     peer = bench.peer(fits=timed, of=5 * (40 * 5 + 1), hidden=HIDDEN, epochs=100)
     about = f"{peer.seconds:,.0f} s, scaled up from {timed} fits"
-    bench.report("Optuna over model.fit", about, peer.seconds / ours.seconds, at_least=200)
+    bench.report("Optuna over model.fit", about, peer.seconds / ours.seconds, at_least=220)
 
 
 def tuned(bench):

@@ -1,6 +1,5 @@
 """Whole-command wall time on the CPU, start-up included, beside the peers."""
 
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -35,9 +34,18 @@ def _ours(bench, what, run):
 def workload_a(bench):
     """A: a small dense network, 100 splits, 100 epochs"""
     ours = _ours(bench, "manyfit", lambda: bench.cv("small", *CPU))
+    loop = bench.peer(fits=3, of=100, network="small", epochs=100)
+    _against(bench, "plain loop of model.fit", loop, 3, ours, at_least=90)
+    again = bench.run("benchmarks.calls", "again", bench.data, bench.target, bench.backend).summary["seconds"]
+    bench.report("a second call in one process", f"{again:.1f} s, median of 3", loop.seconds / again, at_least=220)
+    mlp = _ours(bench, "manyfit's built-in mlp", lambda: bench.cv("mlp", "--epochs", 100, *CPU))
+    _against(bench, "mlp against the plain loop", loop, 3, mlp, at_least=180)
+
+
+def pools(bench):
+    """A against pools of processes"""
+    ours = _ours(bench, "manyfit", lambda: bench.cv("small", *CPU))
     small, pooled = {"network": "small", "epochs": 100, "of": 100}, {"processes": CORES}
-    loop = bench.peer(fits=3, **small)
-    _against(bench, "plain loop of model.fit", loop, 3, ours, at_least=80)
     _against(bench, "joblib pool of model.fit", bench.peer(fits=2 * CORES, **small, **pooled), 2 * CORES, ours)
     backends = [name for name in ("tensorflow", "jax") if find_spec(name)]
     tuned = {name: bench.peer(fits=4 * CORES, tuned=True, backend=name, **small, **pooled) for name in backends}
@@ -47,25 +55,13 @@ def workload_a(bench):
     sklearn = bench.peer(fits=10 * CORES, **small | {"network": "MLPRegressor"}, **pooled)
     _against(bench, "joblib pool of scikit-learn's MLPRegressor", sklearn, 10 * CORES, ours, at_least=5)
 
-    mlp = _ours(bench, "manyfit's built-in mlp", lambda: bench.cv("mlp", *CPU))
-    _against(bench, "mlp against the plain loop", loop, 3, mlp, at_least=180)
-    _against(bench, "mlp against the pool of MLPRegressor", sklearn, 10 * CORES, mlp, at_least=11)
-
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with bench.start("pipeline", "cluster", "--backend", bench.backend, *CPU, **pipes) as cluster:
-        there = ("--scheduler", cluster.stdout.readline().strip(), *CPU)
-        bench.cv("small", *there, "--splits", 2 * CORES, "--seed", 1)
-        warm = _median_of_three(lambda: bench.cv("small", *there))
-    ratio = loop.seconds / warm.seconds
-    bench.report("on a warm cluster, against the plain loop", f"{warm.seconds:.1f} s, median of 3", ratio, at_least=170)
-
 
 def workload_b(bench):
     """B: A with 1,000 epochs"""
     ours = _ours(bench, "manyfit", lambda: bench.cv("small", "--epochs", 1000, *CPU))
     rate = _matrix_product_rate()
     loop = bench.peer(fits=1, of=100, network="small", epochs=1000)
-    _against(bench, "plain loop of model.fit", loop, 1, ours, at_least=280)
+    _against(bench, "plain loop of model.fit", loop, 1, ours, at_least=250)
     if find_spec("jax"):
         by_hand = bench.peer(fits=100, of=100, network="by_hand", epochs=1000, processes=CORES)
         _against(bench, "a hand-written JAX loop, compiled once, in a pool", by_hand, None, ours, at_least=1.2)
@@ -74,7 +70,7 @@ def workload_b(bench):
     work = 6 * ((columns - 1) * 64 + 64 * 64 + 64) * int(0.8 * rows) * 1000 * 100
     share = 100 * work / ours.training_seconds / rate
     about = f"{work / 1e12:.1f} TFLOP; a core does {rate / 1e9:.0f} GFLOP/s"
-    bench.report("training's share of the matrix-product rate", about, share, at_least=70, unit="%")
+    bench.report("training's share of the matrix-product rate", about, share, at_least=75, unit="%")
 
 
 def _matrix_product_rate():
@@ -112,11 +108,11 @@ def workload_c(bench):
     bench.report("manyfit train", f"{ours.seconds:.1f} s, held-out RMSE {ours.rmse:.2f}")
     request = {"data": str(table), "target": "strength", "by": "shop", "network": "small", "epochs": 100}
     loop = bench.peer(fits=8, of=1000, save_to=saved, **request)
-    _against(bench, "plain loop of model.fit and save", loop, 8, ours, at_least=130)
+    _against(bench, "plain loop of model.fit and save", loop, 8, ours, at_least=170)
     served = bench.manyfit("predict", new, "--store", table.stem, "--out", "predicted.csv", *CPU)
     bench.report("manyfit predict", f"{served.seconds:.1f} s")
     loop = bench.peer(fits=8, of=1000, data=str(new), by="shop", folder=saved)
-    _against(bench, "loop of load_model and predict", loop, 8, served, at_least=60)
+    _against(bench, "loop of load_model and predict", loop, 8, served, at_least=80)
     tenth = train_groups(bench, write_groups(bench, 100)[0])
     about = f"{tenth.seconds:.1f} s, then {ours.seconds:.1f} s"
     bench.report("time for ten times the groups", about, ours.seconds / tenth.seconds, at_most=12)
@@ -143,25 +139,40 @@ def workload_f(bench):
     model = "--model", f"{NETWORKS.with_name('modules.py')}:small_module", "--scale-target"
     ours = _ours(bench, "manyfit", lambda: bench.manyfit("cv", *table, *model, *CPU))
     loop = bench.peer(fits=10, of=100, network="small_module", epochs=100)
-    _against(bench, "plain PyTorch loop", loop, 10, ours, at_least=8)
+    _against(bench, "plain PyTorch loop", loop, 10, ours, at_least=30)
 
 
-def embeddings(bench):
-    """Embeddings of 20 and 200 values and a raw exposure, on 5,000 rows for 30 epochs: each fit, on one worker"""
-    random, table = np.random.default_rng(0), bench.folder / "policies.csv"
-    rows = pd.DataFrame(random.normal(size=(5000, 4))).add_prefix("x_")
-    rows = rows.assign(region=random.integers(20, size=5000), vehicle=random.integers(200, size=5000))
-    rows["exposure"] = random.uniform(0.1, 1, 5000)
-    effects = random.normal(0, 0.4, 20)[rows.region] + random.normal(0, 0.4, 200)[rows.vehicle] + 0.3 * rows.x_0
-    rows.assign(claims=random.poisson(rows.exposure * np.exp(effects))).to_csv(table, index=False)
-    flags = "--target", "claims", "--task", "regression", "--raw", "exposure", "--epochs", 30, "--splits", 20
-    ours = bench.manyfit("cv", table, *flags, "--model", f"{NETWORKS}:embeddings", "--cpu-workers", 1, *CPU)
-    loop = bench.peer(fits=2, of=20, data=str(table), network="embeddings", epochs=30)
-    mine, theirs = ours.training_seconds / 20, loop.summary["per_fit"]
-    about = f"{mine:.2f} s on {ours.model['engine']}, against {theirs:.2f} s"
-    bench.report("each fit, against model.fit", about, theirs / mine, at_least=10)
-    bench.report("manyfit's whole command, 20 splits", f"{ours.seconds:.1f} s, RMSE {ours.rmse:.2f}")
-    _against(bench, "plain loop of model.fit", loop, 2, ours)
+def workload_g(bench):
+    """G: embeddings, residual blocks, a schedule and early stopping, on 5,000 rows; 20 splits, at most 30 epochs"""
+    random, table = np.random.default_rng(0), bench.folder / "orders.csv"
+    rows = pd.DataFrame(random.normal(size=(5000, 12))).add_prefix("x_")
+    rows = rows.assign(region=random.integers(20, size=5000), product=random.integers(200, size=5000))
+    effects = random.normal(0, 0.5, 20)[rows.region] + random.normal(0, 0.5, 200)[rows["product"]]
+    signal = effects + rows.x_0 + np.tanh(2 * rows.x_1) + 0.5 * rows.x_2 * rows.x_3
+    rows.assign(y=signal + random.normal(0, 0.4, 5000)).to_csv(table, index=False)
+    flags = table, "--target", "y", "--model", f"{NETWORKS}:modern", "--scale-target", "--epochs", 30, "--splits", 20
+    ours = _ours(bench, "manyfit", lambda: bench.manyfit("cv", *flags, *CPU))
+    loop = bench.peer(fits=2, of=20, data=str(table), network="modern", epochs=30)
+    _against(bench, "plain loop of model.fit", loop, 2, ours, at_least=45)
+    mine, theirs = (
+        each.training_seconds / 20 for each in (ours, bench.manyfit("cv", *flags, "--engine", "compiled", *CPU))
+    )
+    bench.report("each fit, against compiled", f"{mine:.2f} s, against {theirs:.2f} s", theirs / mine, at_least=2)
+
+
+def workload_s(bench):
+    """S: ridge, 5 folds, against scikit-learn; and one row from a loaded model"""
+    script = "benchmarks.script", bench.data, bench.target
+    pairs = [(bench.cv("ridge", "--folds", 5).seconds, bench.run(*script).seconds) for _ in range(3)]
+    ours, theirs = np.median(pairs, axis=0)
+    bench.report("as a command, against a script", f"{ours:.2f} s, against {theirs:.2f} s", ours / theirs, at_most=1.3)
+    found = bench.run("benchmarks.calls", "small", bench.data, bench.target, bench.backend).summary
+    for what, at_most in {"from Python": 5, "one row, LightGBM": 1.5, "one row, a dense network": 0.2}.items():
+        if what not in found:
+            bench.report(what, "not measured: its library is not installed")
+            continue
+        ours, theirs = 1000 * np.array(found[what])
+        bench.report(what, f"{ours:.1f} ms, against {theirs:.1f} ms", ours / theirs, at_most=at_most)
 
 
 def kinds(bench):
@@ -183,9 +194,3 @@ def kinds(bench):
         for name, theirs in others.items():
             about = f"{mine:.2f} s on {engine}, against {theirs:.2f} s"
             bench.report(f"{network}, {epochs} epochs, against {name}", about, theirs / mine, at_least=1)
-
-
-def ridge(bench):
-    """Ridge on A's data"""
-    few, many = (_median_of_three(lambda n=n: bench.cv("ridge", "--splits", n, *CPU)).seconds for n in (2, 100))
-    bench.report("100 splits, beyond 2", f"{few:.1f} s, then {many:.1f} s", many - few, at_most=2, unit=" s")

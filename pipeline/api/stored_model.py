@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import pandas as pd
 
 from pipeline.api.session import in_callers_process
+from pipeline.base.messages import Warn
 from pipeline.errors import InputError
 from pipeline.serving.in_process import LoadedVersion, answer, from_records
 from pipeline.serving.writer import kept_names
@@ -32,13 +33,10 @@ class StoredModel(LoadedVersion):
         frame = self._converted(from_records(frame))
         with in_callers_process():
             found = answer(self, frame, blank_unknown=unknown == "blank")
-        added = pd.DataFrame({name: column.to_pandas() for name, column in self._predictor.columns(found).items()})
-        if isinstance(frame, pd.DataFrame):
-            given = frame.set_axis(kept_names(list(frame), list(added), found.warnings.append), axis=1)
-            added = pd.concat([given.reset_index(drop=True), added], axis=1).set_axis(frame.index)
+        table = _beside(frame, self._predictor.arrays(found), found.warnings.append)
         for message in dict.fromkeys([*found.warnings, *found.drift.warnings()]):
             warnings.warn(str(message), stacklevel=2)
-        return added
+        return table
 
     def as_estimator(self) -> "Regressor | Classifier":
         """This model as a fitted scikit-learn estimator, for `permutation_importance` and its like."""
@@ -48,6 +46,14 @@ class StoredModel(LoadedVersion):
 
     def __repr__(self) -> str:
         return f"<manyfit model {self._manifest['model']!r}, version {self.version} of {self._manifest['created']}>"
+
+
+def _beside(frame: Any, added: dict[str, Any], warn: Warn) -> pd.DataFrame:
+    if not isinstance(frame, pd.DataFrame):
+        return pd.DataFrame(added)
+    names = frame.columns.tolist()
+    given = frame if (kept := kept_names(names, added, warn)) == names else frame.set_axis(kept, axis=1)
+    return pd.concat([given, pd.DataFrame(added, frame.index, copy=False)], axis=1)
 
 
 def load(store: str | os.PathLike[str], *, version: int | None = None, trust_code: bool = False) -> StoredModel:

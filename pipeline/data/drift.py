@@ -10,6 +10,7 @@ import pandas as pd
 
 from pipeline.base.messages import Caution, counted, quoted_list
 from pipeline.data.dataset import MISSING, Features, Schema
+from pipeline.data.few_rows import plain_cells
 
 Profile = dict[str, dict[str, float]]  # by column: the share that is `empty` and, of numbers, `low` and `high`
 # Since format 3, numbers also have their share of `zeros`, and the mean `size` of the others.
@@ -139,10 +140,7 @@ class Drift:
 
     def _look_at_numbers(self, name: str, values: np.ndarray, seen: dict[str, float]) -> None:
         low, high = seen["low"], seen["high"]
-        reach = _RANGES_AWAY * (high - low)
-        is_far = (values < low - reach) | (values > high + reach)
-        if low > 0:  # a smaller unit moves them less than a range
-            is_far |= (values > 0) & (values < min(low / 10, high / 50))
+        is_far = _is_far(values, low, high)
         self.counts.update({(name, "numbers"): len(values), (name, "far"): int(is_far.sum())})
         self.counts[name, "outside"] += int(((values < low) | (values > high)).sum())
         self.counts[name, "tiny"] += int((np.abs(values) < seen.get("size", 0) / _SMALLER_UNIT).sum())
@@ -156,6 +154,30 @@ class Drift:
     def _is_newly_empty(self, name: str) -> bool:
         rows = self.counts[name, "rows"]
         return self.counts[name, "gaps"] == rows and _is_unlikely(self.profile[name]["empty"], rows)
+
+
+def may_drift(x: Any, schema: Schema, profile: Profile) -> bool:
+    """A quick look at a few rows, which are too few for gaps to tell. Without it, no `Drift` of them would warn."""
+    if _is_unlikely(0, len(x) if isinstance(x, Features) else x.shape[0]):
+        return True
+    if isinstance(x, Features):
+        names = [column.name for column in schema.features if column.kind != "category" for _ in column.number_names]
+        cells: Any = zip(names, x.numbers.T.tolist(), strict=True)
+    elif not (cells := plain_cells(x).items()):
+        return True
+    return any(
+        isinstance(value, int | float) and value and _is_far(value, seen["low"], seen["high"])
+        for name, values in cells
+        if "low" in (seen := profile.get(str(name), {}))
+        for value in values
+    )
+
+
+def _is_far(values: Any, low: float, high: float) -> Any:
+    """Of a number or an array. A smaller unit moves them by less than a range."""
+    reach = _RANGES_AWAY * (high - low)
+    is_tiny = (values > 0) & (values < min(low / 10, high / 50))
+    return (values < low - reach) | (values > high + reach) | is_tiny
 
 
 def _is_unlikely(share: float, count: int) -> bool:

@@ -12,6 +12,7 @@ from pipeline.base import limits
 from pipeline.base.messages import Caution, Notice, Warn, counted, ignore, quoted_list
 from pipeline.data import sentinels
 from pipeline.data.dataset import MISSING, Column, Features, LeftOut, Schema
+from pipeline.data.few_rows import as_feature, plain_cells
 from pipeline.data.identifiers import numbers_its_rows
 from pipeline.data.keys import read_by
 from pipeline.data.parse.cells import Cells, FrameCells, matches
@@ -159,7 +160,11 @@ def encode(
     """
     table, values = FrameCells(frame, first_row=first_row), []
     table.rows = table.rows if rows is None else rows
+    plain = {} if schema.missing or missing else plain_cells(frame)
     for column in schema.features:
+        if (ready := as_feature(plain.get(column.name), column)) is not None:
+            values.append(ready)
+            continue
         cells = without_codes(table.cells(column.name, "a feature of the model"), [*schema.missing, *missing])
         if column.kind == "category":
             labels = match_labels(read_labels(cells), column.labels)

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pipeline.data.dataset import MISSING
+from pipeline.data.few_rows import as_categories, is_as_trained, plain_cells
 from pipeline.data.io.conventions import holds_fractions
 from pipeline.data.parse.cells import Cells, FrameCells
 from pipeline.data.parse.dates import parse_dates
@@ -175,16 +176,23 @@ def as_trained(
     first_row: int = 0,
 ) -> pd.DataFrame:
     """The columns that `raw` describes, in their order and their types, whichever container `rows` came from."""
+    if not missing and is_as_trained(rows, raw):
+        return rows.reset_index(drop=True)
     table, typed = FrameCells(rows, first_row=first_row), []
+    plain = {} if missing else plain_cells(rows)
     for place, (name, dtype) in enumerate(raw["columns"]):
         found = table.names.find(str(name), "a feature of the model")
         about = raw["values"][place]
         is_unknown = about.get("unknown", False)  # what it held is only guessed from its dtype
+        is_plain = dtype == "category" and not (is_unknown or "missing" in about)
+        if is_plain and (ready := as_categories(plain.get(name), about)) is not None:
+            typed.append(ready)
+            continue
         given = table.original(found).reset_index(drop=True) if isinstance(rows, pd.DataFrame) else None
         if given is not None and "gap" not in about and (is_unknown or _is_ready(given, dtype, about)):
-            typed.append(
-                without_missing_codes(given.to_frame(), missing, keep_text=about["holds"] == "text").iloc[:, 0]
-            )
+            if missing:
+                given = without_missing_codes(given.to_frame(), missing, keep_text=about["holds"] == "text").iloc[:, 0]
+            typed.append(given)
             continue
         cells = without_codes(table.cells(found), [*missing, *about.get("missing", ())])
         try:

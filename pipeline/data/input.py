@@ -154,7 +154,8 @@ class AsGiven(Input):
         return None
 
     def prepared(self, statistics: Statistics | None, rows: np.ndarray) -> Any:
-        return take(self.x, rows)
+        is_all = hasattr(self.x, "iloc") and len(rows) == len(self.x) and (rows == np.arange(len(rows))).all()
+        return self.x.copy() if is_all else take(self.x, rows)
 
     def fingerprint(self, dataset: Dataset) -> str:
         import joblib

@@ -54,7 +54,7 @@ def answer(model: LoadedVersion, x: Any, *, blank_unknown: bool = False) -> Answ
     if isinstance(rows, pd.DataFrame) and isinstance(rows.columns, pd.RangeIndex) and not model._has_header:
         rows = rows.set_axis(numbered_names(rows.shape[1]), axis=1)
     with borrowed_keras(model._backend) if needs_keras(model._manifest) else nullcontext():
-        return predictor.predict(rows, 0, blank_unknown)
+        return predictor.predict(rows, 0, blank_unknown, is_whole=True)
 
 
 def stored_form(model: LoadedVersion) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 from pipeline.base.hashing import digest
 from pipeline.base.messages import Caution
 from pipeline.base.role import current_role
-from pipeline.data.drift import Drift
+from pipeline.data.drift import Drift, may_drift
 from pipeline.data.input import Input
 from pipeline.errors import InputError
 from pipeline.results import PER_CLASS, Prediction
@@ -71,8 +71,13 @@ class Predictor:
         light.version = self.version.with_groups(self.version.groups.take(()))
         return light
 
-    def predict(self, rows: Any, first_row: int, blank_unknown: bool, models: Groups | None = None) -> Answer:
-        """`rows` is a data frame, an Arrow table, or an array if training was given one."""
+    def predict(
+        self, rows: Any, first_row: int, blank_unknown: bool, models: Groups | None = None, *, is_whole: bool = False
+    ) -> Answer:
+        """`rows` is a data frame, an Arrow table, or an array if training was given one.
+
+        Unless it `is_whole`, its drift will be added to that of other pieces.
+        """
         version = self.version if models is None else self.version.with_groups(models)
         answer = self._blank(rows.shape[0])
         groups = groups_in(rows, self.schema)
@@ -89,7 +94,8 @@ class Predictor:
                 how = {"first_row": first_row, "missing": self._missing, **self._spelling}
                 inputs[reading] = input_from(rows, recipe.schema, recipe.raw, answer.warnings.append, **how)
             own = inputs[reading]
-            answer.drift.look_at(own.x, recipe.schema, np.concatenate(list(alike.values())), recipe.profile)
+            if not (is_whole and len(by_recipe) == 1) or may_drift(own.x, recipe.schema, recipe.profile):
+                answer.drift.look_at(own.x, recipe.schema, np.concatenate(list(alike.values())), recipe.profile)
             for by, members in alike.items():
                 chain = self._chains.get(by) or self._chains.setdefault(by, self._stored(version, by))
                 self._enter(
@@ -139,6 +145,13 @@ class Predictor:
             uniform = pa.array(labels if len(set(map(type, labels))) == 1 else list(self.classes))
             added["predicted"] = uniform.take(added["predicted"])
         return added | {"version": pa.array(np.full(len(blank), self.version.number))}
+
+    def arrays(self, answer: Answer) -> dict[str, Any]:
+        """The same columns for a data frame."""
+        if self.classes or not answer.known.all():
+            return {name: column.to_pandas().array for name, column in self.columns(answer).items()}
+        columns = columns_of(answer.prediction, self.schema.targets, ())
+        return columns | {"version": np.full(len(answer.known), self.version.number)}
 
     def export(self, by: str | None) -> Exported:
         return self._stored(self.version, by).export()

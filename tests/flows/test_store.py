@@ -239,3 +239,39 @@ def test_a_busy_store_or_a_foreign_folder_is_left_alone(cli, table):
     with Store.writing(Path("store")):
         assert "busy" in cli("retrain", *TRAIN[1:], code=1).err
     assert "neither empty nor a model store" in cli(*TRAIN[:-1], ".", code=2).err
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("takes_the_frame", [False, True])
+def test_a_row_alone_is_predicted_and_warned_of_as_among_many(tmp_path, takes_the_frame):
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "single": random.normal(size=200).astype("float32"),
+            "gappy": np.where(random.random(200) < 0.2, np.nan, random.normal(size=200)),
+            "count": random.integers(9, size=200),
+            "flag": random.random(200) < 0.5,
+            "kind": pd.Categorical(random.choice(["b", "a", "1"], 200), ["b", "a", "1"]),
+            "code": pd.Categorical(random.choice([7, 10], 200)),
+        }
+    )
+    y = (
+        frame.single
+        + frame.gappy.fillna(3)
+        + frame["count"]
+        + frame.flag
+        + 2 * frame.kind.cat.codes
+        - frame.code.cat.codes
+    )
+    pipeline.train(HistGradientBoostingRegressor(max_iter=20) if takes_the_frame else "ridge", frame, y, store=tmp_path)
+    model = pipeline.load(tmp_path, trust_code=True)
+    expected = model.predict(frame)
+    for row in range(12):
+        pd.testing.assert_frame_equal(model.predict(frame[row : row + 1]), expected[row : row + 1])
+        record = frame[row : row + 1].to_dict("records")[0]
+        assert model.predict(record).predicted.item() == pytest.approx(expected.predicted[row], rel=1e-6)
+    pd.testing.assert_frame_equal(model.predict(frame[3:8]), expected[3:8])
+    with pytest.warns(UserWarning, match="far from what training saw: 'count'"):
+        model.predict(record | {"count": 5000})
