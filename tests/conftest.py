@@ -6,6 +6,8 @@ import tempfile
 import pytest
 from threadpoolctl import threadpool_limits
 
+from pipeline.cluster.dask import kept
+
 
 def pytest_configure(config: pytest.Config):
     """A compile cache of the tests' own, so that they neither fill the user's nor depend on it."""
@@ -18,6 +20,12 @@ def pytest_collection_finish():
     """Every library is imported by now. Its objects need no collecting, and its threads would only spin for a core."""
     gc.freeze()
     threadpool_limits(1)
+
+
+@pytest.fixture(autouse=True)
+def no_workers_are_left():
+    yield
+    kept.release()
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -1,6 +1,7 @@
 """Keeping other threads, and the garbage collector, out of the way."""
 
 import gc
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_MOST_THREADS = 8  # more would mostly wait for the GIL
 _LONGEST_HOLD_SECONDS = 30  # well within the time after which a scheduler gives a silent worker up
 
 
@@ -48,6 +50,12 @@ def undisturbed() -> Iterator[None]:
         yield
     finally:
         released.set()
+
+
+def own_threads() -> int:
+    """For work that the caller's process does without the GIL."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_THREADS)
 
 
 def in_new_thread(function: Callable[[], T]) -> T:

@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipeline.base.threads import own_threads
 from pipeline.models.chain import NETWORKS, Chain, Stage
 from pipeline.spec.arguments import Arguments
 from pipeline.spec.settings import FOLDS, Cv, Fitting
@@ -21,6 +22,7 @@ from pipeline.training.dense.model import KERAS_ACTIVATIONS, MOST_PRODUCTS_IN_A_
 CLUSTER_START_SECONDS = 2.0
 CPU_FLOPS = 50e9  # of one core
 CPU_STEP_SECONDS = 5e-6  # beyond a step's arithmetic
+_SHARE_THAT_WORKERS_SAVE = 0.3  # at most, of a built-in network's time, whose fits have a thread each here too
 _OUR_SECONDS = 1e-3  # for each fit, around the model's
 _BYTES_IN_A_CELL, _PACKED_BYTES_IN_A_CELL, _USUAL_COLUMNS = 6, 1, 10  # of a file that has yet to be read
 _LARGEST_FILE, _LARGEST_FILE_FOR_ANY_MODEL = 8 * 2**20, 2**18
@@ -134,7 +136,7 @@ def _cells_in(table: Any) -> float:
 
 
 def _seconds(stage: Stage, settings: Fitting, rows: int, columns: int) -> float:
-    """Of one fit. Infinite for whatever must not run here."""
+    """That workers could save on one fit. Infinite for whatever must not run here."""
     if stage.source == "column":
         return 0
     if stage.is_builtin(*NETWORKS):
@@ -180,4 +182,5 @@ def _network_seconds(stage: Stage, settings: Fitting, rows: int, columns: int) -
     products = sum(one * other for one, other in pairwise(widths)) * (1 + (stage.name == "autoencoder"))
     if 2 * products * settings.batch_size > MOST_PRODUCTS_IN_A_BATCH:  # with room for many outputs
         return math.inf
-    return settings.epochs * rows * (6 * products / CPU_FLOPS + CPU_STEP_SECONDS / settings.batch_size)
+    seconds = settings.epochs * rows * (6 * products / CPU_FLOPS + CPU_STEP_SECONDS / settings.batch_size)
+    return seconds / own_threads() * _SHARE_THAT_WORKERS_SAVE

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.base.threads import importing
 from pipeline.cluster.jobs import Library
-from pipeline.errors import Refusal, RunError
+from pipeline.errors import InputError, Refusal, RunError
 from pipeline.execution.session import Observer, Session
 from pipeline.execution.small_jobs import is_small_prediction, needs_no_worker, seems_small
-from pipeline.models.chain import NETWORKS, Chain
-from pipeline.models.spaces import check_spaces
+from pipeline.models.chain import NETWORKS, Chain, require_stages
 from pipeline.spec.arguments import NO_ARGUMENTS, Arguments
 from pipeline.spec.settings import Cv, Export, Fitting, Placement, Predict, Retrain, Train
 from pipeline.spec.summaries import Manifest, TrainSummary
@@ -29,7 +28,7 @@ _PLANS = {Cv: "pipeline.flows.cv.plan", Train: "pipeline.flows.train.plan", Retr
 
 
 def cv(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Arguments) -> "CvResult":
-    check_spaces(chains, settings)
+    _check_spaces(chains, settings)
     is_countable = not (settings.by or settings.splits_file or settings.method) and arguments.cv is None
     fits = len(chains) * settings.split_count if is_countable else None
     session.expect(_libraries_to_fit(settings, chains), fits, small=seems_small(settings, chains, arguments)).start()
@@ -102,11 +101,19 @@ def raise_for_alarm(settings: Retrain, summary: TrainSummary) -> None:
         raise Refusal(f"The alarm is raised: {summary['alarm']}. Version {summary['version']} serves.")
 
 
+def _check_spaces(chains: Sequence[Chain], settings: Fitting) -> None:
+    """What can be refused before any model is built."""
+    require_stages(chains, [name for name in settings.tune if "." in name])
+    for option in ("set", "grid"):
+        if both := [name for name in settings.tune if name in getattr(settings, option, ())]:
+            raise InputError(f"{both[0]} is given by both --{option} and --tune. Remove one.")
+
+
 def _expect_training(
     settings: Train, chain: Chain, session: Session, arguments: Arguments, may_be_small: bool = True
 ) -> Session:
     """A single model has two fits: without some held-out rows, and on all."""
-    check_spaces([chain], settings)
+    _check_spaces([chain], settings)
     most_workers = None if settings.by or settings.method else 2
     small = may_be_small and seems_small(settings, [chain], arguments)
     return session.expect(_libraries_to_fit(settings, [chain]), most_workers, small=small)

@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from pipeline.data.dataset import Dataset
-from pipeline.errors import InputError
-from pipeline.models.chain import Chain, require_stages
+from pipeline.models.chain import Chain
 from pipeline.spec.settings import Fitting
 from pipeline.spec.spaces import AUTO, TRAINING_SETTINGS, Dimension, Range, dimension_of, size_of
 
@@ -99,14 +98,6 @@ def space_of(chain: Chain, settings: Fitting, extent: Extent, *, has_epochs: boo
         if has_epochs if name in TRAINING_SETTINGS else name != AUTO and name.partition(".")[0] in stages:
             dimensions[name] = dimension_of(space)
     return Space(dict(sorted(dimensions.items())))
-
-
-def check_spaces(chains: Sequence[Chain], settings: Fitting) -> None:
-    """What can be refused before any model is built."""
-    require_stages(chains, [name for name in settings.tune if "." in name])
-    for option in ("set", "grid"):
-        if both := [name for name in settings.tune if name in getattr(settings, option, ())]:
-            raise InputError(f"{both[0]} is given by both --{option} and --tune. Remove one.")
 
 
 def _auto(name: str, extent: Extent, *, is_standardised: bool) -> dict[str, Dimension]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.base.hashing import digest
+from pipeline.base.threads import own_threads
 from pipeline.models.chain import NETWORKS, Stage
 from pipeline.results import Curve, SavedStage
 from pipeline.stages.base import FitContext, FittedStage, LoadContext, StageContext, StagePlan
@@ -21,7 +22,7 @@ from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.dense.library import why_no_core
 from pipeline.training.dense.model import Architecture
 from pipeline.training.engine import Engine
-from pipeline.training.keras.setup import load_keras
+from pipeline.training.keras.setup import is_visiting, load_keras
 from pipeline.training.spec import Choice, Footprint, Network, NetworkFacts, Replica
 
 
@@ -64,7 +65,8 @@ class DenseKind(NetworkKind):
         """Keras is loaded only if the first will not do. Its own native engine may then still take the network."""
         blueprint, backend = context.builder(network.input_shape), context.settings.backend
         if blueprint().is_dense and not why_no_core():
-            yield BlueprintEngine(network, blueprint, backend, is_on_cpu=context.plan.device == "CPU")
+            threads = own_threads() if is_visiting() else 1
+            yield BlueprintEngine(network, blueprint, backend, context.plan.device == "CPU", threads)
         load_keras(backend)
         yield from super().engines(context, network)
 

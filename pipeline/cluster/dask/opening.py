@@ -57,9 +57,9 @@ def open_cluster(
 
 
 def _unwanted(placement: "Placement", preload: Sequence[Library]) -> list[str]:
-    """A third of Keras's import goes to these: for sound files, notebooks, TFLite and its scikit-learn wrappers."""
+    """A third of Keras's import goes to these, for sound, notebooks, plots, TFLite and its scikit-learn wrappers."""
     wanted = {placement.backend, *(library.partition(".")[0] for library in preload)}
-    return [name for name in ("scipy.signal", "IPython", "jax", "sklearn") if name not in wanted]
+    return [name for name in ("scipy.signal", "IPython", "matplotlib", "jax", "sklearn") if name not in wanted]
 
 
 def _check_existing(placement: "Placement", client: Any, notify: Notify) -> None:

@@ -45,14 +45,14 @@ class Blueprint:
         """Whether the core has its activations. Keras has more."""
         return all(block.activation in ("linear", *KERAS_ACTIVATIONS) for block in self.blocks)
 
-    def draw_start(self) -> Start:
-        """Glorot-uniform kernels and zero biases, as Keras's Dense has, from NumPy's global generator."""
+    def draw_start(self, random: Any = np.random) -> Start:
+        """Glorot-uniform kernels and zero biases, as Keras's Dense has; by default from NumPy's global generator."""
         weights = []
         for inputs, units in pairwise([math.prod(self.input_shape), *(block.units for block in self.blocks)]):
             limit = math.sqrt(6 / (inputs + units))
-            weights.append(np.random.uniform(-limit, limit, (inputs, units)).astype(np.float32))
+            weights.append(random.uniform(-limit, limit, (inputs, units)).astype(np.float32))
             weights.append(np.zeros(units, np.float32))
-        return Start(weights, [int(np.random.randint(2**31 - 1)) for block in self.blocks if block.dropout])
+        return Start(weights, [int(random.randint(2**31 - 1)) for block in self.blocks if block.dropout])
 
     def dense_model(self, backend: str, *, encodes: bool) -> DenseModel:
         layers, last_input, named = [Layer("input", 0, math.prod(self.input_shape))], 0, None

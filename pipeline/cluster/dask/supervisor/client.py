@@ -107,6 +107,7 @@ class Supervisor:
     @functools.cached_property
     def greeting(self) -> dict[str, Any]:
         """The scheduler's `address`, its `key`, the CPU `workers`' names, how many `gpus` work, and `notices`."""
+        self._send("{}")
         return self._reply()
 
     def add_gpus(self, tags: Collection[Tag]) -> tuple[list[str], list[str]]:

@@ -21,11 +21,13 @@ from typing import IO, TYPE_CHECKING, NoReturn
 import psutil
 
 from pipeline.base.files import discard_folder
-from pipeline.base.threads import importing
+from pipeline.base.threads import importing, own_threads
 from pipeline.cluster.dask.supervisor.log import trim
 
 if TYPE_CHECKING:
     from pipeline.cluster.dask.supervisor.local import LocalWorkers
+
+_LONGEST_TURN_SECONDS = 3
 
 
 def main(folder: Path, log: Path, request: str) -> None:
@@ -34,10 +36,11 @@ def main(folder: Path, log: Path, request: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     pending: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(commands, pending, folder, log)).start()
+    is_awaited = threading.Event()
+    threading.Thread(target=_listen, args=(commands, pending, is_awaited, folder, log)).start()
     threading.Thread(target=_keep_trimming, args=[log], daemon=True).start()
     try:
-        workers, notices = _start_workers(folder, request)
+        workers, notices = _start_workers(folder, request, is_awaited)
         replies.write(json.dumps(workers.greeting() | {"notices": notices}) + "\n")
         while True:
             replies.write(json.dumps(workers.add_gpus(**json.loads(pending.get()))) + "\n")
@@ -46,7 +49,7 @@ def main(folder: Path, log: Path, request: str) -> None:
         replies.close()  # the driver now quotes the log, and stops us
 
 
-def _start_workers(folder: Path, request_json: str) -> tuple["LocalWorkers", list[str]]:
+def _start_workers(folder: Path, request_json: str, is_awaited: threading.Event) -> tuple["LocalWorkers", list[str]]:
     from pipeline.cluster.dask.supervisor import fork_server
     from pipeline.cluster.dask.supervisor.open_files import within_open_files
     from pipeline.cluster.dask.supervisor.preload import plan_and_limit_threads
@@ -59,6 +62,9 @@ def _start_workers(folder: Path, request_json: str) -> tuple["LocalWorkers", lis
     os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
     memory = shared_room().size
     method = fork_server.start(request, memory, folder)
+    has_long_import = any(name.startswith(("keras", "torch")) for name in request.preload)
+    if has_long_import and method == "forkserver" and own_threads() <= 2:
+        is_awaited.wait(_LONGEST_TURN_SECONDS)  # share a core with the driver's imports, and leave that one its own
     gpus, no_gpu_reason = survey() if request.use_gpus else ([], "")
     with importing():
         request, notices = within_open_files(request, len(plan_and_limit_threads(request, memory)), len(gpus))
@@ -73,9 +79,13 @@ def _start_workers(folder: Path, request_json: str) -> tuple["LocalWorkers", lis
     return LocalWorkers(request, folder, cpus, gpus, no_gpu_reason), notices
 
 
-def _listen(commands: IO[str], pending: queue.SimpleQueue[str], folder: Path, log: Path) -> None:
+def _listen(
+    commands: IO[str], pending: queue.SimpleQueue[str], is_awaited: threading.Event, folder: Path, log: Path
+) -> None:
     while line := commands.readline().strip():
-        pending.put(line)
+        if is_awaited.is_set():
+            pending.put(line)
+        is_awaited.set()  # the first line only asks for the greeting
     _stop(folder, log)
 
 

@@ -6,6 +6,7 @@
 #else
 #define TILE_LINES 6
 #endif
+#define TILE_VECTORS 4 /* of a single line, which would otherwise wait for its own sums */
 
 /* Lines of whole vectors. */
 typedef struct {
@@ -13,7 +14,7 @@ typedef struct {
     int64_t pitch;
 } Matrix;
 
-/* Single numbers in any layout: number (line, step) is at data[line * line_stride + step * step_stride]. */
+/* Single numbers: (line, step) is at data[line * line_stride + step * step_stride]. One of the strides is 1. */
 typedef struct {
     const float *data;
     int64_t line_stride, step_stride;
@@ -27,17 +28,18 @@ typedef struct {
     const float *start; /* of each line's sums; or NULL */
 } Product;
 
-/* `lines` and `width` are constants where this is inlined. */
-INLINE void multiply_tile(const Product *product, int64_t line, int64_t column, int lines, int width) {
-    const Factors left = product->left;
-    const float *factors = left.data + line * left.line_stride;
-    const float *right = product->right.data + column;
-    Vector sums[TILE_LINES][2];
-    UNROLL for (int i = 0; i < lines; i++) sums[i][0] = sums[i][1] = all(product->start ? product->start[line + i] : 0);
-    for (int64_t step = 0; step < product->steps; step++) {
+/* `lines` and `width` are constants where this is inlined, and so is one of the factors' strides. */
+INLINE void multiply_tile(const Product *product, Factors left, int64_t line, int64_t column, int lines, int width) {
+    const float *factors[TILE_LINES], *right = product->right.data + column;
+    Vector sums[TILE_LINES][TILE_VECTORS];
+    UNROLL for (int i = 0; i < lines; i++) {
+        factors[i] = left.data + (line + i) * left.line_stride;
+        UNROLL for (int j = 0; j < width; j++) sums[i][j] = all(product->start ? product->start[line + i] : 0);
+    }
+    _Pragma("GCC unroll 1") for (int64_t step = 0; step < product->steps; step++, right += product->right.pitch) {
         UNROLL for (int i = 0; i < lines; i++) {
-            Vector factor = all(factors[i * left.line_stride + step * left.step_stride]);
-            UNROLL for (int j = 0; j < width; j++) sums[i][j] += factor * AT(right + step * product->right.pitch + j * LANES);
+            Vector factor = all(factors[i][step * left.step_stride]);
+            UNROLL for (int j = 0; j < width; j++) sums[i][j] += factor * AT(right + j * LANES);
         }
     }
     const Matrix out = product->out;
@@ -46,18 +48,28 @@ INLINE void multiply_tile(const Product *product, int64_t line, int64_t column, 
     }
 }
 
-INLINE void multiply_panel(const Product *product, int64_t lines, int64_t column, int width) {
+/* Some lines of the product, in tiles as wide as they allow. */
+INLINE void multiply_band(const Product *product, Factors left, int64_t line, int lines, int64_t vectors) {
+    int64_t vector = 0;
+    if (lines == 1) {
+        for (; vector + TILE_VECTORS <= vectors; vector += TILE_VECTORS) multiply_tile(product, left, line, vector * LANES, 1, TILE_VECTORS);
+    }
+    for (; vector + 2 <= vectors; vector += 2) multiply_tile(product, left, line, vector * LANES, lines, 2);
+    if (vector < vectors) multiply_tile(product, left, line, vector * LANES, lines, 1);
+}
+
+INLINE void multiply_bands(const Product *product, Factors left, int64_t lines, int64_t vectors) {
     int64_t line = 0;
-    for (; line + TILE_LINES <= lines; line += TILE_LINES) multiply_tile(product, line, column, TILE_LINES, width);
-    for (; line + 4 <= lines; line += 4) multiply_tile(product, line, column, 4, width);
-    for (; line < lines; line++) multiply_tile(product, line, column, 1, width);
+    for (; line + TILE_LINES <= lines; line += TILE_LINES) multiply_band(product, left, line, TILE_LINES, vectors);
+    for (; line + 4 <= lines; line += 4) multiply_band(product, left, line, 4, vectors);
+    for (; line < lines; line++) multiply_band(product, left, line, 1, vectors);
 }
 
 /* out = start + left @ right, for `lines` lines of `vectors` vectors. */
 static void multiply(Product product, int64_t lines, int64_t vectors) {
-    int64_t vector = 0;
-    for (; vector + 2 <= vectors; vector += 2) multiply_panel(&product, lines, vector * LANES, 2);
-    if (vector < vectors) multiply_panel(&product, lines, vector * LANES, 1);
+    const Factors left = product.left;
+    if (left.line_stride == 1) multiply_bands(&product, (Factors){left.data, 1, left.step_stride}, lines, vectors);
+    else multiply_bands(&product, (Factors){left.data, left.line_stride, 1}, lines, vectors);
 }
 
 /* Zipping two halves of some lines, once for each bit of an index, transposes them: first floats, then quads. */

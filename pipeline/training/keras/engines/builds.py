@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from pipeline.base.role import current_role
 from pipeline.errors import InputError, gist, is_out_of_memory
@@ -24,6 +25,9 @@ from pipeline.training.keras.introspection import read_state, variables_of
 from pipeline.training.keras.outputs import columns_for, outputs_of
 from pipeline.training.keras.signature import signature
 from pipeline.training.spec import Choice, Mode, Network, Replica
+
+# Such a network is made of Keras's own parts alone, so what this worker has found of it holds in later runs too.
+_passed_natively: LRUCache[tuple[Any, ...], None] = LRUCache(256)
 
 
 def _require_room(built: Built) -> None:
@@ -85,13 +89,16 @@ class Builds:
             if problem := why_no_core():
                 self.notice = f"The native engine would be faster, but {problem}."
                 return problem if insist else ""
-            difference = native.find_difference(network, sample)
+            parts = (sample.train.weights is None, sample.validation is None, network.schedule.batch_size)
+            trial = (signature(built.model), native.form, network.input_shape, network.goal, network.n_outputs, *parts)
+            difference = "" if trial in _passed_natively else native.find_difference(network, sample)
         except NotDense as obstacle:
             return f"it has {obstacle}" if insist else ""
         except Exception as error:
             return f"it does not run on the native engine ({gist(error)})"
         if difference:
             return f"after a few native steps, {difference} differs from Keras's"
+        _passed_natively[trial] = None
         return Choice("native", quick_seeds=self.quick_seeds)
 
     def try_plain_fit(self) -> Choice:

@@ -38,10 +38,12 @@ def fit_natively(network: Network, choice: Choice, replica: Replica) -> TrainedN
     if built.callbacks:
         native.require_callbacks(built)
         callbacks = NativeCallbacks(network, built, replica)
-        native = NativeModel(*about)  # `fit` traces the model as their first calls leave it
+        if callbacks.may_change_the_model:  # `fit` traces it as their first calls leave it
+            native = NativeModel(*about)
         state = read_state(variables_of(built.model))
         weights, curve = callbacks.train(*native.trainer(state, replica, schedule.batch_size))
-        native = NativeModel(*about)  # and `predict` as they leave it in the end
+        if callbacks.may_change_the_model:  # and `predict` as they leave it in the end
+            native = NativeModel(*about)
     else:
         weights, curve = native.trainer(state, replica, schedule.batch_size)[0].fit(schedule)
 

@@ -49,7 +49,8 @@ class NativeCallbacks:
     def __init__(self, network: Network, built: Built, replica: Replica) -> None:
         self._network, self._built, self._model, self._replica = network, built, built.model, replica
         self._callbacks = EpochCallbacks(network, built, replica)
-        if not _are_simple(built):
+        self.may_change_the_model = not _are_simple(built)
+        if self.may_change_the_model:
             self._callbacks.create_variables()
         self._callbacks.begin()
 
@@ -57,7 +58,7 @@ class NativeCallbacks:
         """`views` are the trainer's arrays, for each of the model's variables."""
         model, sides = self._model, self._sides(trainer)
         pairs = list(zip(variables_of(model), views, strict=True))
-        if _are_simple(self._built):  # copying every variable would take longer than an epoch
+        if not self.may_change_the_model:  # copying every variable would take longer than an epoch
             pairs = [(variable, view) for variable, view in pairs if not view.ndim]
             vars(model).update(get_weights=trainer.copy_weights, set_weights=trainer.set_weights)
         variables = [variable for variable, _ in pairs]
