@@ -29,7 +29,7 @@ one_at_a_time = threading.RLock()  # seeds and Keras's state belong to the proce
 @contextmanager
 def open_inline(*, as_a_worker: bool = False) -> Iterator["InlineExecutor"]:
     """The caller's random generators and Keras are left as they were."""
-    with one_at_a_time, seeded(0), visiting():
+    with one_at_a_time if as_a_worker else nullcontext(), seeded(0), visiting():
         yield InlineExecutor(_like_a_worker if as_a_worker else nullcontext)
 
 

@@ -197,7 +197,7 @@ def _recognise(stage: Stage, builder: Callable[[], Callable[[], Any]], backend: 
         if stage.source in ("saved", "column") or stage.is_builtin("baseline"):
             return None
         build = builder()
-        if "keras" not in sys.modules or stage.source == "builtin":
+        if "keras" not in sys.modules or stage.source in ("builtin", "object"):
             return build()
         from pipeline.training.keras.build import as_first_build
 

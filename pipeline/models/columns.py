@@ -8,8 +8,8 @@ import numpy as np
 from pipeline.data.own_columns import TextForm
 from pipeline.models.boosters import TEXT_FORMS, library_of
 from pipeline.models.estimator_checks import parts_of
-from pipeline.models.estimators import params_of
-from pipeline.models.fit_arguments import is_search, keys_in, steps_of
+from pipeline.models.estimators import params_of, steps_of
+from pipeline.models.fit_arguments import is_search, keys_in
 
 _STOCK = {"sklearn", "imblearn", "cuml", "xgboost", "lightgbm", "catboost"}
 # Parameters that name columns, or that have a value for each, with the aliases that LightGBM accepts.

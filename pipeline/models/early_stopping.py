@@ -8,7 +8,8 @@ import numpy as np
 from pipeline.errors import InputError
 from pipeline.models.boosters import Validation, library_of, stopping_arguments, stops_by_itself
 from pipeline.models.estimator_checks import parts_of
-from pipeline.models.fit_arguments import is_search, steps_of
+from pipeline.models.estimators import steps_of
+from pipeline.models.fit_arguments import is_search
 
 
 def stops_early(name: str, estimator: Any, patience: int | None) -> bool:

@@ -10,8 +10,7 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.models.boosters import library_of
-from pipeline.models.estimators import params_of
-from pipeline.models.fit_arguments import steps_of
+from pipeline.models.estimators import params_of, steps_of
 from pipeline.models.rapids import uses_cuml
 from pipeline.spec.settings import Task
 

@@ -91,6 +91,13 @@ def params_of(estimator: Any) -> dict[str, Any]:
     return {} if isinstance(estimator, type) or not hasattr(estimator, "get_params") else estimator.get_params()
 
 
+def steps_of(estimator: Any, prefix: str = "") -> list[tuple[str, Any]]:
+    """The steps of any nest of pipelines, in order, each with the prefix of its parameters."""
+    if not hasattr(estimator, "steps"):
+        return [(prefix, estimator)]
+    return [each for name, step in estimator.steps for each in steps_of(step, f"{prefix}{name}__")]
+
+
 def class_path(name: str, task: Task) -> str:
     if path := getattr(ESTIMATORS[name], task):
         return path

@@ -15,7 +15,7 @@ from pipeline.data.parse.labels import TRUTHS, typed_labels
 from pipeline.errors import InputError
 from pipeline.models import rapids
 from pipeline.models.chain import Stage
-from pipeline.models.estimators import params_of
+from pipeline.models.estimators import params_of, steps_of
 
 
 def label_forms(dataset: Dataset, stage: Stage, estimator: Any, y: np.ndarray, *, from_file: bool) -> list[np.ndarray]:
@@ -83,13 +83,6 @@ def row_order(estimator: Any, times: np.ndarray | None) -> np.ndarray | None:
     if times is None or not any(isinstance(value, TimeSeriesSplit) for value in params_of(estimator).values()):
         return None
     return np.argsort(times, kind="stable")
-
-
-def steps_of(estimator: Any, prefix: str = "") -> list[tuple[str, Any]]:
-    """The steps of any nest of pipelines, in order, each with the prefix of its parameters."""
-    if not hasattr(estimator, "steps"):
-        return [(prefix, estimator)]
-    return [each for name, step in estimator.steps for each in steps_of(step, f"{prefix}{name}__")]
 
 
 def is_search(estimator: Any) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.base.role import current_role
 from pipeline.data.target_transform import balanced_weights
 from pipeline.errors import InputError
-from pipeline.models.estimators import params_of
+from pipeline.models.estimators import params_of, steps_of
 
 
 def is_cuml(estimator: Any) -> bool:
@@ -92,9 +92,7 @@ def rows_for(estimator: Any, rows: Any) -> Any:
 
 
 def _steps(estimator: Any) -> list[Any]:
-    if not hasattr(estimator, "steps"):
-        return [] if estimator is None or isinstance(estimator, str) else [estimator]
-    return [each for _, step in estimator.steps for each in _steps(step)]
+    return [step for _, step in steps_of(estimator) if step is not None and not isinstance(step, str)]
 
 
 def to_host(result: Any) -> np.ndarray:

@@ -22,7 +22,7 @@ from pipeline.models.estimators import ESTIMATORS
 from pipeline.registry.hold_out import HoldOuts, final_fit
 from pipeline.registry.recipes import identifying_columns, recipe_of
 from pipeline.spec.arguments import Arguments
-from pipeline.spec.settings import Train
+from pipeline.spec.settings import WAYS_TO_SPLIT, Train
 from pipeline.store.model_version import KeptSearch, Version
 from pipeline.store.recipe import Recipe
 
@@ -161,7 +161,7 @@ class Candidate:
 
 def _precedent(champion: Version, settings: Train, chain: Chain) -> Precedent:
     """A way of splitting that the user gave is among the settings, unless it has been reset."""
-    was_stated = any(champion.manifest["settings"].get(name) for name in ("time", "group", "shuffle"))
+    was_stated = any(champion.manifest["settings"].get(name) for name in WAYS_TO_SPLIT)
     columns = [*champion.columns, *(stage.name for stage in chain.stages if stage.source == "column")]
     return Precedent(
         champion.conventions, None if was_stated else champion.split_by, None if settings.takes_any_columns else columns

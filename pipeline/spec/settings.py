@@ -24,6 +24,7 @@ from pipeline.spec.values import (
 
 Task = Literal["regression", "classification"]
 EngineName = Literal["keras", "compiled", "stacked", "native"]  # from the safest to the boldest
+WAYS_TO_SPLIT = ("group", "time", "shuffle")
 FOLDS = 5
 Backend = Literal["tensorflow", "jax"]
 Names = Annotated[tuple[str, ...], Listed]
@@ -248,7 +249,7 @@ class Fitting(Output, Placement, Searching, Modelling, Columns, Reading):
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
-        if len(ways := [flag(name) for name in ("group", "time", "shuffle") if getattr(self, name)]) > 1:
+        if len(ways := [flag(name) for name in WAYS_TO_SPLIT if getattr(self, name)]) > 1:
             raise ValueError(f"{ways[0]} and {ways[1]} are different ways to split. Choose one")
         if self.group in self.by:
             raise ValueError("--group and --by name the same column, which leaves nothing to split on. Choose one")

@@ -10,7 +10,7 @@ import pytest
 
 import pipeline
 from pipeline.cluster.dask import kept
-from tests.cluster.support import wait_until
+from tests.cluster.support import eventually
 from tests.flows.support import regression_table
 
 pytestmark = pytest.mark.processes
@@ -65,7 +65,7 @@ def test_they_give_the_same_scores_and_end_when_idle(monkeypatch):
     monkeypatch.setattr(kept, "IDLE_SECONDS", 0.5)
     pd.testing.assert_frame_equal(run(), new, check_exact=True)
     assert list(kept._waiting) == [supervisor]
-    wait_until(lambda: not supervisor.alive)
+    eventually(lambda: not supervisor.alive)
 
 
 @pytest.mark.slow
@@ -73,4 +73,4 @@ def test_they_give_the_same_scores_and_end_when_idle(monkeypatch):
 def test_they_end_with_their_process(ending):
     code = f"import os, pipeline; print(*pipeline.map(lambda _: os.getpid(), [0], cpu_workers=1), flush=True); {ending}"
     pid = int(subprocess.check_output([sys.executable, "-c", code], timeout=120))
-    wait_until(lambda: has_ended(pid))
+    eventually(lambda: has_ended(pid))

@@ -13,7 +13,7 @@ from pipeline.models.chain import Chain, configure, parse_chain
 from pipeline.models.estimators import ESTIMATORS
 from pipeline.registry.given import as_flags, given_in, runs_files, vouched_folder
 from pipeline.spec.arguments import NO_ARGUMENTS, Arguments
-from pipeline.spec.settings import Modelling, Reading, Retrain, Searching, Versions
+from pipeline.spec.settings import WAYS_TO_SPLIT, Modelling, Reading, Retrain, Searching, Versions
 from pipeline.spec.sources import validate
 from pipeline.spec.spaces import AUTO, TRAINING_SETTINGS
 from pipeline.spec.values import listed, names_code
@@ -23,7 +23,6 @@ from pipeline.store.model_version import Version
 Values = dict[str, Any]
 
 _ADDED_TO = ("set", "drop")  # so that a second column does not bring back the first
-_WAYS_TO_SPLIT = ("time", "group", "shuffle")
 _OF_ONE_KIND_OF_FILE = Reading.model_fields.keys() - {"missing"}
 _OF_FEATURES = ("feature", "categorical", "raw")
 
@@ -103,8 +102,8 @@ def _kept(current: Version, given: Values, reset: Collection[str], chain: Chain 
 def _displaced(current: Version, given: Values, arguments: Arguments) -> set[str]:
     """The stored settings for which tonight has something else."""
     names = given.keys() - _ADDED_TO
-    if any(given.get(name) for name in _WAYS_TO_SPLIT):
-        names |= set(_WAYS_TO_SPLIT)
+    if any(given.get(name) for name in WAYS_TO_SPLIT):
+        names |= set(WAYS_TO_SPLIT)
     if Path(str(given.get("data", ""))).suffix.lower() != Path(current.manifest["data"]["name"] or "").suffix.lower():
         names |= _OF_ONE_KIND_OF_FILE
     objects = {"target": arguments.y, "weight": arguments.weights, "metric": arguments.metrics or None}
