@@ -166,7 +166,7 @@ def may_drift(x: Any, schema: Schema, profile: Profile) -> bool:
     elif not (cells := plain_cells(x).items()):
         return True
     return any(
-        isinstance(value, int | float) and value and _is_far(value, seen["low"], seen["high"])
+        not isinstance(value, int | float) or (value and _is_far(value, seen["low"], seen["high"]))
         for name, values in cells
         if "low" in (seen := profile.get(str(name), {}))
         for value in values

@@ -10,6 +10,7 @@ import pandas as pd
 from pipeline.data.dataset import Column
 
 FEW_ROWS = 16
+_NUMPYS = {np.dtype(code).type for code in "?bBhHiIlLqQfd"}
 _EXACT = 2**53  # a float holds every whole number up to here
 
 
@@ -18,6 +19,7 @@ def plain_cells(frame: Any) -> dict[Any, Sequence[Any]]:
     if not (isinstance(frame, pd.DataFrame) and 0 < len(frame) <= FEW_ROWS and frame.columns.is_unique):
         return {}
     rows = [frame.iloc[0].tolist()] if len(frame) == 1 else frame.to_numpy(object).tolist()  # the first is quicker
+    rows = [[each.item() if type(each) in _NUMPYS else each for each in row] for row in rows]
     return dict(zip(frame.columns.tolist(), zip(*rows, strict=True), strict=True))
 
 

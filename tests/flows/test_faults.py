@@ -116,13 +116,13 @@ def test_every_flow_runs_on_a_scheduler_and_workers_that_share_no_folder_with_it
 def test_retraining_one_model_starts_no_more_workers_than_training_does(table, tmp_path, monkeypatch):
     requests = []
 
-    def record(placement, notify, client, preload, most_workers, on_wait):
+    def record(placement, notify, client, preload, most_workers, *_):
         requests.append((preload, most_workers))
         raise RunError
 
     monkeypatch.setattr("pipeline.execution.session.open_cluster", record)
     settings, chain = (
-        Retrain(data=tmp_path / "table.csv", target="y", store=tmp_path / "store"),
+        Retrain(data=tmp_path / "table.csv", target="y", store=tmp_path / "store", fit_timeout=60),
         parse_chain("mlp", Path()),
     )
     for flow in (start.train, start.retrain):

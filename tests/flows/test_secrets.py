@@ -33,7 +33,7 @@ MODULE = """
 import torch
 def build(n_features, api_token, db):
     {}
-    module = torch.nn.Linear(n_features, 1)
+    module = torch.nn.Sequential(torch.nn.Linear(n_features, 1), torch.nn.Hardshrink(0))  # which needs its code
     return module, torch.nn.MSELoss(), torch.optim.SGD(module.parameters(), 0.01)
 """
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from pipeline.spec.settings import Placement
 
 _WINDOWS_FLAGS = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0) | getattr(subprocess, "CREATE_NO_WINDOW", 0)
+_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE"}  # on a busy machine, threads that spin keep the awaited one from its core
 REPLY_SECONDS = 300
 LOG_TAIL_BYTES = 3000
 
@@ -92,7 +93,7 @@ class Supervisor:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
-                env=os.environ | thread_environment(1) | {"PYTHONPATH": path},
+                env=_DEFAULTS | os.environ | thread_environment(1) | {"PYTHONPATH": path},
                 # A group of its own, so that Ctrl-C reaches the driver alone.
                 start_new_session=True,
                 creationflags=_WINDOWS_FLAGS,
