@@ -5,19 +5,18 @@ import functools
 import importlib.metadata
 import os
 import socket
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import IO, Any
 
 from pipeline.base.files import patiently
 from pipeline.base.role import current_role, keep_to
 from pipeline.base.threads import on_event_loop
+from pipeline.cluster import worker_state
 from pipeline.cluster.calls import run_call
 from pipeline.cluster.countdown import Countdown
 from pipeline.cluster.jobs import WorkerInfo
@@ -107,6 +106,7 @@ def execute(call: Pickled, places: tuple[int, ...], *inputs: Pickled | list[Pick
         on_event_loop.set(worker.loop.add_callback)
         if worker.nanny:  # so the process is the worker's own
             keep_to(threads=worker.state.nthreads, memory=worker.memory_manager.memory_limit)
+        worker_state.first_settings()
         return run_call(call, places, inputs, (BaseException,))  # SystemExit would take the worker with it
 
 
@@ -117,19 +117,6 @@ def version() -> str | None:
         return importlib.metadata.version("manyfit")
     except importlib.metadata.PackageNotFoundError:
         return None
-
-
-def has_changed_code(since: float) -> bool:
-    """Whether a module that this process has imported was edited, or any package installed or removed, since."""
-    modules = (module for module in sys.modules.copy().values() if type(module) is ModuleType)
-    files = {
-        file for module in modules if isinstance(file := vars(module).get("__file__"), str) and os.path.isabs(file)
-    }
-    folders = [folder for folder in sys.path if folder.endswith("-packages") and os.path.isdir(folder)]
-    try:
-        return any(max(each.st_mtime, each.st_ctime) >= since for each in map(os.stat, [*folders, *files]))
-    except OSError:
-        return True
 
 
 def has_dashboard(dask_scheduler: Any) -> bool:

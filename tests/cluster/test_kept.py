@@ -41,6 +41,7 @@ def test_they_serve_again_until_code_or_surroundings_change(tmp_path, monkeypatc
     assert has_ended(first)
     monkeypatch.setenv("KEPT", "new")
     assert worker(lambda: os.environ["KEPT"])[1] == "new"
+    assert [worker(lambda n=n: os.environ.setdefault("WIDTH", n))[1] for n in "12"] == ["1", "2"]
 
 
 @pytest.mark.slow

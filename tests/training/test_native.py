@@ -86,6 +86,16 @@ def embedded(optimizer, **options):
     return Case(build, tokens=True)
 
 
+def rate_by_the_weights():
+    kernel = (model := dense()).layers[0].kernel
+
+    def rate(epoch):
+        kernel.assign(kernel * 0.9)
+        return 0.1 / float(keras.ops.norm(kernel))
+
+    return model, [keras.callbacks.LearningRateScheduler(rate)]
+
+
 class Sawtooth(optimizers.schedules.LearningRateSchedule):
     def __call__(self, step):
         return keras.ops.cond(step % 3 == 0, lambda: keras.ops.array(0.05), lambda: keras.ops.array(0.01))
@@ -125,6 +135,7 @@ CASES = {
     "embedded_with_penalty": embedded(lambda: optimizers.Adam(0.02), embeddings_regularizer="l2"),
     "bare_layernorm": hidden(lambda: layers.LayerNormalization(center=False), tanh, layers.LayerNormalization),
     "prelu": hidden(layers.PReLU, lambda: Dense(17), layers.PReLU),
+    "rate_by_the_weights": Case(rate_by_the_weights),
     "own_schedule": with_optimizer(lambda: optimizers.SGD(Sawtooth(), 0.5)),
     "flattened": hidden(layers.Flatten, tanh, shape=(3, 2)),
     "nested": Case(lambda: graph(nested)),

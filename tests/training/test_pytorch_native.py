@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler as schedulers
 from pipeline.errors import InputError
 from pipeline.training.dense import library, trainer
 from pipeline.training.engine import choose_engine, fit_many
+from pipeline.training.spec import TrainingSettings
 from tests.training.test_pytorch import assert_plain, engines_of, fit, network, replicas
 
 
@@ -144,9 +145,38 @@ def counting(self, x, layer):
         (lambda self, x, layer: layer(functional.dropout(x, 0.1)), "does not follow its mode"),
         (lambda self, x, layer: layer(x if random.random() < 0.9999 else 2 * x), "random numbers"),
         (lambda self, x, layer: layer(x + torch.randn_like(x)), "the operation randn_like"),
+        (lambda self, x, layer: layer(2 * x if len(x) > 40 else x), "depends on its mode or its batch"),
+        (lambda self, x, layer: layer(2 * x if len(x) == 1 else x), "depends on its mode or its batch"),
         (counting, "keeps state"),
     ],
 )
 def test_what_it_does_not_understand_is_declined(function, words):
+    net = replace(case(lambda: Forward(function, nn.Linear(4, 1))), schedule=TrainingSettings(2, 50))
     with pytest.raises(InputError, match=words):
-        fit(case(lambda: Forward(function, nn.Linear(4, 1))), "native", replicas([21]))
+        fit(net, "native", replicas([51]))
+
+
+def test_a_squeezed_output_may_have_a_last_batch_of_one_row(recwarn):
+    net = case(lambda: Forward(lambda self, x, layer: layer(x).squeeze(), nn.Linear(4, 1)))
+    (_, [native]), (_, [loop]) = (fit(net, engine, replicas([17])) for engine in ("native", "keras"))
+    np.testing.assert_allclose(native.curve.loss, loop.curve.loss, rtol=1e-4)
+    assert not [each for each in recwarn if "left the native" in str(each.message)]
+
+
+@pytest.mark.parametrize("unfreezes", [True, False])
+def test_a_scheduler_that_changes_the_module_takes_the_loop(unfreezes):
+    def build():
+        module = body(nn.Tanh)()
+        optimizer = optim.SGD(module.parameters(), 0.1)
+
+        def unfreezing(epoch):
+            module[0].requires_grad_(epoch > 2)
+            return 1.0
+
+        factor = unfreezing if unfreezes else lambda epoch: 0.9**epoch
+        return module, nn.MSELoss(), optimizer, schedulers.LambdaLR(optimizer, factor)
+
+    net, fits = network(build, epochs=5), replicas([21])
+    choice = choose_engine(engines_of(net), net.name, "auto", fits[0])
+    assert choice.engine == ("loop" if unfreezes else "native")
+    assert_plain(net, fits, fit_many(engines_of(net), choice, fits))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from pipeline.base.messages import Notify
-from pipeline.cluster import worker_process
+from pipeline.cluster import worker_state
 from pipeline.cluster.dask.supervisor.client import Supervisor, surroundings
 from pipeline.cluster.dask.supervisor.worker_specs import Request
 
@@ -33,7 +33,7 @@ def take(request: Request, on_wait: Notify) -> Supervisor | None:
         return None
     try:
         is_current = supervisor.alive and supervisor.surroundings == surroundings()
-        if is_current and _serves(supervisor.request, request) and _has_current_code(supervisor):
+        if is_current and _serves(supervisor.request, request) and _are_as_new(supervisor):
             supervisor.on_wait = on_wait
             return supervisor
     except BaseException:
@@ -70,7 +70,7 @@ def _serves(kept: Request, wanted: Request) -> bool:
     return is_same_use and (has_its_keras or "keras" not in wanted.preload) and essence(kept) == essence(wanted)
 
 
-def _has_current_code(supervisor: Supervisor) -> bool:
+def _are_as_new(supervisor: Supervisor) -> bool:
     from pipeline.cluster.dask.connection import close_quietly, connect_locally
 
     try:
@@ -78,7 +78,7 @@ def _has_current_code(supervisor: Supervisor) -> bool:
     except Exception:  # however they have broken, new ones will do
         return False
     try:
-        ask = partial(client.run, worker_process.has_changed_code, supervisor.started)
+        ask = partial(client.run, worker_state.has_changed, supervisor.started)
         changed = client.sync(ask, callback_timeout=_ANSWER_SECONDS)
     except Exception:
         return False

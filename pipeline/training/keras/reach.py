@@ -15,9 +15,9 @@ _PURE_LIBRARIES = {"abc", "builtins", "collections", "functools", "keras", "math
 _IMPURE_NAMES = {"random", "open", "print", "input", "eval", "exec", "next", "globals", "id", "hash", "__import__"}
 
 
-def keras_objects_in(function: Any) -> list[Any]:
+def keras_objects_in(function: Any, other_kinds: tuple[type, ...] = ()) -> list[Any]:
     """The layers and metrics among it."""
-    return _Search(function).found()
+    return _Search(function).found((keras.Layer, keras.Metric, *other_kinds))
 
 
 def memory_of(source: Any) -> str | None:
@@ -31,11 +31,11 @@ def memory_of(source: Any) -> str | None:
 class _Search(Walk):
     """Follows code and plain containers, and so never looks into a table that the function also uses."""
 
-    def found(self) -> list[Any]:
+    def found(self, kinds: tuple[type, ...]) -> list[Any]:
         found = []
         while self._pending:
             thing = self._pending.popleft()
-            if isinstance(thing, keras.Layer | keras.Metric):
+            if isinstance(thing, kinds):
                 found.append(thing)
             elif hasattr(type(thing), "cache_info"):  # functools.cache, which may hold a pretrained model
                 self._refer(tuple(part for part in gc.get_referents(thing) if not isinstance(part, type)))

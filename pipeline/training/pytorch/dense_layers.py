@@ -1,7 +1,7 @@
 """From what a module does with some made-up rows to a dense architecture, if it is one."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -31,18 +31,26 @@ class DenseLayers(NamedTuple):
     ends_in_log_softmax: bool  # which the architecture leaves out
 
 
-def dense_layers(module: torch.nn.Module, input_shape: tuple[int, ...], input_type: torch.dtype) -> DenseLayers:
-    """It must do the same in training as after it, and with any number of rows."""
+def dense_layers(
+    module: torch.nn.Module,
+    input_shape: tuple[int, ...],
+    input_type: torch.dtype,
+    batch_sizes: Collection[int] = (3,),
+    applied_to: Collection[int] = (2,),
+) -> DenseLayers:
+    """It must do the same in training, with batches of each of those sizes, as after it with so many rows."""
     was_training = module.training
+    passes = [(True, rows) for rows in batch_sizes] + [(False, rows) for rows in applied_to]
     try:
-        trained, applied = (
+        first, *others = (
             _Reader(module.train(mode), torch.zeros(rows, *input_shape, dtype=input_type)).read()
-            for mode, rows in ((True, 3), (False, 2))
+            for mode, rows in passes
         )
     finally:
         module.train(was_training)
-    require(trained._replace(counters=()) == applied, "a forward pass that depends on its mode or its batch")
-    return trained
+    are_alike = (each._replace(counters=first.counters) == first for each in others)
+    require(all(are_alike), "a forward pass that depends on its mode or its batch")
+    return first
 
 
 class _Reader(Interceptor):
@@ -92,7 +100,8 @@ class _Reader(Interceptor):
         return self._values[id(argument)][1] if id(argument) in self._values else argument
 
     def _note(self, tensor: Tensor, value: Value) -> None:
-        require(tuple(tensor.shape) == (len(self._rows), *value.shape), "an operation that mixes its rows")
+        shape = tuple(tensor.shape) or (1,)  # `squeeze()` leaves no axis of a single row
+        require(shape == (len(self._rows), *value.shape), "an operation that mixes its rows")
         require(tensor.dtype in (torch.float32, torch.int64, torch.int32), f"the precision {tensor.dtype}")
         self._values[id(tensor)] = tensor, value._replace(is_integer=value.is_integer or not tensor.is_floating_point())
 

@@ -50,9 +50,10 @@ class BriefFits:
         return "" if is_alike else "its builds differ in more than their parameters and buffers"
 
     def obstacle_to_the_core(self, *, is_named: bool) -> str:
-        run = self._runs(False, "cpu")[0]
         if reason := self._side_effect():
             return reason
+        network, sample = self._network, self._sample
+        run = Run(build_module(network.build, sample.seed), self.objective, sample, network.schedule, "cpu")
         before = digest(random.getstate(), np.random.get_state())
         try:
             model = NativeRun(run).model
@@ -79,6 +80,8 @@ class BriefFits:
         run = self._runs(False, "cpu")[0]
         if any(map(_has_hooks, [run.built.optimizer, *run.built.module.parameters()])):
             return "it has hooks on its gradients or its optimizer"
+        if run.built.schedule and run.built.schedule.reaches_a_module():
+            return "its scheduler has a function that may read or change the module"
         try:
             before = run.built.structure()
         except RuntimeError:

@@ -24,10 +24,12 @@ class NativeRun:
     def __init__(self, run: Run) -> None:
         built, objective = run.built, run.objective
         self._run = run
-        self._layers = dense_layers(built.module, run.replica.train.x.shape[1:], objective.input_type)
+        held = len(run.replica.validation.x) if run.replica.validation else 0
+        applied_to = {min(held, VALIDATION_ROWS), held % VALIDATION_ROWS, 2} - {0}
+        shape = run.replica.train.x.shape[1:]
+        self._layers = dense_layers(built.module, shape, objective.input_type, set(run.batch_sizes), applied_to)
         self._loss = loss_of(built, self._layers, objective)
         self.model: DenseModel = dense_model(built, self._layers, self._loss.head)
-        require(not self._layers.counters or objective.smallest_batch > 1, "its own rule for a batch of one row")
         if built.schedule:
             kind = type(built.schedule.scheduler)
             require(kind.__module__.startswith("torch."), f"the scheduler {kind.__name__}")

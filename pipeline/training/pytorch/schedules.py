@@ -1,10 +1,13 @@
 """A learning-rate scheduler that a user's function returns, and when it is stepped."""
 
+import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
@@ -30,6 +33,14 @@ class Schedule:
     def watches_validation(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau)
 
+    def reaches_a_module(self) -> bool:
+        """Other than through its optimizer, as a `LambdaLR` that unfreezes layers does."""
+        try:
+            _UpToModules(io.BytesIO()).dump(self.scheduler)
+        except Exception:  # what cannot be looked into may hold one too
+            return True
+        return False
+
     def after_batch(self) -> None:
         if not self.is_per_batch or self.steps_left < 1:
             return
@@ -45,6 +56,15 @@ class Schedule:
             self.scheduler.step(validation_loss)
         elif not self.is_per_batch:
             self.scheduler.step()
+
+
+class _UpToModules(cloudpickle.Pickler):
+    """Pickling follows closures and globals."""
+
+    def persistent_id(self, part: Any) -> str | None:
+        if isinstance(part, Module | Parameter):
+            raise LookupError
+        return "optimizer" if isinstance(part, Optimizer) else None
 
 
 def schedule_of(returned: Any, optimizer: Optimizer) -> Schedule | None:

@@ -17,6 +17,7 @@ from pipeline.training.keras.engines.callbacks import EpochCallbacks
 from pipeline.training.keras.engines.eligibility import why_not_compiled
 from pipeline.training.keras.introspection import State, is_custom, is_stock, read_state, variables_of, write_state
 from pipeline.training.keras.outputs import ModelRows, columns_for, outputs_of, row_shapes
+from pipeline.training.keras.reach import keras_objects_in
 from pipeline.training.keras.schedules import schedule_of
 from pipeline.training.spec import Network, Replica
 
@@ -94,7 +95,14 @@ class NativeCallbacks:
 
 
 def _are_simple(built: Built) -> bool:
-    return all(type(each) in _SIMPLE for each in built.callbacks)
+    """A scheduler's function may reach the model."""
+    return all(type(each) in _SIMPLE and not _reaches_keras(each) for each in built.callbacks)
+
+
+def _reaches_keras(callback: Any) -> bool:
+    return hasattr(callback, "schedule") and bool(
+        keras_objects_in(callback.schedule, (keras.Variable, keras.Optimizer))
+    )
 
 
 def _metrics_of(model: keras.Model) -> list[Any]:
