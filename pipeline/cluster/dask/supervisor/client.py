@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from pipeline.spec.settings import Placement
 
 _WINDOWS_FLAGS = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0) | getattr(subprocess, "CREATE_NO_WINDOW", 0)
-_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE"}  # on a busy machine, threads that spin keep the awaited one from its core
+_DEFAULTS = {"GOMP_SPINCOUNT": "1000"}  # on a busy machine, threads that spin longer keep the awaited one from its core
 REPLY_SECONDS = 300
 LOG_TAIL_BYTES = 3000
 
