@@ -26,6 +26,7 @@ _SHARE_THAT_WORKERS_SAVE = 0.3  # at most, of a built-in network's time, whose f
 _OUR_SECONDS = 1e-3  # for each fit, around the model's
 _BYTES_IN_A_CELL, _PACKED_BYTES_IN_A_CELL, _USUAL_COLUMNS = 6, 1, 10  # of a file that has yet to be read
 _LARGEST_FILE, _LARGEST_FILE_FOR_ANY_MODEL = 8 * 2**20, 2**18
+_LINEAR = ("linear", "ridge", "lasso", "elasticnet", "logistic")
 _ARRAYS_ALONE = {"baseline", "column", "dense", "portable"}  # kinds of stored stage
 
 
@@ -107,13 +108,7 @@ def needs_no_worker(manifest: Manifest) -> bool:
 
 
 def is_small_prediction(manifest: Manifest, table: Any) -> bool:
-    is_quick = manifest["kinds"] == ["dense"] or manifest["model"] in (
-        "linear",
-        "ridge",
-        "lasso",
-        "elasticnet",
-        "logistic",
-    )
+    is_quick = manifest["kinds"] == ["dense"] or manifest["model"] in _LINEAR
     largest = _LARGEST_FILE if is_quick else _LARGEST_FILE_FOR_ANY_MODEL
     return set(manifest["kinds"]) <= _ARRAYS_ALONE and _cells_in(table) * _BYTES_IN_A_CELL <= largest
 
