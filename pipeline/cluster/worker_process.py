@@ -102,7 +102,7 @@ def execute(call: Pickled, places: tuple[int, ...], *inputs: Pickled | list[Pick
     from distributed import get_worker
 
     worker = get_worker()
-    with _one_at_a_time, _recording_crashes(worker, str(worker.get_current_task())):
+    with _one_at_a_time, _as_worker(worker), _recording_crashes(worker, str(worker.get_current_task())):
         on_event_loop.set(worker.loop.add_callback)
         if worker.nanny:  # so the process is the worker's own
             keep_to(threads=worker.state.nthreads, memory=worker.memory_manager.memory_limit)
@@ -156,9 +156,18 @@ def _name(dask_worker: Any) -> str:
 
 
 @contextmanager
+def _as_worker(worker: Any) -> Iterator[None]:
+    """Only for the step, since a worker's process may also be the caller's."""
+    _running.worker = _name(worker)
+    try:
+        yield
+    finally:
+        _running.worker = None
+
+
+@contextmanager
 def _recording_crashes(worker: Any, task: str) -> Iterator[None]:
     """Keep a file open with the task's key, and for faulthandler's report. It stays behind if the process dies."""
-    _running.worker = _name(worker)
     if not worker.nanny:
         yield
         return
