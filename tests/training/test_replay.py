@@ -11,6 +11,7 @@ import pytest
 from keras import layers
 from keras.layers import Dense
 
+from pipeline.errors import RunError
 from pipeline.training.keras.build import build_model
 from pipeline.training.keras.engines import replay
 from pipeline.training.keras.introspection import read_state, variables_of
@@ -74,13 +75,14 @@ def test_what_might_differ_is_always_built(build):
     assert not any(replay.origin_of(net, CHOICE, seed).is_replayed for seed in SEEDS[:4])
 
 
-def test_a_later_build_that_differs_ends_the_replays(monkeypatch):
+def test_a_later_build_that_differs_fails_every_further_fit(monkeypatch):
     monkeypatch.setattr(replay, "REPLAYS_BETWEEN_CHECKS", 2)
     net = network(dense)
     assert [replay.origin_of(net, CHOICE, seed).is_replayed for seed in SEEDS[:3]] == [False, False, True]
     net = replace(net, build=lambda: dense(loss="mae"))
-    with pytest.warns(UserWarning, match="built another network"):
-        assert not any(replay.origin_of(net, CHOICE, seed).is_replayed for seed in SEEDS)
+    for seed in SEEDS:
+        with pytest.raises(RunError, match="built another network"):
+            replay.origin_of(net, CHOICE, seed)
 
 
 @pytest.mark.parametrize(

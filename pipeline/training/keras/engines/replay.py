@@ -5,7 +5,6 @@ else by chance, its build under any seed is one of its others, with the initiali
 """
 
 import random
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -15,7 +14,7 @@ import keras
 import numpy as np
 from cachetools import LRUCache
 
-from pipeline.base.messages import Caution
+from pipeline.errors import RunError
 from pipeline.training.keras.backends import backend
 from pipeline.training.keras.build import Built, build_for_xla
 from pipeline.training.keras.introspection import State, is_stock, layers_of, read_state, variables_of
@@ -92,6 +91,7 @@ class _History:
         self._replays = 0
 
     def origin(self, network: Network, choice: Choice, seed: int) -> Origin:
+        self._require_sound_replays()
         if self._is_ruled_out:
             return _really_built(network, choice, seed)
         if self._replay and len(self._proofs) >= PROOFS:
@@ -106,13 +106,15 @@ class _History:
             self._proofs.add(seed ^ 1)
         self._is_ruled_out = not (is_forgetful and self._replay and self._replay.foretells(real, seed))
         self._proofs.add(seed)
-        if self._is_ruled_out and self._replays:
-            text = (
-                "its function has built another network than before, so some earlier fits may have started from the "
-                "wrong one. Let it draw what varies from `random`, and run again"
-            )
-            warnings.warn(Caution("replay-differs", text), stacklevel=1)
+        self._require_sound_replays()
         return real
+
+    def _require_sound_replays(self) -> None:
+        if self._is_ruled_out and self._replays:
+            raise RunError(
+                "Its function has built another network than before, so this run's earlier fits may have started from "
+                "the wrong one. Let it draw what varies from `random`, or use --engine keras, and run it afresh."
+            )
 
 
 _histories: LRUCache[tuple[str, tuple[int, ...]], _History] = LRUCache(64)
