@@ -12,7 +12,7 @@ from pathlib import Path
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).parent
-CORE = runpy.run_path(str(ROOT / "pipeline/training/dense/builds.py"))
+CORE = runpy.run_path(str(ROOT / "pipeline/training/core/builds.py"))
 
 
 def compilers():

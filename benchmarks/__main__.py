@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks import gpu, host_work, large, nights, scale, search, soak, speed
+from benchmarks import accuracy, gpu, host_work, large, nights, scale, search, soak, speed
 from benchmarks.harness import ROOT, Bench, generated_table
 
 ON_THE_CPU = {
@@ -22,6 +22,9 @@ ON_THE_CPU = {
     "G": speed.workload_g,
     "S": speed.workload_s,
     "pools": speed.pools,
+    "accuracy": accuracy.accuracy,
+    "accuracy-tuned": accuracy.accuracy_tuned,
+    "default": accuracy.default,
     "tuned": search.tuned,
     "honesty": search.honesty,
     "kinds": speed.kinds,

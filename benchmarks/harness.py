@@ -103,10 +103,10 @@ class Bench:
         run.seconds += (of - fits) * run.summary["per_fit"]
         return run
 
-    def report(self, what, measured, value=None, *, at_least=None, at_most=None, unit="×"):
+    def report(self, what, measured, value=None, *, at_least=None, at_most=None, unit="×", digits=2):
         line = f"  {what:<58}{measured:<46}"
         if value is not None:
-            line += f"{value:8.2f}{unit}"
+            line += f"{value:8.{digits}f}{unit}"
         if at_least is not None or at_most is not None:
             met = value >= at_least if at_most is None else value <= at_most
             wanted = f"at least {at_least}" if at_most is None else f"at most {at_most}"

@@ -90,6 +90,8 @@ class FitArtifact:
     statistics: dict[str, np.ndarray] = field(default_factory=dict)  # of the preprocessing
     target: dict[str, np.ndarray] = field(default_factory=dict)  # its transform
     interval: dict[str, np.ndarray] = field(default_factory=dict)  # its calibration
+    # Of a bagged model, for each member in turn: its `shares`, and its place among the recipe's `members`.
+    blend: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass
@@ -110,6 +112,8 @@ class FitResult:
     artifact: FitArtifact | None = None  # for a store
     gap: float | None = None  # for a chain that ends in a network: see `generalisation_gap`
     shuffled: Prediction | None = None  # for --importance: with each column shuffled in turn
+    held_out: Prediction | None = None  # of a fit on an inner fold: for the rows that it stopped on
+    shares: dict[str, float] = field(default_factory=dict)  # of each learner in a blend
 
     def failed(self, error: str) -> "FitResult":
         return FitResult(self.model, self.split, self.by, self.key, self.n_train, self.test, None, self.engine, error)

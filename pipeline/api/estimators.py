@@ -23,8 +23,7 @@ from pipeline.data.named_inputs import by_position
 from pipeline.data.target import class_places
 from pipeline.errors import InputError
 from pipeline.flows.train.unsaved import train_unsaved
-from pipeline.models.chain import NETWORKS, Chain, configure
-from pipeline.models.estimators import ESTIMATORS
+from pipeline.models.chain import BUILT_INS, Chain, configure
 from pipeline.serving.in_process import LoadedVersion, answer, stored_form
 from pipeline.spec.arguments import Arguments
 from pipeline.spec.settings import Fitting, Task
@@ -46,12 +45,12 @@ class _Estimator(BaseEstimator):
     _takes_arrays = False  # one for each of a network's inputs
 
     @overload
-    def __init__(self, model: Any = "mlp", **settings: Unpack[EstimatorKeywords]) -> None: ...
+    def __init__(self, model: Any = "auto", **settings: Unpack[EstimatorKeywords]) -> None: ...
 
     @overload
-    def __init__(self, model: Any = "mlp", **settings_and_parameters: Any) -> None: ...
+    def __init__(self, model: Any = "auto", **settings_and_parameters: Any) -> None: ...
 
-    def __init__(self, model: Any = "mlp", **settings: Any) -> None:
+    def __init__(self, model: Any = "auto", **settings: Any) -> None:
         self.model = model
         self._keywords = settings
 
@@ -122,7 +121,7 @@ class _Estimator(BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         first = self.model[0] if isinstance(self.model, tuple) and self.model else self.model
-        is_builtin = isinstance(first, str) and first.partition("+")[0].lower() in (*NETWORKS, *ESTIMATORS)
+        is_builtin = isinstance(first, str) and first.partition("+")[0].lower() in BUILT_INS
         tags.input_tags.allow_nan = is_builtin or hasattr(first, "fit") or self._keywords.get("scale") is True
         tags.input_tags.sparse = True
         tags.input_tags.three_d_array = not is_builtin

@@ -23,6 +23,7 @@ from pipeline.flows.retrain.settings import night_of
 from pipeline.models.chain import POOLED, Chain, configure
 from pipeline.report.decisions import decision_lines, held_out_line, live_line
 from pipeline.report.page import scores_html
+from pipeline.scoring.choices import blend_lines
 from pipeline.scoring.metrics import CLASSIFICATION, REGRESSION
 from pipeline.scoring.scorers import name_in
 from pipeline.spec.arguments import Arguments
@@ -74,7 +75,8 @@ class CrossValidation:
             for name, model in summary["models"].items()
         }
         table = pd.DataFrame.from_dict(rows, orient="index").rename(columns={"mean": metric})
-        words = [textwrap.fill(text, 100) for text in (summary["verdict"], *summary["notices"])]
+        lines = *blend_lines(summary["models"]), summary["verdict"], *summary["notices"]
+        words = [textwrap.fill(text, 100) for text in lines]
         return "\n".join([table.to_string(float_format=figure), "", *words])
 
 
@@ -97,8 +99,8 @@ def cross_validate(
         estimator. A tuple is a chain; a list or a dict is several models, compared on identical splits.
     X: an array of any rank, a data frame or a table's path.
     y: the target's values, or its column's name.
-    cv: a scikit-learn splitter, a number of folds, or (train, test) pairs. By default, 100 random splits, unless
-        the table shows that its rows depend on each other.
+    cv: a scikit-learn splitter, a number of folds, or (train, test) pairs. By default, 100 random splits, or 5
+        folds with "auto", unless the table shows that its rows depend on each other.
     groups: values, or their column's name. Rows with the same value stay on one side of each split.
     metric: the headline: a name, or a scorer from `make_scorer`. A function of (y_true, y_pred) only adds a column.
         A dict holds several by name, and its first scorer is the headline.
@@ -133,7 +135,7 @@ class Training(dict[str, Any]):
         decided, serves = decision_lines(self)
         alarm = self.get("alarm") or ""
         alarms = [f"Alarm: {alarm}."] * (alarm not in decided)
-        lines = [decided, *alarms, live_line(self), held_out_line(self), serves]
+        lines = [decided, *alarms, live_line(self), held_out_line(self), *blend_lines(self["models"]), serves]
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines if line)
 
 

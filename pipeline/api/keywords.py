@@ -33,9 +33,9 @@ class _OneFit(TypedDict, total=False):
     set: str | Mapping[str, Any] | Iterable[str]
     """The models' parameters, such as {'ridge.alpha': 0.5}."""
     epochs: int
-    """Passes over the training rows. Default: 100."""
+    """Passes over the training rows. Without it, auto, tabular and mlp choose. Default: 100."""
     batch_size: int
-    """Rows in each training step. Default: 32."""
+    """Rows in each training step. For auto and tabular the default is 128. Default: 32."""
     patience: int | None
     """Stop after this many epochs, or a booster's rounds, without progress, and keep the best."""
     validation_size: float | None
@@ -132,7 +132,7 @@ class CvKeywords(TrainKeywords, total=False):
     test_size: float
     """The share of rows that a random split tests on. With time=, the periods in each test fold. Default: 0.2."""
     folds: int | None
-    """Use k-fold splits instead. With time= or tune= the default is 5."""
+    """Use k-fold splits instead. With auto, time= or tune= the default is 5."""
     repeats: int
     """Repeat the k-fold splits with new shuffles. Default: 1."""
     splits_file: str | PathLike[str] | None

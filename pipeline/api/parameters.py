@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.errors import InputError
 from pipeline.models.chain import Chain, Stage
 from pipeline.models.estimators import ESTIMATORS
+from pipeline.models.lengths import own_settings
 from pipeline.spec.settings import Columns, Cv, Modelling, Task
 from pipeline.spec.sources import instead_of
 from pipeline.stages.isolation import isolated
@@ -24,14 +25,15 @@ class Parameters:
 
     def __init__(self, chain: Chain, task: Task, backend: str) -> None:
         self._stages = {stage.name: _parameters_of(stage, task, backend) for stage in chain.stages}
+        self._settings = {name: Modelling.model_fields[name].default for name in _SHOWN}
+        self._settings |= {name: None for stage in chain.stages for name in own_settings(stage, Modelling())}
 
     def defaults(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for stage, own in self._stages.items():
             prefix = f"{stage}__" if len(self._stages) > 1 else ""
             found |= {prefix + name: value for name, value in own.items() if value is not inspect.Parameter.empty}
-        settings = {name: Modelling.model_fields[name].default for name in _SHOWN}
-        return settings | found | {name: settings[name] for name in _SHARED}
+        return self._settings | found | {name: self._settings[name] for name in _SHARED}
 
     def split(self, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The settings, and the stages' parameters by STAGE.PARAM."""
@@ -40,7 +42,7 @@ class Parameters:
             key = self._key(name)
             if key:
                 parameters[key] = value
-            is_default = name in _SHOWN and repr(value) == repr(Modelling.model_fields[name].default)
+            is_default = name in _SHOWN and repr(value) == repr(self._settings[name])
             if name in SETTINGS and (not key or name in _SHARED) and not is_default:
                 settings[name] = value
         return settings, parameters

@@ -74,10 +74,7 @@ def _demonstration(settings: spec.Cv, terminal: Terminal) -> spec.Cv:
     terminal.notice("No table was given, so this is a demonstration on scikit-learn's diabetes data.")
     chosen: dict[str, Any] = {"target": ("progression",)}
     if not settings.given("model"):
-        chosen["model"] = ("mlp", "ridge")
-    if not settings.given("model", "set", "grid", "epochs", "patience"):
-        terminal.notice("As suits 442 noisy rows, mlp has one layer of 32 units, a dropout of 0.3 and --patience 20.")
-        chosen |= {"set": {"mlp.hidden": [32], "mlp.dropout": 0.3}, "patience": 20}
+        chosen["model"] = ("auto", "mlp", "ridge")
     return settings.model_copy(update=chosen)
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from pipeline.base.messages import counted, figure, interval
 from pipeline.cli.progress import describe_worker
 from pipeline.report.decisions import decision_lines, live_line
-from pipeline.scoring.choices import choices
+from pipeline.scoring.choices import blend_lines, choices
 from pipeline.spec.summaries import CvSummary, TrainSummary
 
 _ERRORS = 3
@@ -46,6 +46,8 @@ def _choices(out: Console, summary: CvSummary | TrainSummary) -> None:
     ]
     if rows:
         _table(out, ["model", "parameter", "the search chose"], rows)
+    for line in blend_lines(summary["models"]):
+        out.print(line)
 
 
 def _importance(out: Console, summary: CvSummary) -> None:

@@ -10,10 +10,12 @@ from pipeline.execution.experiment import ChainPlan, Experiment
 from pipeline.execution.fit import Fit
 from pipeline.execution.repetition import Answer, agree, answer_of, why_unlike
 from pipeline.models.chain import Chain
+from pipeline.models.lengths import own_settings
 from pipeline.results import FitResult
+from pipeline.scoring.constants import suits_the_mean
 from pipeline.spec.settings import Fitting
 from pipeline.store.checkpoints import Checkpoints
-from pipeline.training.dense.builds import source_digest
+from pipeline.training.core.builds import source_digest
 
 _FEWEST_ROWS = 8  # on which a repeat is compared. On one, two different trees would often agree
 _MOST_TRIALS = 8  # of a search, each of which may run other code
@@ -24,7 +26,9 @@ Refit = Callable[[Sequence[Fit]], list[FitResult]]
 def model_digest(chain: Chain, settings: Fitting, *, network: bool = True) -> str:
     """A model's code and parameters, and the settings that shape its training."""
     names = settings.affecting("fits") + (settings.affecting("networks") if network else [])
-    values = settings.model_dump(include=set(names))
+    chosen = {name for stage in chain.stages for name in own_settings(stage, settings)}
+    values = settings.model_dump(include=set(names) - chosen)
+    values |= {"metric": settings.metric} if chain.is_blend else {}
     # Stores keep this digest, so a setting that is added must count only when it is used.
     return digest(chain.fingerprint, {name: value for name, value in values.items() if value != ()})
 
@@ -95,7 +99,11 @@ class FitCache:
         """All that is known to shape its fits. The libraries include our own release."""
         chain = self._experiment.chains[plan.chain]
         recipe = model_digest(chain, self._experiment.settings, network=plan.can_stop_early)
-        if chain.is_baseline and (metrics := self._experiment.metrics):
+        if (
+            chain.is_baseline
+            and (metrics := self._experiment.metrics)
+            and not suits_the_mean(metrics.unpacked.headline)
+        ):
             recipe = digest(recipe, metrics.digest)
         devices = [stage.device for stage in plan.stages]
         return digest(recipe, self._fingerprints[plan.chain], devices, plan.engine, plan.libraries, source_digest())

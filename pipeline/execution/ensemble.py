@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -9,10 +10,11 @@ import numpy as np
 from pipeline.base.hashing import digest
 from pipeline.base.messages import Caution, Warn, counted
 from pipeline.base.seeds import derive_seed
+from pipeline.execution.blending import Member, bagged, by_learner, shares_of
 from pipeline.execution.experiment import ChainPlan, Experiment, Plans
 from pipeline.execution.fit import Fit
 from pipeline.execution.folds import calibration_folds
-from pipeline.results import FitResult
+from pipeline.results import FitResult, Prediction
 from pipeline.scoring import intervals
 from pipeline.scoring.ensembles import mean_prediction
 from pipeline.scoring.metrics import Tested
@@ -20,6 +22,7 @@ from pipeline.scoring.small_splits import together
 
 Fits = Mapping[Hashable, Fit]  # of one item, by names of the flow's choosing
 Results = Mapping[Hashable, FitResult]  # by the same names
+Part = dict[Fit, Member]  # the single fits whose mean is one prediction
 
 
 class Ensembles:
@@ -31,18 +34,21 @@ class Ensembles:
 
     @property
     def single_fits(self) -> list[Fit]:
-        return [single for parts in self._parts.values() for members in parts for single in members]
+        return [single for parts in self._parts.values() for part in parts for single in part]
 
     def counts(self) -> list[int]:
         """Of each item's single fits."""
-        return [sum(len(members) for fit in fits.values() for members in self._parts[fit]) for fits in self._planned]
+        return [sum(len(part) for fit in fits.values() for part in self._parts[fit]) for fits in self._planned]
 
     def results(self, experiment: Experiment, plans: Plans, singles: Iterable[FitResult], warn: Warn) -> list[Results]:
         """For each item, from the results of `single_fits`."""
         singles, found = iter(singles), {}
         for fit, parts in self._parts.items():
-            plan = plans[fit.chain]
-            result, *folds = (_mean(experiment, plan, list(islice(singles, len(each))), warn) for each in parts)
+            own = [(list(part.values()), list(islice(singles, len(part)))) for part in parts]
+            if fit in parts[0]:  # a single fit already
+                found[fit] = own[0][1][0]
+                continue
+            result, *folds = (_mean(experiment, plans[fit.chain], *each, warn) for each in own)
             has_interval = experiment.settings.interval and fit.is_calibrated and not result.error
             found[fit] = _calibrated(experiment, result, folds, warn) if has_interval else result
         return [{name: found[fit] for name, fit in fits.items()} for fits in self._planned]
@@ -54,17 +60,22 @@ def too_few_rows(experiment: Experiment, level: float) -> str:
     return f"--interval {level:g} needs the errors of {rows} that are held out from the training rows{more}."
 
 
-def _parts(experiment: Experiment, plan: ChainPlan, fit: Fit) -> list[list[Fit]]:
-    members = fit.members or [{}] * experiment.members(fit.chain)
-    if len(members) == 1 and not (experiment.settings.interval and fit.is_calibrated):
-        return [[fit]]
-    return [
-        [
-            replace(part, seed=_seed(part, number), members=[params], is_calibrated=False)
-            for number, params in enumerate(members)
-        ]
-        for part in (fit, *calibration_folds(experiment, plan, fit))
-    ]
+def _parts(experiment: Experiment, plan: ChainPlan, fit: Fit) -> list[Part]:
+    asked = fit.members or [{}] * experiment.members(fit.chain)
+    members = bagged(experiment, fit, asked)
+    is_whole = len(members) == 1 and not members[0].inner and members[0].params == asked[0]
+    if is_whole and not (experiment.settings.interval and fit.is_calibrated):
+        return [{fit: members[0]}]
+    folds = calibration_folds(experiment, plan, fit)
+    return [_part(fit, members), *(_part(fold, bagged(experiment, fold, asked)) for fold in folds)]
+
+
+def _part(fit: Fit, members: Sequence[Member]) -> Part:
+    single = partial(replace, fit, is_calibrated=False, is_bagged=False)
+    return {
+        single(seed=_seed(fit, number), members=[member.params], inner=member.inner): member
+        for number, member in enumerate(members)
+    }
 
 
 def _seed(fit: Fit, member: int) -> int:
@@ -72,29 +83,41 @@ def _seed(fit: Fit, member: int) -> int:
     return derive_seed(fit.seed, "member", member) if member else fit.seed
 
 
-def _mean(experiment: Experiment, plan: ChainPlan, members: list[FitResult], warn: Warn) -> FitResult:
-    first = members[0]
-    if len(members) == 1:
-        return first
-    if errors := [each.error for each in members if each.error]:
+def _mean(
+    experiment: Experiment, plan: ChainPlan, members: list[Member], results: list[FitResult], warn: Warn
+) -> FitResult:
+    first, is_bagged = results[0], experiment.chains[plan.chain].is_bagged
+    if errors := [each.error for each in results if each.error]:
         return first.failed(errors[0])
-    classes = len(experiment.dataset.schema.classes)
-    predictions = [each.prediction for each in members if each.prediction]
-    shuffled = [each.shuffled for each in members if each.shuffled]
-    answers = [found for each in predictions if (found := each.confidence if classes else each.values) is not None]
-    if answers and not plan.trials and all(np.array_equal(each, answers[0]) for each in answers):
+    if len(results) == 1 and not is_bagged:
+        return first
+    classes, shares = len(experiment.dataset.schema.classes), shares_of(experiment, members, results)
+    used = [place for place, share in enumerate(shares) if share]
+    kept, weights = [results[place] for place in used], [shares[place] for place in used] if is_bagged else None
+    predictions = [each.prediction for each in kept if each.prediction]
+    shuffled = [each.shuffled for each in kept if each.shuffled]
+    if not (plan.trials or is_bagged) and _are_identical(predictions, classes):
         text = f"{first.model} is the same under every seed, so --ensemble only repeats its fits."
         warn(Caution("identical-members", text, first.model))
-    stages = tuple(stage for each in members if each.artifact for stage in each.artifact.stages)
+    stages = tuple(stage for each in kept if each.artifact for stage in each.artifact.stages)
+    origins = np.array([members[place].origin for place in used])
+    blend = {"shares": np.array(weights), "members": origins} if is_bagged else {}
     return replace(
         first,
-        key=digest([each.key for each in members]),
-        prediction=mean_prediction(predictions, classes) if predictions else None,
-        shuffled=mean_prediction(shuffled, classes) if shuffled else None,
-        artifact=first.artifact and replace(first.artifact, stages=stages),
-        reused=all(each.reused for each in members),
+        key=digest([each.key for each in results], *filter(None, [weights])),
+        prediction=mean_prediction(predictions, classes, weights) if predictions else None,
+        shuffled=mean_prediction(shuffled, classes, weights) if shuffled else None,
+        artifact=first.artifact and replace(first.artifact, stages=stages, blend=blend),
+        reused=all(each.reused for each in results),
         gap=None,  # a member's says little about their mean
+        held_out=None,
+        shares=by_learner(members, shares),
     )
+
+
+def _are_identical(predictions: Sequence[Prediction], classes: int) -> bool:
+    answers = [found for each in predictions if (found := each.confidence if classes else each.values) is not None]
+    return bool(answers) and all(np.array_equal(each, answers[0]) for each in answers)
 
 
 def _calibrated(experiment: Experiment, result: FitResult, folds: Sequence[FitResult], warn: Warn) -> FitResult:

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from pipeline.base.hashing import digest
 from pipeline.base.messages import Caution
 from pipeline.cluster.jobs import WorkerLost
 from pipeline.data.dataset import Dataset
@@ -15,11 +14,12 @@ from pipeline.data.input import Input
 from pipeline.data.preprocessing import Statistics
 from pipeline.data.shard import Shard
 from pipeline.execution.fit import Fit, Params
+from pipeline.models.blends import CHOSEN_TRIALS, LEARNERS
 from pipeline.models.chain import Chain
 from pipeline.models.spaces import Extent, Space, space_of
 from pipeline.results import FitResult
 from pipeline.scoring.metric_set import PackedMetrics
-from pipeline.spec.settings import Fitting
+from pipeline.spec.settings import FOLDS, Fitting
 from pipeline.stages.base import FitContext, StagePlan
 from pipeline.training.spec import Choice
 
@@ -79,7 +79,7 @@ class Experiment:
     settings: Fitting
     lost: Mapping[int, WorkerLost] = field(default_factory=dict)  # chains that ended a worker as the table was read
     is_in_row_order: bool = False  # the caller's splitter never tests on the past, though no column holds the time
-    metrics: PackedMetrics | None = None  # for the baseline, if another constant than the mean may be best
+    metrics: PackedMetrics | None = None  # for a blend, and for a baseline that may not be the mean
     group_columns: int = 0  # for pooled models: so many at the end of a frame that is passed as it is mark the group
 
     @property
@@ -91,6 +91,10 @@ class Experiment:
         """By chain."""
         return self.shard.inputs
 
+    @property
+    def is_in_time_order(self) -> bool:
+        return self.is_in_row_order or self.dataset.times is not None
+
     def on(self, shard: Shard | None) -> Self:
         """With other rows, if there are any."""
         return replace(self, shard=shard) if shard else self
@@ -98,25 +102,20 @@ class Experiment:
     def context(self, plan: ChainPlan, index: int, params: Mapping[str, Any] = {}) -> FitContext:
         """Stage `index` of a chain, with a fit's own parameters."""
         stages = self.chains[plan.chain].stages
-        params = {**plan.params, **params}
-        stage = stages[index].with_params(params)
-        overrides = {name: value for name, value in params.items() if "." not in name}
-        settings = self.settings.model_copy(update=overrides) if overrides else self.settings
         planned = plan.stages[index] if index < len(plan.stages) else StagePlan("PREP")
-        owner = digest(plan.token, index, params)
-        schema = self.inputs[plan.chain].schema
-        return FitContext(
-            stage,
+        context = FitContext(
+            stages[index],
             index,
             index == len(stages) - 1,
-            schema,
+            self.inputs[plan.chain].schema,
             self.dataset,
-            settings,
+            self.settings,
             planned,
-            owner,
+            f"{plan.token} {index}",
             self.metrics,
             self.group_columns,
         )
+        return context.with_params(params or plan.params)
 
     def statistics(self, plan: ChainPlan, rows: np.ndarray) -> Statistics | None:
         """The preprocessing that these training rows give."""
@@ -139,7 +138,10 @@ class Experiment:
     def single_fits(self, chain: int) -> int:
         """The most that one of its fits takes."""
         folds = self.settings.inner_folds if self.settings.interval else 0
-        return self.members(chain) * (1 + folds)
+        own = self.chains[chain]
+        learners = len(LEARNERS) if own.is_blend else 1
+        candidates = learners * self.members(chain) + CHOSEN_TRIALS * (own.is_blend and bool(self.settings.tune))
+        return candidates * (FOLDS if own.is_bagged else 1) * (1 + folds)
 
     def result(self, fit: Fit, error: str = "", key: str = "") -> FitResult:
         """One without a prediction, as yet."""

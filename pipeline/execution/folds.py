@@ -1,18 +1,20 @@
-"""Folds of a fit's own training rows: for a search to judge by, and for an interval to be calibrated on."""
+"""Folds of a fit's own training rows: to search by, to calibrate an interval on, and to bag a model over."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from pipeline.base.seeds import derive_seed
-from pipeline.data.splits import inner_folds
+from pipeline.data.splits import Sides, inner_folds
 from pipeline.execution.experiment import ChainPlan, Experiment
 from pipeline.execution.fit import Fit
+from pipeline.models.blends import bagging_for
 from pipeline.scoring import intervals
 
 
 def search_folds(experiment: Experiment, plan: ChainPlan, fit: Fit) -> list[Fit]:
-    return _folds(experiment, plan, fit, "search")
+    """A trial is one fit, where its choice will be bagged."""
+    return [replace(fold, is_bagged=False) for fold in _folds(experiment, plan, fit, "search")]
 
 
 def calibration_folds(experiment: Experiment, plan: ChainPlan, fit: Fit) -> list[Fit]:
@@ -25,19 +27,30 @@ def calibration_folds(experiment: Experiment, plan: ChainPlan, fit: Fit) -> list
     return folds if intervals.suffices(np.ones(len(rows)) if weights is None else weights, level) else []
 
 
+def bagging_folds(experiment: Experiment, fit: Fit) -> list[Sides]:
+    """None at all if its rows cannot be cut. Those of no weight show no progress, and teach nothing."""
+    weights = experiment.dataset.weights_of(fit.train)
+    counted = fit.train if weights is None else fit.train[weights > 0]
+    folds, used = bagging_for(len(counted), in_time_order=experiment.is_in_time_order)
+    return _sides(experiment, fit, counted, folds, derive_seed(fit.seed, "bagging"))[:used] if len(counted) else []
+
+
 def _folds(experiment: Experiment, plan: ChainPlan, fit: Fit, purpose: str) -> list[Fit]:
     """Each purpose has its own shuffle. Time allows none, so there they take turns among twice the folds."""
-    settings, dataset = experiment.settings, experiment.dataset
-    gap = getattr(settings, "gap", 0)
-    if experiment.is_in_row_order and dataset.times is None:
-        dataset = replace(dataset, times=dataset.rows)
-        if len(fit.test):  # a caller's splitter shows its gap between the two sides
-            gap = max(0, int(dataset.rows[fit.test.min()] - dataset.rows[fit.train.max()]) - 1)
-    seed = derive_seed(fit.seed, purpose)
-    turns = 2 if dataset.times is not None and settings.interval and plan.trials else 1
-    sides = inner_folds(dataset, fit.train, turns * settings.inner_folds, gap, seed)
+    settings, seed = experiment.settings, derive_seed(fit.seed, purpose)
+    turns = 2 if experiment.is_in_time_order and settings.interval and plan.trials else 1
+    sides = _sides(experiment, fit, fit.train, turns * settings.inner_folds, seed)
     own = sides[turns - 1 if purpose == "search" else 0 :: turns]
     return [
         Fit(fit.chain, fit.split, fit.by, derive_seed(seed, number), *rows, members=fit.members, is_calibrated=False)
         for number, rows in enumerate(own)
     ]
+
+
+def _sides(experiment: Experiment, fit: Fit, rows: np.ndarray, folds: int, seed: int) -> list[Sides]:
+    dataset, gap = experiment.dataset, getattr(experiment.settings, "gap", 0)
+    if experiment.is_in_row_order and dataset.times is None:
+        dataset = replace(dataset, times=dataset.rows)
+        if len(fit.test):  # a caller's splitter shows its gap between the two sides
+            gap = max(0, int(dataset.rows[fit.test.min()] - dataset.rows[fit.train.max()]) - 1)
+    return inner_folds(dataset, rows, folds, gap, seed)

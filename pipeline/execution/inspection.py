@@ -20,7 +20,8 @@ from pipeline.data.own_columns import TextForm
 from pipeline.errors import InputError, describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment
 from pipeline.execution.fit import Fit
-from pipeline.models.chain import Stage
+from pipeline.models.chain import BLEND, Stage
+from pipeline.models.lengths import training_for
 from pipeline.models.spaces import Extent, Space, space_of
 from pipeline.spec.settings import Fitting
 from pipeline.stages import KINDS, kind_named
@@ -125,7 +126,7 @@ def find_inputs(context: StageContext, head: Head, settings: Fitting) -> tuple[N
     offered["categories"] = Categories(offered["categories"], otherwise=2)
     with _users_code(stage, settings):
         with time_to_build(settings):
-            context = replace(context, steps=steps_for(stage, HEAD_ROWS, settings))
+            context = replace(context, steps=steps_for(stage, HEAD_ROWS, training_for(stage, settings, HEAD_ROWS)))
             offered |= context.steps
             insists = stage.source in ("file", "function") and requires(stage, "categories")
             try:
@@ -194,7 +195,7 @@ def _recognise(stage: Stage, builder: Callable[[], Callable[[], Any]], backend: 
 
     @cache
     def built() -> Any:
-        if stage.source in ("saved", "column") or stage.is_builtin("baseline"):
+        if stage.source in ("saved", "column") or stage.is_builtin("baseline", BLEND):
             return None
         build = builder()
         if "keras" not in sys.modules or stage.source in ("builtin", "object"):

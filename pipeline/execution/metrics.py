@@ -56,9 +56,9 @@ def suited_to(metrics: MetricSet, plans: Iterable[ChainPlan]) -> MetricSet:
     return metrics.for_labels() if metrics.presumes_ranks and not can_rank else metrics
 
 
-def with_baseline_for(metrics: MetricSet, experiment: Experiment, session: Session) -> Experiment:
-    """The baseline is the best constant under the headline."""
-    if suits_the_mean(metrics.headline):
+def with_headline(metrics: MetricSet, experiment: Experiment, session: Session) -> Experiment:
+    """The baseline is the best constant under the headline, and a blend the best mean."""
+    if suits_the_mean(metrics.headline) and not any(chain.is_blend for chain in experiment.chains):
         return experiment
     return replace(experiment, metrics=packed_if_possible(metrics, session))
 
@@ -68,7 +68,7 @@ def packed_if_possible(metrics: MetricSet, session: Session) -> PackedMetrics | 
     try:
         return packed(metrics, session)
     except InputError as error:
-        session.notify(f"{error} So this process scores every fit, which is slower, and the baseline cannot go by it.")
+        session.notify(f"{error} So this process scores every fit, which is slower, and no model can go by it.")
         return None
 
 

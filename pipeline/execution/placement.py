@@ -7,19 +7,20 @@ measured, and `python -m benchmarks gpu` prints them beside what it finds.
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pipeline.base.messages import plain_list
 from pipeline.cluster.jobs import Devices
 from pipeline.execution.small_jobs import CPU_FLOPS, CPU_STEP_SECONDS, EFFORTS
+from pipeline.models.chain import Stage
+from pipeline.models.lengths import training_for
 from pipeline.spec.settings import Fitting
 from pipeline.stages.base import EstimatorCost, StagePlan
 from pipeline.training.spec import Footprint
 
 FIT_STEP_SECONDS = 1e-3  # beyond a step's arithmetic in `model.fit`, on either device
 BUILD_SECONDS = 0.02  # of a Keras model
-EPOCHS_PER_PATIENCE = 20  # before early stopping ends a fit
 GPU_FLOPS = 4e12
 GPU_STEP_SECONDS = 80e-6  # beyond the arithmetic, for a whole stack
 GPU_START_SECONDS = 15.0  # a worker, its imports and its health check
@@ -47,6 +48,7 @@ class Workload:
     settings: Fitting
     devices: Devices
     is_search: bool = False  # trials differ, so they share no wide stack
+    stage: Stage = field(default_factory=lambda: Stage("", "file"))  # a built-in may choose its own length
 
     def repeated(self, times: int, *, is_search: bool) -> "Workload":
         return replace(self, fits={rows: count * times for rows, count in self.fits.items()}, is_search=is_search)
@@ -65,9 +67,8 @@ class Workload:
         return sum(rows * count for rows, count in self.fits.items())
 
     def _network(self, network: Footprint) -> Seconds:
-        epochs, size = self.settings.epochs, self.settings.batch_size
-        if self.settings.patience:
-            epochs = min(epochs, EPOCHS_PER_PATIENCE * self.settings.patience)
+        training = training_for(self.stage, self.settings, round(self._rows / sum(self.fits.values())))
+        epochs, size = training.likely_epochs, training.batch_size
         cpu_step, gpu_step = CPU_STEP_SECONDS, GPU_STEP_SECONDS
         if self.settings.engine == "keras":
             cpu_step = gpu_step = FIT_STEP_SECONDS

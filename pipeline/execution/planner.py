@@ -129,7 +129,7 @@ class Planner:
             own = work.repeated(singles, is_search=bool(plan.trials))
             stages = zip(self._experiment.chains[plan.chain].stages, plan.stages, strict=False)
             for index, (stage, planned) in enumerate(stages):
-                is_small = weighs and not self._repays_gpu(own, plan, index)
+                is_small = weighs and not self._repays_gpu(replace(own, stage=stage), plan, index)
                 if planned.wants_gpu and is_small:
                     small.append(stage.name)
                 elif planned.wants_gpu:

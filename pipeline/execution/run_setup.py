@@ -9,6 +9,7 @@ from pipeline.base.redaction import redacted
 from pipeline.execution.experiment import ChainPlan
 from pipeline.execution.inspection import library_versions
 from pipeline.models.chain import Chain
+from pipeline.models.lengths import own_settings
 from pipeline.spec.arguments import Arguments
 from pipeline.spec.settings import Cv, Fitting, Searching, Splitting
 from pipeline.spec.spaces import TRAINING_SETTINGS
@@ -23,6 +24,7 @@ _DRIVER_LIBRARIES = {"dask", "distributed", "pandas", "pyarrow", "scipy"}
 def setup_of(settings: Fitting, chains: Sequence[Chain], plans: Collection[ChainPlan], arguments: Arguments) -> Setup:
     """Settings that are unset, or that play no part, are left out. The rest can be given again as they stand."""
     idle = _idle(settings, plans, arguments)
+    idle |= {name for chain in chains for stage in chain.stages for name in own_settings(stage, settings)}
     values = jsonable(_values(settings, chains) | _scaling(settings, chains, plans) | _python_objects(arguments))
     used = {name: value for name, value in values.items() if name not in idle and value not in (None, [], {})}
     libraries = library_versions(_DRIVER_LIBRARIES | {"optuna"} if settings.tune else _DRIVER_LIBRARIES)

@@ -5,7 +5,6 @@ That costs the driver the least. They are *spread* if the items are too few to f
 for a batch, or if each single fit is to be saved: the driver then plans, and sends those as items in their own right.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -230,7 +229,7 @@ class Runner:
 def _widest(experiment: Experiment) -> int:
     """The most numbers that a row gives to any chain, or takes from one."""
     schema = experiment.dataset.schema
-    given = (math.prod(each.x.shape[1:]) for each in experiment.inputs if not each.is_encoded and each.x is not None)
+    given = (each.width for each in experiment.inputs if not each.is_encoded and each.x is not None)
     return max(schema.width, schema.n_outputs, *given)
 
 

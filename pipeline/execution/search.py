@@ -21,6 +21,7 @@ from pipeline.execution.experiment import ChainPlan, Experiment
 from pipeline.execution.fit import Fit, Params
 from pipeline.execution.folds import search_folds
 from pipeline.execution.runner import Runner, Tally
+from pipeline.models.blends import CHOSEN_TRIALS, LEARNER
 from pipeline.models.spaces import Point, Space
 from pipeline.results import FitResult, Prediction
 from pipeline.scoring.ensembles import choose_members
@@ -118,7 +119,8 @@ def _start(experiment: Experiment, plan: ChainPlan, metrics: MetricSet, fits: Se
     space = experiment.space(plan, [fit.train for fit in fits])
     search = Search(experiment.dataset, metrics, space, list(itertools.islice(folds, SEARCHED_GROUPS)))
     seed = derive_seed(settings.seed, "search", fits[0].split)
-    return search.run(settings.trials, experiment.members(plan.chain), seed)
+    members = max(experiment.members(plan.chain), CHOSEN_TRIALS * (LEARNER in space.dimensions))
+    return search.run(settings.trials, members, seed)
 
 
 def _in_step(searches: Mapping[int, Rounds[T]], fit: Callable[[list[Fit]], list[FitResult]]) -> dict[int, T]:

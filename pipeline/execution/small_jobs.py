@@ -12,17 +12,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.base.threads import own_threads
-from pipeline.models.chain import NETWORKS, Chain, Stage
+from pipeline.models.blends import bagging_for
+from pipeline.models.chain import BAGGED, BLEND, NETWORKS, Chain, Stage
+from pipeline.models.lengths import training_for
 from pipeline.spec.arguments import Arguments
 from pipeline.spec.settings import FOLDS, Cv, Fitting
 from pipeline.spec.summaries import Manifest
-from pipeline.training.dense.library import why_no_core
+from pipeline.training.core.library import why_no_core
 from pipeline.training.dense.model import KERAS_ACTIVATIONS, MOST_PRODUCTS_IN_A_BATCH
 
 CLUSTER_START_SECONDS = 2.0
 CPU_FLOPS = 50e9  # of one core
 CPU_STEP_SECONDS = 5e-6  # beyond a step's arithmetic
 _SHARE_THAT_WORKERS_SAVE = 0.3  # at most, of a built-in network's time, whose fits have a thread each here too
+_SHARE_FOR_TREES = 0.7  # in a blend, beside its network
 _OUR_SECONDS = 1e-3  # for each fit, around the model's
 _BYTES_IN_A_CELL, _PACKED_BYTES_IN_A_CELL, _USUAL_COLUMNS = 6, 1, 10  # of a file that has yet to be read
 _LARGEST_FILE, _LARGEST_FILE_FOR_ANY_MODEL = 8 * 2**20, 2**18
@@ -134,6 +137,8 @@ def _seconds(stage: Stage, settings: Fitting, rows: int, columns: int) -> float:
     """That workers could save on one fit. Infinite for whatever must not run here."""
     if stage.source == "column":
         return 0
+    if stage.is_builtin(*BAGGED):
+        return _bag_seconds(stage, settings, rows, columns)
     if stage.is_builtin(*NETWORKS):
         return _network_seconds(stage, settings, rows, columns)
     return sum(
@@ -166,16 +171,32 @@ def _estimator_seconds(effort: Effort, params: Mapping[str, Any], rows: int, col
     return effort.seconds(rows, columns) * rounds / 100
 
 
+def _bag_seconds(stage: Stage, settings: Fitting, rows: int, columns: int) -> float:
+    if stage.params or not _is_native(settings):
+        return math.inf
+    products = (4 * columns + 2 * 64) * 64 + 230 * columns  # the embedding of a number takes as long as so many
+    seconds = _training_seconds(stage, settings, rows, products) * (1 + _SHARE_FOR_TREES * stage.is_builtin(BLEND))
+    return bagging_for(rows).used * (seconds + 3 * _OUR_SECONDS)
+
+
 def _network_seconds(stage: Stage, settings: Fitting, rows: int, columns: int) -> float:
     hidden = stage.params.get("hidden", (64, 64))
     widths = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
     is_dense = stage.params.get("activation", "relu") in tuple(KERAS_ACTIVATIONS)
-    is_native = settings.engine in ("auto", "native") and is_dense and not settings.tune and not why_no_core()
     widths = [columns, *widths, stage.params.get("encoding", 8)]
-    if not is_native or not all(isinstance(each, int) for each in widths):
+    if not (is_dense and _is_native(settings)) or not all(isinstance(each, int) for each in widths):
         return math.inf
     products = sum(one * other for one, other in pairwise(widths)) * (1 + (stage.name == "autoencoder"))
     if 2 * products * settings.batch_size > MOST_PRODUCTS_IN_A_BATCH:  # with room for many outputs
         return math.inf
-    seconds = settings.epochs * rows * (6 * products / CPU_FLOPS + CPU_STEP_SECONDS / settings.batch_size)
+    return _training_seconds(stage, settings, rows, products)
+
+
+def _is_native(settings: Fitting) -> bool:
+    return settings.engine in ("auto", "native") and not settings.tune and not why_no_core()
+
+
+def _training_seconds(stage: Stage, settings: Fitting, rows: int, products: int) -> float:
+    training = training_for(stage, settings, rows)
+    seconds = training.likely_epochs * rows * (6 * products / CPU_FLOPS + CPU_STEP_SECONDS / training.batch_size)
     return seconds / own_threads() * _SHARE_THAT_WORKERS_SAVE

@@ -41,7 +41,7 @@ def _start(
     batch: FitBatch, kind: StageKind, context: FitContext, states: list[FitState], experiment: Experiment
 ) -> list[FitState]:
     (state,), started = states, time.perf_counter()
-    data, _ = kind.training_data(context, state.inputs(experiment)[0], state.fit.train, state.fit.seed)
+    data, _ = state.training_data(kind, context, state.inputs(experiment)[0])
     state = replace(state, under_way=kind.start_fit(context, data))
     batch.observe(f"build {context.stage.name}", "PREP", context.settings.backend, False, started)
     return [state]
@@ -65,7 +65,7 @@ def _finish(
 ) -> list[FitState]:
     (state,), started = states, time.perf_counter()
     inputs = state.inputs(experiment)
-    data, transform = kind.training_data(context, inputs[0], state.fit.train, state.fit.seed)
+    data, transform = state.training_data(kind, context, inputs[0])
     fitted = kind.finish_fit(context, data, state.under_way)
     state = advance(experiment, context, state, fitted, inputs, transform)
     batch.observe(f"apply {context.stage.name}", "PREP", fitted.library, False, started)

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ from pipeline.results import FitArtifact, FitResult, Prediction, SavedStage, com
 from pipeline.scoring.metrics import Tested
 from pipeline.scoring.overfitting import TRAINING_ROWS, generalisation_gap
 from pipeline.stages import kind_named
-from pipeline.stages.base import FitContext, FittedStage, StageKind
+from pipeline.stages.base import FitContext, FitData, FittedStage, StageKind
 from pipeline.stages.isolation import isolated
 from pipeline.training.keras.setup import release_programs
 from pipeline.training.spec import Choice
@@ -72,6 +73,11 @@ class FitState:
             return self.features
         x_train = experiment.training_input(self.fit.chain, self.statistics, self.fit.train)
         return x_train, experiment.inputs[self.fit.chain].prepared(self.statistics, self.fit.test)
+
+    def training_data(self, kind: StageKind, context: FitContext, x: Any) -> tuple[FitData, TargetTransform | None]:
+        """The fits on a model's inner folds share all that comes before its last stage, and the target's transform."""
+        data, transform = kind.training_data(context, x, self.fit.train, self.fit.seed)
+        return data.within(self.fit.inner) if self.fit.inner and context.last else data, transform
 
     def shuffled_inputs(self, experiment: Experiment, x_test: Any) -> Iterable[Any]:
         if self.features or not self.fit.shuffling:
@@ -180,16 +186,9 @@ def _fit_together(
 ) -> list[FitState]:
     started = time.perf_counter()
     inputs = [state.inputs(experiment) for state in states]
-    prepared = [
-        kind.training_data(context, x, state.fit.train, state.fit.seed)
-        for state, (x, _) in zip(states, inputs, strict=True)
-    ]
-    if states[0].fit.params and context.plan.choice:  # the run's engine was checked with other parameters
-        if context.owner not in _choices:
-            _choices[context.owner] = kind.select_engine(context, prepared[0][0])
-        if (choice := _choices[context.owner]) and choice.reason not in ("", context.plan.choice.reason):
-            warnings.warn(choice.explained("a trial"), stacklevel=1)
-        context = replace(context, plan=replace(context.plan, choice=choice))
+    prepared = [state.training_data(kind, context, x) for state, (x, _) in zip(states, inputs, strict=True)]
+    if states[0].fit.params:
+        context = _with_own_engine(kind, context, prepared[0][0])
     fitted = kind.fit_many(context, [data for data, _ in prepared])
     states = [
         advance(experiment, context, state, stage, rows, transform)
@@ -198,6 +197,24 @@ def _fit_together(
     if seen := next((each for each in fitted if not isinstance(each, Exception)), None):
         batch.observe(context.stage.name, context.plan.tag, seen.library, seen.on_gpu, started)
     return states
+
+
+def _with_own_engine(kind: StageKind, context: FitContext, data: FitData) -> FitContext:
+    """The run's was checked with other parameters."""
+    if not context.plan.choice:
+        return context
+    if context.owner not in _choices:
+        _choices[context.owner] = kind.select_engine(context, data)
+    if (choice := _choices[context.owner]) and choice.reason not in ("", context.plan.choice.reason):
+        warnings.warn(choice.explained("a trial"), stacklevel=1)
+    return replace(context, plan=replace(context.plan, choice=choice))
+
+
+def _on_all_rows(context: FitContext, fit: Fit, x: Any) -> FittedStage:
+    """In time order, the rows that it stopped on are the ones that matter most."""
+    kind = kind_named(context.plan.kind)
+    data, _ = kind.training_data(context, x, fit.train, fit.seed)
+    return kind.fit(_with_own_engine(kind, context, data), data)
 
 
 def advance(
@@ -213,19 +230,20 @@ def advance(
         return state.failed(context, fitted)
     (x_train, x_test), result = inputs, copy.copy(state.result)
     is_tested = len(state.fit.test) > 0
-    features, shuffled = None, []
-
-    def predict(x: Any) -> Prediction:
-        return transform.undo(fitted.predict(x)) if transform else fitted.predict(x)
-
+    features, shuffled, curve = None, [], fitted.curve
     try:
+        if context.last and (inner := state.fit.inner):
+            result.held_out = _predict(fitted, transform, take(x_train, np.isin(state.fit.train, inner[1])))
+        if fitted.length is not None and experiment.is_in_time_order:
+            fitted = _on_all_rows(context.with_params(fitted.length), state.fit, x_train)
         if not context.last:
             encoded = fitted.transform_training_rows(x_train)
             features = encoded, fitted.transform(x_test) if is_tested else encoded[:0]
             shuffled = list(map(fitted.transform, state.shuffled_inputs(experiment, x_test)))
         elif is_tested:
+            predict = partial(_predict, fitted, transform)
             result.prediction = predict(x_test)
-            if fitted.curve:
+            if curve and not state.fit.inner:
                 result.gap = _measure_overfitting(context, state.fit, predict, x_train, result.prediction)
             if copies := list(map(predict, state.shuffled_inputs(experiment, x_test))):
                 result.shuffled = combined(copies, np.concatenate)
@@ -235,11 +253,15 @@ def advance(
             result.artifact = replace(result.artifact, stages=stages, target=target)
     except Exception as error:
         return state.failed(context, error)
-    if fitted.curve:
-        result.curves = {**result.curves, context.stage.name: fitted.curve}
+    if curve:
+        result.curves = {**result.curves, context.stage.name: curve}
     engines = tuple(dict.fromkeys([*state.engines, *filter(None, [fitted.engine])]))
     result.engine = "+".join(engines) or result.engine
     return FitState(state.fit, state.statistics, result, features, engines, shuffled=shuffled)
+
+
+def _predict(fitted: FittedStage, transform: TargetTransform | None, x: Any) -> Prediction:
+    return transform.undo(fitted.predict(x)) if transform else fitted.predict(x)
 
 
 def _saved(context: FitContext, fitted: FittedStage) -> SavedStage:

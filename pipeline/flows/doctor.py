@@ -13,7 +13,7 @@ from pipeline.cluster.gpus.survey import driver_version, survey
 from pipeline.execution.session import Observer, Session
 from pipeline.flows.gpu_needs import gpu_needs
 from pipeline.spec.settings import Doctor
-from pipeline.training.dense.library import describe_core
+from pipeline.training.core.library import describe_core
 
 if TYPE_CHECKING:
     from pipeline.execution.device_checks import DeviceCheck

@@ -15,7 +15,7 @@ from pipeline.execution.session import Observer, Session
 from pipeline.execution.small_jobs import is_small_prediction, needs_no_worker, seems_small
 from pipeline.models.chain import NETWORKS, Chain, require_stages
 from pipeline.spec.arguments import NO_ARGUMENTS, Arguments
-from pipeline.spec.settings import Cv, Export, Fitting, Placement, Predict, Retrain, Train
+from pipeline.spec.settings import FOLDS, Cv, Export, Fitting, Placement, Predict, Retrain, Train
 from pipeline.spec.summaries import Manifest, TrainSummary
 from pipeline.store.model_store import Store, backend_for, needs_keras
 
@@ -29,8 +29,10 @@ _PLANS = {Cv: "pipeline.flows.cv.plan", Train: "pipeline.flows.train.plan", Retr
 
 def cv(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Arguments) -> "CvResult":
     _check_spaces(chains, settings)
-    is_countable = not (settings.by or settings.splits_file or settings.method) and arguments.cv is None
-    fits = len(chains) * settings.split_count if is_countable else None
+    are_given = settings.splits_file or arguments.cv is not None
+    if any(chain.is_blend for chain in chains) and not (are_given or settings.given("splits", "test_size", "folds")):
+        settings = settings.model_copy(update={"folds": FOLDS})
+    fits = None if are_given or _has_many_fits(settings, chains) else len(chains) * settings.split_count
     session.expect(_libraries_to_fit(settings, chains), fits, small=seems_small(settings, chains, arguments)).start()
     with importing():
         from pipeline.flows.cv import flow
@@ -114,9 +116,14 @@ def _expect_training(
 ) -> Session:
     """A single model has two fits: without some held-out rows, and on all."""
     _check_spaces([chain], settings)
-    most_workers = None if settings.by or settings.method else 2
+    most_workers = None if _has_many_fits(settings, [chain]) else 2
     small = may_be_small and seems_small(settings, [chain], arguments)
     return session.expect(_libraries_to_fit(settings, [chain]), most_workers, small=small)
+
+
+def _has_many_fits(settings: Fitting, chains: Sequence[Chain]) -> bool:
+    """For each split."""
+    return bool(settings.by or settings.method) or any(chain.is_bagged for chain in chains)
 
 
 def _has_a_light_champion(store: Store | None) -> bool:

@@ -19,7 +19,10 @@ from pipeline.errors import InputError, no_such_file
 from pipeline.models.estimators import ESTIMATORS
 from pipeline.models.sources import Code, gather
 
-NETWORKS = ("mlp", "autoencoder")
+NETWORKS = ("tabular", "mlp", "autoencoder")
+BLEND = "auto"
+BAGGED = (BLEND, "tabular")  # fitted once for each inner fold
+BUILT_INS = (BLEND, *NETWORKS, *ESTIMATORS)
 POOLED = "pooled:"  # before the name of a model that is fitted once on all groups
 _NETWORK_LIBRARIES = {"keras", "tensorflow", "torch"}
 
@@ -120,6 +123,14 @@ class Chain:
         return not self.is_baseline and self.stages[0].source != "column"
 
     @property
+    def is_bagged(self) -> bool:
+        return self.stages[-1].is_builtin(*BAGGED)
+
+    @property
+    def is_blend(self) -> bool:
+        return self.stages[-1].is_builtin(BLEND)
+
+    @property
     def is_baseline(self) -> bool:
         return len(self.stages) == 1 and self.stages[0].is_builtin("baseline")
 
@@ -153,7 +164,7 @@ def parse_chain(text: str, folder: Path) -> Chain:
 
 
 def _parse_stage(text: str, folder: Path) -> Stage:
-    if text.lower() in (*NETWORKS, *ESTIMATORS):
+    if text.lower() in BUILT_INS:
         return Stage(text.lower(), "builtin")
     if text.lower().startswith("column:"):
         raise InputError(
@@ -166,8 +177,7 @@ def _parse_stage(text: str, folder: Path) -> Stage:
     if text.rstrip(":").endswith(".py"):
         raise InputError(f"Name the function that builds the model, as in {text.rstrip(':')}:build.")
     raise InputError(
-        f"There is no built-in model {text!r}. {nearest(text, [*NETWORKS, *ESTIMATORS])} "
-        "Your own is written file.py:function."
+        f"There is no built-in model {text!r}. {nearest(text, BUILT_INS)} Your own is written file.py:function."
     )
 
 
@@ -203,7 +213,8 @@ def require_stages(chains: Sequence[Chain], keys: Iterable[str]) -> None:
     stages = {stage.name for chain in chains for stage in chain.stages if stage.takes_params}
     for key in keys:
         if (stage := key.partition(".")[0]) not in stages:
-            raise InputError(f"{key} is for the stage {stage!r}, which no model has. {nearest(stage, sorted(stages))}")
+            remedy = f"Add --model {stage}." if stage in BUILT_INS else nearest(stage, sorted(stages))
+            raise InputError(f"{key} is for the stage {stage!r}, which no model has. {remedy}")
 
 
 def _in_run(stage: Stage, run: str) -> Stage:
@@ -239,7 +250,7 @@ def _check(chains: Sequence[Chain]) -> None:
         if any(stage.source == "column" for stage in chain.stages[1:]):
             raise InputError(f"A column is a whole model, so {chain.name!r} cannot run. Give it a --model of its own.")
         for stage in chain.stages[:-1]:
-            if stage.is_builtin(*ESTIMATORS) or stage.source == "column":
+            if stage.is_builtin(*BAGGED, *ESTIMATORS) or stage.source == "column":
                 raise InputError(
                     f"{stage.name} can only end a chain, so {chain.name!r} cannot run. "
                     "To compare models, give each its own --model."

@@ -30,10 +30,6 @@ class Entry:
     in_cuml: str = ""  # the class that solves the same problem there, if it has another name
     on_gpu: Mapping[str, Any] = field(default_factory=dict)  # parameters that cuML needs to solve the same problem
 
-    @property
-    def package(self) -> str:
-        return "scikit-learn" if self.library == "sklearn" else self.library
-
 
 _DESCENT = ("alpha", "fit_intercept", "max_iter", "tol", "selection")
 _OF_OBJECTIVES = ("tweedie_variance_power", "quantile_alpha", "huber_slope")
@@ -86,6 +82,12 @@ ESTIMATORS = {
 }
 
 
+def package_of(name: str) -> str:
+    """That fits a built-in other than a network."""
+    library = ESTIMATORS[name].library if name in ESTIMATORS else "sklearn"
+    return "scikit-learn" if library == "sklearn" else library
+
+
 def params_of(estimator: Any) -> dict[str, Any]:
     """An estimator's parameters and those of its parts. An object of the user's own may have none."""
     return {} if isinstance(estimator, type) or not hasattr(estimator, "get_params") else estimator.get_params()
@@ -102,7 +104,7 @@ def class_path(name: str, task: Task) -> str:
     if path := getattr(ESTIMATORS[name], task):
         return path
     fitting = [other for other, entry in ESTIMATORS.items() if getattr(entry, task)]
-    raise InputError(f"The model {name!r} cannot do {task}. Use mlp, {', '.join(fitting)}, or change --task.")
+    raise InputError(f"The model {name!r} cannot do {task}. Use auto, {', '.join(fitting)}, or change --task.")
 
 
 def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: int) -> str:

@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from pipeline.data.dataset import Dataset
-from pipeline.models.chain import Chain
+from pipeline.models.blends import LEARNER, is_for_learner
+from pipeline.models.chain import BLEND, Chain
 from pipeline.spec.settings import Fitting
 from pipeline.spec.spaces import AUTO, TRAINING_SETTINGS, Dimension, Range, dimension_of, size_of
 
@@ -29,7 +30,9 @@ class Space:
         return math.prod(map(size_of, self.dimensions.values()))
 
     def params(self, point: Point) -> dict[str, Any]:
-        return {name: self.value(name, point) for name in self.dimensions}
+        """A trial of `auto` is one learner, and has only that one's."""
+        params = {name: self.value(name, point) for name in self.dimensions}
+        return {name: each for name, each in params.items() if is_for_learner(name, params.get(LEARNER))}
 
     def value(self, name: str, point: Point) -> Any:
         return each[point[name]] if isinstance(each := self.dimensions[name], list) else point[name]
@@ -112,7 +115,26 @@ def _auto(name: str, extent: Extent, *, is_standardised: bool) -> dict[str, Dime
         "learning_rate": Range(5e-4, 1e-2, log=True),
         "activation": ["relu", "gelu", "tanh"],
     }
+    tabular: dict[str, Dimension] = {
+        "hidden": [[64, 64], [64, 64, 64], [128, 128], [128, 128, 128]],
+        "activation": ["mish", "selu", "relu"],
+        "learning_rate": Range(0.02, 0.3, log=True),
+        "frequency": Range(0.2, 20.0, log=True),
+        "sparsity": Range(0.01, 20.0, log=True),
+    }
+    trees: dict[str, Dimension] = {
+        "max_leaf_nodes": Range(3, 64, log=True),
+        "max_features": Range(0.1, 1.0, log=True),
+        "min_child_weight": Range(0.1, 20.0, log=True),
+        "l2_regularization": Range(0.3, 50.0, log=True),
+    }
     spaces: dict[str, dict[str, Dimension]] = {
+        BLEND: {
+            "learner": ["tabular", "boosting"],
+            **{f"tabular.{name}": each for name, each in tabular.items()},
+            **{f"boosting.{name}": each for name, each in trees.items()},
+        },
+        "tabular": tabular,
         "mlp": {
             **schedule,
             "hidden": [[32], [128], [32, 32], [64, 64], [128, 64], [64, 64, 64]],

@@ -13,12 +13,12 @@ from pipeline.execution.fit import Params
 from pipeline.execution.inspection import library_versions
 from pipeline.execution.loading.opening import open_table
 from pipeline.execution.loading.precedent import NO_PRECEDENT, Precedent
-from pipeline.execution.metrics import metrics_for, packed, suited_to, with_baseline_for
+from pipeline.execution.metrics import metrics_for, packed, suited_to, with_headline
 from pipeline.execution.runner import Assignment, Runner
 from pipeline.execution.session import Session
 from pipeline.execution.work import Work
 from pipeline.models.chain import Chain, with_baseline
-from pipeline.models.estimators import ESTIMATORS
+from pipeline.models.estimators import package_of
 from pipeline.registry.hold_out import HoldOuts, final_fit
 from pipeline.registry.recipes import identifying_columns, recipe_of
 from pipeline.spec.arguments import Arguments
@@ -60,7 +60,7 @@ class Candidate:
         self.recipe = recipe_of(experiment, self.inventory.ranges, self.inventory.columns, self.rows)
         self._runner: Runner | None = None
         self._has_engines = False
-        self.experiment = with_baseline_for(self.metrics, experiment, session)
+        self.experiment = with_headline(self.metrics, experiment, session)
         if self.metrics.presumes_ranks and any(stage.source != "builtin" for stage in self.chain.stages):
             self.metrics = suited_to(self.metrics, self.start(engines=False).planner.plans.values())
         self.fingerprint = self.inventory.fingerprint(self.recipe.digest, self.metrics.headline)
@@ -118,7 +118,7 @@ class Candidate:
         stages = self.chain.stages
         if all(stage.source == "builtin" for stage in stages) and self.session.shares_environment:
             keras = {"keras", self.settings.backend}
-            needs = [keras if stage.uses_keras else {ESTIMATORS[stage.name].package} for stage in stages]
+            needs = [keras if stage.uses_keras else {package_of(stage.name)} for stage in stages]
             return library_versions(set().union(*needs))
         self.start(engines=False)
         pairs = zip(stages, self.plan.stages, strict=False)

@@ -45,6 +45,8 @@ def given_in(version: Version) -> Given:
     defaults = {name: jsonable(Train.model_fields[name].default) for name in OF_THE_MODEL if name in stored}
     given = {name: stored[name] for name, default in defaults.items() if stored[name] not in (None, default)}
     given = {name: None if '"<' in json.dumps(value) else value for name, value in given.items()}
+    if any(stage.is_builtin("mlp") for stage in stages) and not {"auto", "epochs"} & set(given.get("tune") or ()):
+        given["epochs"] = stored["epochs"]  # which it did not choose by itself then
     if all(stage.source == "builtin" for stage in stages):
         return given | {"model": "+".join(stage.name for stage in stages)}
     return given | {"model": version.manifest["model"] if names_code(version.manifest["model"]) else None}

@@ -1,7 +1,7 @@
 """How a candidate's groups have fared: their held-out rows, and their failures."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from pipeline.execution.work import Lost
 from pipeline.registry.candidate import Candidate
 from pipeline.registry.held_rows import HeldOutRows, pooled
 from pipeline.registry.tuning import Tuning
-from pipeline.scoring.model_summary import model_summary
+from pipeline.scoring.model_summary import mean_shares, model_summary
 from pipeline.scoring.statistics import number
 from pipeline.spec.summaries import Figures, ModelSummary
 
@@ -23,6 +23,7 @@ class Scorecard:
         self.held: dict[str | None, HeldOutRows] = {}
         self.failures: dict[str | None, str] = {}  # of groups that get no new model
         self.attempted: set[str | None] = set()
+        self.blends: list[Mapping[str, float]] = []  # of the models that are stored
 
     def entered(self, records: Iterable[tuple[str | None, Any]]) -> Iterator[tuple[str | None, Any]]:
         """The records of the groups that were not lost. Each has its `held` rows, if it was tried on any."""
@@ -47,6 +48,8 @@ class Scorecard:
         models[name] = model_summary(models[name]["metrics"] if models else {}, len(self.attempted), errors, engines)
         if self.attempted:
             models[name]["parameters"] = candidate.plan.parameters
+        if shares := mean_shares(self.blends):
+            models[name]["blend"] = shares
         if tuning and tuning.search:
             found = tuning.search.record
             models[name]["searches"] = [{"split": 0, "score": found["score"], "members": found["members"]}]

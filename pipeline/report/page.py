@@ -15,7 +15,7 @@ from pipeline.base.messages import figure, interval
 from pipeline.models.chain import POOLED
 from pipeline.report import diagnostics, searches
 from pipeline.report.plots import HEIGHT, WIDTH, Axis
-from pipeline.scoring.choices import choices
+from pipeline.scoring.choices import blend_lines, choices
 from pipeline.scoring.groups import leads_over
 from pipeline.scoring.metrics import BASELINE
 from pipeline.scoring.overfitting import has_overfitted
@@ -47,6 +47,7 @@ def report_html(
         comparisons=_comparisons(summary, ranked),
         losses=list(islice(diagnostics.loss_curves(curves, networks), _PLOTS)),
         choices={name: choices(summary["models"][name]["searches"]) for name in tuned},
+        blends=blend_lines({name: summary["models"][name] for name in shown}),
         parameters=list(islice(parameters, _PARAMETERS)),
         importance=_importance(summary, shown),
         worst_groups=_worst_groups(summary),

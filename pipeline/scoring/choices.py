@@ -1,12 +1,13 @@
-"""What the searches of several splits chose for each parameter, and how far they agree."""
+"""What models chose: a blend for its learners, and the searches of several splits for each parameter."""
 
 import json
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeline.spec.summaries import Searched
+from pipeline.base.messages import plain_list
+from pipeline.spec.summaries import ModelSummary, Searched
 
 _MOST_LISTED = 3
 
@@ -19,7 +20,17 @@ class Choice(NamedTuple):
 def choices(searches: Sequence[Searched]) -> dict[str, Choice]:
     """By parameter, for each search's best trial."""
     best = [search["members"][0] for search in searches if search["members"]]
-    return {name: _choice([params[name] for params in best if name in params]) for name in (best[0] if best else ())}
+    names = dict.fromkeys(name for params in best for name in params)
+    return {name: _choice([params[name] for params in best if name in params]) for name in names}
+
+
+def blend_lines(models: Mapping[str, ModelSummary]) -> list[str]:
+    lines = []
+    for name, model in models.items():
+        ranked = sorted(model.get("blend", {}).items(), key=lambda each: -each[1])
+        if shares := [f"{share:.0%} {learner}" for learner, share in ranked]:
+            lines.append(f"{name} chose {plain_list(shares)}{', on average over its fits' * (model['fits'] > 1)}.")
+    return lines
 
 
 def spelled(value: Any) -> str:

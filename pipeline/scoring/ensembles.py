@@ -1,5 +1,6 @@
 """The mean of several fits' predictions, and the choice of fits to average."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,17 +10,20 @@ import numpy as np
 from pipeline.results import Prediction, combined
 
 
-def mean_prediction(members: Sequence[Prediction], classes: int, *, votes: bool = True) -> Prediction:
+def mean_prediction(
+    members: Sequence[Prediction], classes: int, shares: Sequence[float] | None = None, *, votes: bool = True
+) -> Prediction:
     """For classes, the likeliest under the mean probabilities. Members without probabilities vote.
 
     With `votes`, so do all on a row for which one has not chosen its likeliest class, as under a threshold.
     """
     if len(members) == 1:
         return members[0]
-    mean = combined(members, lambda parts: np.mean(parts, axis=0))
+    mean = combined(members, lambda parts: np.average(parts, axis=0, weights=shares))
     if not classes:
         return mean
-    counts = np.sum([each.values[:, None] == np.arange(classes) for each in members], axis=0)
+    ballots = [each.values[:, None] == np.arange(classes) for each in members]
+    counts = np.tensordot(np.ones(len(members)) if shares is None else shares, ballots, 1)
     if mean.probabilities is None:
         return replace(mean, values=counts.argmax(axis=1))
     is_voted = votes & ~np.all(list(map(_chooses_the_likeliest, members)), axis=0)
@@ -39,7 +43,8 @@ def choose_members(
     chosen: list[int] = []
 
     def loss_with(place: int) -> Any:
-        return loss(mean_prediction([trials[each] for each in (*chosen, place)], classes))
+        times = Counter([*chosen, place])
+        return loss(mean_prediction([trials[each] for each in times], classes, list(times.values())))
 
     for _ in range(count):
         chosen.append(min(range(len(trials)), key=loss_with))

@@ -18,6 +18,7 @@ class FitScores(NamedTuple):
     engine: str | None
     reused: bool
     gap: float | None
+    shares: dict[str, float]
 
 
 def scores_of(dataset: Dataset, metrics: MetricSet, result: FitResult) -> FitScores:
@@ -25,4 +26,4 @@ def scores_of(dataset: Dataset, metrics: MetricSet, result: FitResult) -> FitSco
     if result.prediction is not None:
         scores = tuple(metrics.score(result.test, result.prediction).values())
     sizes = result.n_train, len(result.test), is_too_small(dataset, result.test)
-    return FitScores(scores, *sizes, result.error, result.engine, result.reused, result.gap)
+    return FitScores(scores, *sizes, result.error, result.engine, result.reused, result.gap, result.shares)

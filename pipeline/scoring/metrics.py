@@ -81,6 +81,14 @@ def score(
     return {name: scores.get(name, math.nan) for name in CLASSIFICATION}
 
 
+def plain_loss(tested: Tested) -> float:
+    """The log loss of probabilities, or else the squared error as a share of each target's variance."""
+    if (probabilities := tested.prediction.probabilities) is not None:
+        return _mean(_surprise(tested.actual, probabilities), tested.weights)
+    errors, variance = _residuals(tested)
+    return float(np.nansum(_means(np.square(errors), tested.weights) / variance))
+
+
 def requested_score(name: str, tested: Tested) -> float:
     """One of `ON_REQUEST`."""
     return _mean(_requested_losses(name, tested), tested.weights)

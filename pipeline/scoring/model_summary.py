@@ -1,6 +1,8 @@
 """A model's entry in the summary of any flow."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
+from statistics import fmean
 
 from pipeline.spec.summaries import Figures, ModelSummary
 
@@ -18,6 +20,12 @@ def model_summary(
         "metrics": metrics,
         "errors": [{"message": message, "count": count} for message, count in _commonest_first(errors)],
     }
+
+
+def mean_shares(blends: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Of each learner, over the fits that are blends."""
+    blends = list(filter(None, blends))
+    return {name: round(fmean(each[name] for each in blends), 4) for name in (blends[0] if blends else ())}
 
 
 def _commonest_first(counts: Counter[str]) -> list[tuple[str, int]]:

@@ -17,7 +17,7 @@ from pipeline.scoring.fit_scores import FitScores, scores_of
 from pipeline.scoring.groups import describe_groups, pooling_warnings
 from pipeline.scoring.metric_set import KEY_COLUMNS, MetricSet
 from pipeline.scoring.metrics import BASELINE, higher_is_better
-from pipeline.scoring.model_summary import model_summary
+from pipeline.scoring.model_summary import mean_shares, model_summary
 from pipeline.scoring.overfitting import typical_gap
 from pipeline.scoring.periods import BLOCKS, Periods, block_deviations, latest_value_score
 from pipeline.scoring.statistics import ALL_PAIRS_UP_TO, Estimate, compare, corrected_t, merged, number
@@ -298,6 +298,8 @@ class Scoreboard:
         engines = Counter(fit.engine for fit in fits if fit.engine)
         errors = Counter(fit.error for fit in fits if fit.error)
         described = model_summary(metrics, len(fits), errors, engines, sum(fit.reused for fit in fits))
+        if shares := mean_shares(fit.shares for fit in fits):
+            described["blend"] = shares
         is_shuffled = self._split_kind in ("random", "kfold")  # otherwise held-out rows may simply be different
         if is_shuffled and (gap := typical_gap([fit.gap for fit in fits])) is not None:
             described["generalisation_gap"] = gap

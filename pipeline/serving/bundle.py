@@ -31,4 +31,5 @@ def _imported_by(source: str) -> Iterator[str]:
         if isinstance(node, ast.ImportFrom) and node.module and node.module.partition(".")[0] == "pipeline":
             stem = node.module.replace(".", "/").removeprefix("pipeline/")
             is_package = (_PACKAGE / stem).is_dir()
-            yield from (f"{stem}/{name.name}.py" for name in node.names) if is_package else [f"{stem}.py"]
+            for path in [f"{stem}/{name.name}" for name in node.names] if is_package else [stem]:
+                yield f"{path}/__init__.py" if (_PACKAGE / path).is_dir() else f"{path}.py"

@@ -15,6 +15,7 @@ import runpy
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ from pipeline.data.parse.numbers import Spelling, parse_numbers
 from pipeline.data.preprocessing import Statistics
 from pipeline.data.target_transform import TargetTransform
 from pipeline.errors import InputError
+from pipeline.models import portable
 from pipeline.results import Prediction
 from pipeline.scoring.ensembles import mean_prediction
 from pipeline.scoring.intervals import Calibration
@@ -108,7 +110,7 @@ def predict_group(model: Spec, source: Input, rows: np.ndarray) -> pd.DataFrame:
     members = [
         member_prediction(model, stages[start : start + length], x.copy()) for start in range(0, len(stages), length)
     ]
-    prediction = mean_prediction(members, len(schema.classes), votes=model["votes"])
+    prediction = mean_prediction(members, len(schema.classes), model["shares"], votes=model["votes"])
     if "interval" in model:
         prediction = Calibration(np.array(model["interval"]["radius"], float), model["target"]["log"]).around(
             prediction
@@ -156,6 +158,8 @@ def load(folder: Path, stage: Spec, inputs: Sequence[Any]) -> Any:
         architecture = Architecture.from_json(stage["dense"])
         weights = architecture.with_kernels_transposed(list(np.load(path).values()))
         return DenseNetwork(architecture, weights, "output").apply
+    if "portable" in stage:
+        return portable.from_arrays(stage["portable"], dict(np.load(path)))
     if "loader" in stage:
         loader = runpy.run_path(str(folder / stage["loader"]))["load"]
         return loader(path, stage, lambda: built(names[stage["name"]], **stage["rebuild"]))
@@ -203,7 +207,8 @@ def rebuilt(function: Any, weights: Path, arguments: Spec, inputs: Sequence[Any]
 
 
 def call(estimator: Any, method: str, x: Any, stage: Spec) -> np.ndarray:
-    with importlib.import_module("sklearn").config_context(**stage["sklearn"]):
+    is_ours = "portable" in stage
+    with nullcontext() if is_ours else importlib.import_module("sklearn").config_context(**stage["sklearn"]):
         output = getattr(estimator, method)(as_polars(x, stage["polars"]) if stage.get("polars") else x)
     return output.toarray() if hasattr(output, "toarray") else np.asarray(output)
 

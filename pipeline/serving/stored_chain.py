@@ -46,7 +46,10 @@ class StoredChain:
         self._artifact, self._backend = version.artifact(by), backend
         self.statistics = Statistics(**self._artifact.statistics) if self._artifact.statistics else None
         self._contexts = []  # of each member's stages in turn
-        links = itertools.product(self.recipe.members, enumerate(self.recipe.stages))
+        blend = self._artifact.blend
+        self._members = [self.recipe.members[place] for place in blend["members"]] if blend else self.recipe.members
+        self._shares = blend["shares"].tolist() if blend else None
+        links = itertools.product(self._members, enumerate(self.recipe.stages))
         for (params, (index, stage)), saved in zip(links, self._artifact.stages, strict=True):
             # `isolated` imports a stage's code, so the stage keeps only code that it needs and that is trusted.
             code = stage.code if saved.needs_code and trusted else None
@@ -70,7 +73,7 @@ class StoredChain:
     def predict(self, x: Any) -> Prediction:
         """`x` is already preprocessed with `statistics`."""
         members = list(self._members_predictions(x))
-        prediction = mean_prediction(members, len(self.recipe.schema.classes), votes=self.recipe.votes)
+        prediction = mean_prediction(members, len(self.recipe.schema.classes), self._shares, votes=self.recipe.votes)
         if not (interval := self._artifact.interval):
             return prediction
         return Calibration(interval["radius"], bool(interval["log"])).around(prediction)
@@ -80,7 +83,7 @@ class StoredChain:
         rows: Any = x
         for context, fitted in zip(self._contexts, self._fitted, strict=True):
             if not context.index:  # an estimator may change its input
-                rows = x.copy() if len(self.recipe.members) > 1 else x
+                rows = x.copy() if len(self._members) > 1 else x
             with isolated(context.stage):
                 rows = fitted.predict(rows) if context.last else fitted.transform(rows)
             if context.last:
@@ -93,7 +96,7 @@ class StoredChain:
             stage, secrets = self.recipe.stages[context.index], secrets_in(context.stage.params)
             with self._loading(context, saved) as (kind, upgraded):
                 entry, content = kind.export(context, upgraded)
-            if len(self.recipe.members) > 1:
+            if len(self._members) > 1:
                 entry["file"] = f"member{place // len(self.recipe.stages)}/{entry['file']}"
             files[entry["file"]] = content
             if saved.has_secret or holds_secret(content, secrets):
@@ -123,8 +126,8 @@ class StoredChain:
 
     def _described(self, stages: list[dict[str, Any]]) -> bytes:
         described = {"format": FORMAT, **self.recipe.schema.to_json(), "raw": self.recipe.raw, "stages": stages}
-        described |= {"input_order": self.recipe.schema.input_order, "members": len(self.recipe.members)}
-        described["votes"] = self.recipe.votes
+        described |= {"input_order": self.recipe.schema.input_order, "members": len(self._members)}
+        described |= {"votes": self.recipe.votes, "shares": self._shares}
         if self.recipe.interval:
             radius = self._artifact.interval["radius"].tolist()
             described["interval"] = {"level": self.recipe.interval, "radius": list(map(number, radius))}

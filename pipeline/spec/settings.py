@@ -118,7 +118,7 @@ class Splitting(Settings):
         "The share of rows that a random split tests on. With --time, the periods in each test fold.", 0.2, gt=0
     )
     folds: int | None = _about(
-        "Use k-fold splits instead. With --time or --tune the default is 5.", ge=2, le=limits.MAX_SPLITS
+        "Use k-fold splits instead. With auto, --time or --tune the default is 5.", ge=2, le=limits.MAX_SPLITS
     )
     repeats: int = _about("Repeat the k-fold splits with new shuffles.", 1, ge=1, le=limits.MAX_SPLITS)
     splits_file: Location | None = _about("A CSV 'split,row' of test rows; with a 'role' column, of both sides.")
@@ -129,13 +129,21 @@ class Modelling(Settings):
     """Models and training"""
 
     model: Names = _about(
-        "mlp, autoencoder, linear, ridge, lasso, elasticnet, logistic, forest, boosting, xgboost, svm, knn, baseline; "
-        "file.py:function; file.keras; column:NAME; or a chain A+B. NAME=M names it. Repeat to compare.",
-        ("mlp",),
+        "auto, tabular, mlp, autoencoder, linear, ridge, lasso, elasticnet, logistic, forest, boosting, xgboost, svm, "
+        "knn, baseline; file.py:function; file.keras; column:NAME; or a chain A+B. NAME=M names it. Repeat to compare.",
+        ("auto",),
     )
     set: Overrides = _about("A parameter: STAGE.PARAM=VALUE, with a TOML value.", {})
-    epochs: int = _about("Passes over the training rows.", 100, ge=1, le=limits.MAX_EPOCHS, affects="networks")
-    batch_size: int = _count("Rows in each training step.", 32, affects="networks")
+    epochs: int = _about(
+        "Passes over the training rows. Without it, auto, tabular and mlp choose.",
+        100,
+        ge=1,
+        le=limits.MAX_EPOCHS,
+        affects="networks",
+    )
+    batch_size: int = _count(
+        "Rows in each training step. For auto and tabular the default is 128.", 32, affects="networks"
+    )
     patience: int | None = _count(
         "Stop after this many epochs, or a booster's rounds, without progress, and keep the best.", affects="networks"
     )

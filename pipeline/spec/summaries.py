@@ -50,6 +50,7 @@ class ModelSummary(TypedDict):
     errors: list[dict[str, Any]]  # `message` and `count`, the commonest first
     parameters: NotRequired[dict[str, Any]]  # by STAGE.PARAM, without those that a search chooses
     generalisation_gap: NotRequired[float]
+    blend: NotRequired[dict[str, float]]  # of `auto`: the mean share of each learner
     searches: NotRequired[list[Searched]]
     importance: NotRequired[dict[str, dict[str, float | None]]]  # by column: `mean`, `low` and `high`
 

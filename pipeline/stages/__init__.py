@@ -10,6 +10,8 @@ KINDS = (
     "baseline",
     "column",
     "xgboost",
+    "blend",
+    "tabular",
     "dense",
     "frozen",
     "pytorch",

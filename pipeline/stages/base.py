@@ -14,15 +14,17 @@ from pipeline.cluster.gpus.checks import HealthCheck
 from pipeline.data.dataset import Dataset, NamedInput, Schema, take
 from pipeline.data.frames import as_polars
 from pipeline.data.own_columns import TextForm
-from pipeline.data.splits import hold_out
+from pipeline.data.splits import Sides, hold_out
 from pipeline.data.target_transform import TargetTransform, balanced_weights
 from pipeline.errors import InputError
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
 from pipeline.models.column_parameters import with_encoded_columns
+from pipeline.models.lengths import training_for
 from pipeline.results import Curve, Prediction, SavedStage
 from pipeline.scoring.metric_set import PackedMetrics
 from pipeline.spec.settings import Fitting
+from pipeline.spec.training import TrainingSettings
 from pipeline.stages.factory import maker, offered_arguments, steps_for
 from pipeline.stages.sample import Sample
 from pipeline.training.keras.setup import load_keras
@@ -41,10 +43,15 @@ class FitData:
     rows: np.ndarray  # positions in the dataset
     seed: int
     weights: np.ndarray | None = None  # (rows,): from --weight and --class-weight together
+    held: np.ndarray | None = None  # (rows,) bool: of a fit on an inner fold, those that it stops on
 
     def take(self, chosen: np.ndarray) -> "FitData":
-        weights = None if self.weights is None else self.weights[chosen]
-        return FitData(take(self.x, chosen), self.y[chosen], self.rows[chosen], self.seed, weights)
+        weights, held = (None if each is None else each[chosen] for each in (self.weights, self.held))
+        return FitData(take(self.x, chosen), self.y[chosen], self.rows[chosen], self.seed, weights, held)
+
+    def within(self, fold: Sides) -> "FitData":
+        data, is_used = replace(self, held=np.isin(self.rows, fold[1])), np.isin(self.rows, np.concatenate(fold))
+        return data if is_used.all() else data.take(is_used)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +132,11 @@ class StageContext:
         return () if self.index else self.schema.inputs
 
     def offered(self, input_shape: tuple[int, ...]) -> dict[str, Any]:
-        return offered_arguments(input_shape, self.schema, by_name=bool(self.inputs)) | dict(self.steps)
+        offered = offered_arguments(input_shape, self.schema, by_name=bool(self.inputs)) | dict(self.steps)
+        if self.stage.is_builtin("tabular"):  # they come first in a row
+            numbers = sum(len(column.number_names) for column in self.schema.features)
+            offered["numbers"] = input_shape[-1] if self.index else numbers
+        return offered
 
     def builder(self, input_shape: tuple[int, ...], *, seed: int = 0, gpu: bool = False) -> Callable[[], Any]:
         """A function that makes the user's or the built-in object afresh, unfitted."""
@@ -140,11 +151,20 @@ class FitContext(StageContext):
     owner: str  # the same for this stage throughout a run, and for no other
     metrics: PackedMetrics | None = None  # this and the next are the experiment's
     group_columns: int = 0
+    training: TrainingSettings | None = None  # of a network, once `for_rows` has sized it
 
-    def for_rows(self, rows: int) -> Self:
+    def with_params(self, params: Mapping[str, Any]) -> Self:
+        """With a fit's own: STAGE.PARAM values, and settings."""
+        overrides = {name: value for name, value in params.items() if "." not in name}
+        settings = self.settings.model_copy(update=overrides) if overrides else self.settings
+        return replace(self, stage=self.stage.with_params(params), settings=settings, owner=digest(self.owner, params))
+
+    def for_rows(self, rows: int, *, validates: bool = True) -> Self:
         """For a fit that trains on so many. Use inside `isolated`."""
-        steps = steps_for(self.stage, rows, self.settings)
-        return replace(self, steps=steps, owner=digest(self.owner, steps)) if steps else self
+        training = training_for(self.stage, self.settings, rows, validates=validates)
+        if not (steps := steps_for(self.stage, rows, training)):
+            return replace(self, training=training)
+        return replace(self, training=training, steps=steps, owner=digest(self.owner, steps))
 
     def with_encoded_columns(self) -> Self:
         """A built-in's parameters, for the columns that it is given."""
@@ -154,6 +174,8 @@ class FitContext(StageContext):
 
     def validation_rows(self, data: FitData) -> np.ndarray:
         """Which of a fit's rows early stopping watches."""
+        if data.held is not None:
+            return data.held
         share = self.settings.validation_size or VALIDATION_SHARE
         seed = derive_seed(derive_seed(data.seed, self.index), "validation")
         counted = data.rows if data.weights is None else data.rows[data.weights > 0]  # the others show no progress
@@ -188,6 +210,8 @@ class FittedStage(Protocol):
     on_gpu: bool = False
     curve: Curve | None = None
     engine: str | None = None
+    # If it chose how long to train: the parameters with which a fit on all its rows would train as long.
+    length: Mapping[str, Any] | None = None
 
     def predict(self, x: Any) -> Prediction:
         """For regression, on the scale of the `y` that it was fitted to."""

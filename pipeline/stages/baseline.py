@@ -10,7 +10,7 @@ from pipeline.base.messages import ignore
 from pipeline.data.target_transform import TargetTransform
 from pipeline.models.chain import Stage
 from pipeline.results import Prediction, SavedStage
-from pipeline.scoring.constants import best_constant
+from pipeline.scoring.constants import best_constant, suits_the_mean
 from pipeline.stages import kind_named
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageKind, StagePlan
 from pipeline.stages.sample import Sample
@@ -29,7 +29,7 @@ class FittedBaseline(FittedStage):
     def save(self) -> SavedStage:
         """Through scikit-learn's own dummy, which an export becomes again."""
         data, shares = self.data, self.constant.probabilities
-        if self.context.metrics and (shares is None or shares.argmax() != self.constant.values[0]):
+        if _needs_search(self.context) and (shares is None or shares.argmax() != self.constant.values[0]):
             data = replace(data, y=self.predict(data.y).values)
         return kind_named("estimator").fit(self.context, data).save()
 
@@ -45,7 +45,7 @@ class BaselineKind(StageKind):
         return StagePlan("ESTIMATE")
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
-        metrics = context.metrics.on(context.dataset, ignore) if context.metrics else None
+        metrics = context.metrics.on(context.dataset, ignore) if context.metrics and _needs_search(context) else None
         return FittedBaseline(context, data, best_constant(context.dataset, data.rows, metrics))
 
     def target_transform(self, context: FitContext, y: np.ndarray) -> TargetTransform:
@@ -53,6 +53,10 @@ class BaselineKind(StageKind):
 
     def load(self, context: LoadContext, saved: SavedStage) -> FittedStage:
         return kind_named("estimator").load(context, saved)
+
+
+def _needs_search(context: FitContext) -> bool:
+    return bool(context.metrics and not suits_the_mean(context.metrics.unpacked.headline))
 
 
 KIND = BaselineKind()

@@ -1,25 +1,23 @@
 """Stages that need no Keras: the built-in networks on the native engine, and any stored dense network."""
 
-import io
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from pipeline.base.hashing import digest
 from pipeline.base.threads import own_threads
-from pipeline.models.chain import NETWORKS, Stage
+from pipeline.models.chain import BAGGED, NETWORKS, Stage
 from pipeline.results import Curve, SavedStage
 from pipeline.stages.base import FitContext, FittedStage, LoadContext, StageContext, StagePlan
 from pipeline.stages.network import FittedNetwork, NetworkKind, weights_in
-from pipeline.stages.neural import check_probe, network_input
+from pipeline.stages.neural import check_probe, chosen_length, network_input
 from pipeline.stages.sample import Sample
-from pipeline.training.dense.builtin import Blueprint
+from pipeline.store.arrays import as_npz
+from pipeline.training.core.library import why_no_core
+from pipeline.training.dense.builtin import AnyBlueprint
 from pipeline.training.dense.engine import BlueprintEngine, TrainedDense
 from pipeline.training.dense.forward import DenseNetwork
-from pipeline.training.dense.library import why_no_core
 from pipeline.training.dense.model import Architecture
 from pipeline.training.engine import Engine
 from pipeline.training.keras.setup import is_visiting, load_keras
@@ -47,7 +45,7 @@ class DenseKind(NetworkKind):
         blueprint = cache(context.builder(input_shape))
         return build
 
-    def inspect(self, context: FitContext, built: Blueprint, sample: Sample) -> StagePlan:
+    def inspect(self, context: FitContext, built: AnyBlueprint, sample: Sample) -> StagePlan:
         if not built.is_dense or built.input_shape != sample.x.shape[1:]:
             load_keras(context.settings.backend)
             return super().inspect(context, None, sample)
@@ -65,8 +63,7 @@ class DenseKind(NetworkKind):
         """Keras is loaded only if the first will not do. Its own native engine may then still take the network."""
         blueprint, backend = context.builder(network.input_shape), context.settings.backend
         if blueprint().is_dense and not why_no_core():
-            threads = own_threads() if is_visiting() else 1
-            yield BlueprintEngine(network, blueprint, backend, context.plan.device == "CPU", threads)
+            yield BlueprintEngine(network, blueprint, backend, context.plan.device == "CPU", fitting_threads())
         load_keras(backend)
         yield from super().engines(context, network)
 
@@ -74,7 +71,7 @@ class DenseKind(NetworkKind):
         if not isinstance(network, TrainedDense):
             return super().fitted(context, network, replica)
         dense = DenseNetwork(network.architecture, network.weights, _form(context))
-        return _Trained(context, dense, network.curve, replica)
+        return TrainedStage(context, dense, network.curve, replica)
 
     def load(self, context: LoadContext, saved: SavedStage) -> FittedNetwork:
         about = saved.about
@@ -85,7 +82,7 @@ class DenseKind(NetworkKind):
         return FittedNetwork(context, network)
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
-        if "state_dict" in saved.about:
+        if "state_dict" in saved.about or context.stage.is_builtin(*BAGGED):
             return _as_state_dict(context, saved)
         assert context.backend  # exports run on a worker
         load_keras(context.backend)
@@ -98,12 +95,12 @@ class DenseKind(NetworkKind):
         return super().export(context, saved)
 
 
-class _Trained(FittedNetwork):
-    engine = "native"
+class TrainedStage(FittedNetwork):
+    engine: str | None = "native"
 
     def __init__(self, context: FitContext, network: DenseNetwork, curve: Curve, replica: Replica) -> None:
         super().__init__(context, network)
-        self.curve, self._replica = curve, replica
+        self.curve, self._replica, self.length = curve, replica, chosen_length(context, curve)
 
     def save(self) -> SavedStage:
         architecture = self.network.architecture
@@ -111,12 +108,18 @@ class _Trained(FittedNetwork):
         return self.saved_as(self.network, name, self._replica, architecture)
 
 
+def fitting_threads() -> int:
+    """A worker has one core, and the caller's own process all."""
+    return own_threads() if is_visiting() else 1
+
+
 def _as_state_dict(context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
-    """A PyTorch module's export. Its own class loads the arrays, and the script applies them without it."""
+    """Arrays that the script applies by itself. A PyTorch module's own class loads them too."""
     about = saved.about
     weights = Architecture.from_json(about["dense"]).with_kernels_transposed(weights_in(saved))
-    np.savez(file := io.BytesIO(), **dict(zip(about["state_dict"], weights, strict=True)))
-    return {"file": f"{context.index}.npz", "output": about["form"], "dense": about["dense"]}, file.getvalue()
+    names = about.get("state_dict") or map(str, range(len(weights)))
+    entry = {"file": f"{context.index}.npz", "output": about["form"], "dense": about["dense"]}
+    return entry, as_npz(dict(zip(names, weights, strict=True)))
 
 
 def _form(context: StageContext) -> str:

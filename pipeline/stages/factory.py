@@ -17,7 +17,9 @@ from pipeline.models import user_code
 from pipeline.models.chain import NETWORKS, Stage
 from pipeline.models.estimator_checks import unfitted
 from pipeline.models.estimators import make_estimator, params_of
-from pipeline.spec.settings import Modelling, Task
+from pipeline.models.lengths import rounded_rows
+from pipeline.spec.settings import Task
+from pipeline.spec.training import TrainingSettings
 from pipeline.stages.isolation import precision_of, set_precision
 
 _unpickled = lru_cache(maxsize=16)(pickle.loads)
@@ -123,13 +125,14 @@ def requires(stage: Stage, name: str) -> bool:
     return bool(parameter and parameter.default is parameter.empty and name not in stage.params)
 
 
-def steps_for(stage: Stage, rows: int, settings: Modelling) -> dict[str, int]:
-    """Those that the user's function cannot be called without. Use inside `isolated`."""
-    if stage.source not in ("file", "function"):
-        return {}
-    each = math.ceil(rows / settings.batch_size)
-    steps = {"steps_per_epoch": each, "total_steps": each * settings.epochs}
-    return {name: value for name, value in steps.items() if requires(stage, name)}
+def steps_for(stage: Stage, rows: int, training: TrainingSettings) -> dict[str, int]:
+    """Those that the stage's function cannot be called without. Use inside `isolated`."""
+    each = math.ceil(rows / training.batch_size)
+    steps = {"steps_per_epoch": each, "total_steps": each * training.epochs}
+    if stage.is_builtin("tabular"):
+        return {"total_steps": steps["total_steps"], "rows": rounded_rows(rows)}
+    is_own = stage.source in ("file", "function")
+    return {name: value for name, value in steps.items() if is_own and requires(stage, name)}
 
 
 def has_own_categories(function: Callable[..., Any]) -> bool:

@@ -21,12 +21,13 @@ from pipeline.stages.neural import (
     NeuralKind,
     check_probe,
     check_scaled_target,
+    chosen_length,
     explaining_the_width,
     input_scale_warnings,
     network_input,
     rebuilding,
-    replica_of,
     require_code,
+    sized_for,
     succeeded,
     suit_scaling,
     target_scale_warnings,
@@ -111,7 +112,8 @@ class NetworkKind(NeuralKind):
         from pipeline.training.keras.engines.xla import with_start
 
         assert context.plan.choice
-        return with_start(self.network(context, data.x.shape[1:]), context.plan.choice, replica_of(context, data))
+        replica = self.replica(context, data)
+        return with_start(self.network(sized_for(context, replica), data.x.shape[1:]), context.plan.choice, replica)
 
     def train_started(self, context: FitContext, started: Sequence[Replica]) -> list[End | Exception]:
         from pipeline.training.keras.engines.xla import end_of
@@ -122,8 +124,10 @@ class NetworkKind(NeuralKind):
         from pipeline.training.keras.engines.xla import restored
 
         assert context.plan.choice
-        network, replica = self.network(context, data.x.shape[1:]), replica_of(context, data)
-        return _Trained(context, restored(network, context.plan.choice, replica.seed, trained), replica)
+        replica = self.replica(context, data)
+        sized = sized_for(context, replica)
+        network = restored(self.network(sized, data.x.shape[1:]), context.plan.choice, replica.seed, trained)
+        return self.fitted(sized, network, replica)
 
     def load(self, context: LoadContext, saved: SavedStage) -> "FittedNetwork":
         return FittedNetwork(context, self._open(context, saved))
@@ -180,6 +184,7 @@ class _Trained(FittedNetwork):
     def __init__(self, context: FitContext, network: Any, replica: Replica) -> None:
         super().__init__(context, network)
         self.curve, self._replica = network.curve, replica
+        self.length = chosen_length(context, network.curve)
         self.engine = context.plan.choice.engine if context.plan.choice else None
 
     def save(self) -> SavedStage:

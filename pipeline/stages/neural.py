@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,8 @@ from pipeline.base.seeds import derive_seed
 from pipeline.data.target_transform import require_finite
 from pipeline.errors import InputError, ShapeError
 from pipeline.models.chain import Stage
-from pipeline.results import Prediction, SavedStage
+from pipeline.models.lengths import own_settings
+from pipeline.results import Curve, Prediction, SavedStage
 from pipeline.stages.base import (
     FitContext,
     FitData,
@@ -31,7 +32,7 @@ from pipeline.stages.sample import Sample
 from pipeline.training.dense.model import Architecture
 from pipeline.training.engine import Engine, choose_engine, fit_many
 from pipeline.training.forms import agree, probe_rows
-from pipeline.training.spec import Choice, Footprint, Goal, Network, NetworkFacts, Replica, Rows, TrainingSettings
+from pipeline.training.spec import Choice, Footprint, Goal, Network, NetworkFacts, Replica, Rows
 from pipeline.training.tracing import Needs
 
 
@@ -53,6 +54,15 @@ class NeuralKind(StageKind):
     def builder(self, context: StageContext, input_shape: tuple[int, ...]) -> Callable[[], Any]:
         return context.builder(input_shape)
 
+    def replica(self, context: FitContext, data: FitData) -> Replica:
+        """The fit as an engine takes it, with validation rows cut from the training rows if anything watches them."""
+        facts = context.plan.details.facts
+        weights = context.dataset.weights_of(data.rows) if facts.goal == "reconstruction" else data.weights
+        rows = Rows(network_input(data.x), data.y, weights)
+        seed = derive_seed(data.seed, context.index)
+        held = _validation_rows(context, replace(data, weights=weights))
+        return Replica(seed, rows) if held is None else Replica(seed, rows.take(~held), rows.take(held))
+
     def plan(
         self, context: FitContext, facts: NetworkFacts, cost: Footprint, x: np.ndarray, build: str = ""
     ) -> StagePlan:
@@ -68,8 +78,8 @@ class NeuralKind(StageKind):
     def select_engine(self, context: FitContext, data: FitData) -> Choice:
         if (sample := context.plan.details.sample) is not None:
             data = replace(data, x=sample[np.arange(len(data.rows)) % len(sample)])
-        replica = replica_of(context, data)
-        context = context.for_rows(len(replica.train.x))
+        replica = self.replica(context, data)
+        context = sized_for(context, replica)
         network = self.network(context, data.x.shape[1:])
         return choose_engine(self.engines(context, network), network.name, context.settings.engine, replica)
 
@@ -82,11 +92,11 @@ class NeuralKind(StageKind):
         replicas: list[Replica | Exception] = []
         for data in fits:
             try:
-                replicas.append(replica_of(context, data))
+                replicas.append(self.replica(context, data))
             except InputError as error:
                 replicas.append(error)
         return [
-            self.fitted(context.for_rows(len(replica.train.x)), network, replica)
+            self.fitted(sized_for(context, replica), network, replica)
             if succeeded(network) and isinstance(replica, Replica)
             else network
             for network, replica in zip(self.train(context, replicas), replicas, strict=True)
@@ -98,19 +108,20 @@ class NeuralKind(StageKind):
         alike: dict[Any, dict[int, Replica]] = defaultdict(dict)
         for place, replica in enumerate(replicas):
             if isinstance(replica, Replica):
-                rows, *shape = replica.train.x.shape
-                alike[tuple(shape), *context.for_rows(rows).steps.values()][place] = replica
+                sized = sized_for(context, replica)
+                alike[replica.train.x.shape[1:], sized.training, *sized.steps.values()][place] = replica
         for own in alike.values():
             assert context.plan.choice
-            rows, *shape = next(iter(own.values())).train.x.shape
-            sized = context.for_rows(rows)
-            engines = self.engines(sized, self.network(sized, tuple(shape)))
+            first = next(iter(own.values()))
+            sized = sized_for(context, first)
+            engines = self.engines(sized, self.network(sized, first.train.x.shape[1:]))
             for place, network in zip(own, fit_many(engines, context.plan.choice, list(own.values())), strict=True):
                 results[place] = network
         return results
 
     def network(self, context: FitContext, input_shape: tuple[int, ...], goal: Goal | None = None) -> Network:
-        settings, stage, cost = context.settings, context.stage, context.plan.cost
+        stage, cost = context.stage, context.plan.cost
+        assert context.training
         if context.steps and isinstance(cost, Footprint):  # it was inspected with other steps
             cost = replace(cost, signature="")
         return Network(
@@ -120,7 +131,7 @@ class NeuralKind(StageKind):
             goal or context.plan.details.facts.goal,
             context.schema.n_outputs,
             encodes=not context.last,
-            schedule=TrainingSettings(settings.epochs, settings.batch_size, settings.patience),
+            schedule=context.training,
             owner="" if stage.source == "builtin" else context.owner,
             inspected=cost if isinstance(cost, Footprint) else None,
             source=(function_of(stage), stage.params) if stage.source in ("file", "function") else None,
@@ -263,16 +274,25 @@ def target_scale_warnings(context: FitContext, sample: Sample, facts: NetworkFac
         )
 
 
-def replica_of(context: FitContext, data: FitData) -> Replica:
-    """The fit as an engine takes it, with validation rows cut from the training rows if anything watches them."""
-    facts = context.plan.details.facts
-    weights = context.dataset.weights_of(data.rows) if facts.goal == "reconstruction" else data.weights
-    rows = Rows(network_input(data.x), data.y, weights)
-    seed = derive_seed(data.seed, context.index)
-    if not _validates(context, facts):
-        return Replica(seed, rows)
-    held = context.validation_rows(replace(data, weights=weights))
-    return Replica(seed, rows.take(~held), rows.take(held))
+def sized_for(context: FitContext, replica: Replica) -> FitContext:
+    return context.for_rows(len(replica.train.x), validates=replica.validation is not None)
+
+
+def chosen_length(context: FitContext, curve: Curve) -> dict[str, Any] | None:
+    """See `FittedStage.length`."""
+    is_own = context.stage.is_builtin("tabular") or own_settings(context.stage, context.settings)
+    if not is_own or curve.validation_loss is None:
+        return None
+    return {"epochs": int(np.nanargmin(curve.validation_loss)) + 1, "patience": None, "validation_size": None}
+
+
+def _validation_rows(context: FitContext, data: FitData) -> np.ndarray | None:
+    if data.held is not None or _validates(context, context.plan.details.facts):
+        return context.validation_rows(data)
+    if "epochs" in own_settings(context.stage, context.settings):
+        with suppress(InputError):  # rows of one time or one group cannot be cut
+            return context.validation_rows(data)
+    return None
 
 
 def _validates(context: FitContext, facts: NetworkFacts) -> bool:

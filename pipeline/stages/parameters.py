@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.base.redaction import names_secret, redacted
-from pipeline.models.chain import NETWORKS, Stage
+from pipeline.models.chain import BLEND, NETWORKS, Stage
 from pipeline.models.estimators import make_estimator, params_of
 from pipeline.spec.settings import Task
 from pipeline.spec.summaries import jsonable
@@ -23,12 +23,12 @@ _LONGEST_TEXT = 300
 
 def parameters_of(stage: Stage, task: Task) -> dict[str, Any]:
     """With their defaults, or `inspect.Parameter.empty`. For a user's function, use inside `isolated`."""
-    if not stage.takes_params:
+    if not stage.takes_params or stage.is_builtin(BLEND):
         return {}
     if stage.source == "object":
         return params_of(given_object(stage))
     if stage.is_builtin(*NETWORKS):
-        return _keywords(getattr(builtin, stage.name), without=("task",))
+        return _keywords(getattr(builtin, stage.name), without=("task", "numbers", "rows", "total_steps"))
     if stage.source == "builtin":
         return params_of(make_estimator(stage.name, {}, task, 1, seed=0, gpu=False))
     return _keywords(function_of(stage))

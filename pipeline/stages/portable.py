@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.errors import InputError, describe
 from pipeline.models import portable
-from pipeline.models.chain import Stage
+from pipeline.models.chain import BLEND, Stage
 from pipeline.models.estimators import make_estimator
 from pipeline.models.fit_arguments import with_coded_class_weight
 from pipeline.models.indices import check_estimator
@@ -19,6 +19,7 @@ from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, 
 from pipeline.stages.estimator import exported
 from pipeline.stages.fitted_estimator import FittedEstimator
 from pipeline.stages.probes import CHANGED
+from pipeline.store.arrays import as_npz
 
 
 class PortableKind(StageKind):
@@ -35,8 +36,11 @@ class PortableKind(StageKind):
         return FittedEstimator(context, model, saved.arrays.get("classes"))
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
-        """As an estimator of the installed scikit-learn."""
+        """As an estimator of the installed scikit-learn. The members of a blend stay arrays."""
         model, stage, schema = self.load(context, saved).estimator, context.stage, context.schema
+        if stage.is_builtin(BLEND):
+            entry, file = exported(context, saved, as_npz(model.arrays), "npz")
+            return entry | {"portable": model.about}, file
         try:
             params = with_coded_class_weight(stage, schema.classes, saved.arrays.get("classes", np.zeros(0, int)))
             blank = make_estimator(stage.name, params, schema.task, schema.n_outputs, seed=0, gpu=False)

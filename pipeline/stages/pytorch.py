@@ -26,7 +26,6 @@ from pipeline.stages.neural import (
     explaining_the_width,
     network_input,
     rebuilding,
-    replica_of,
     require_code,
     suit_scaling,
     target_scale_warnings,
@@ -136,7 +135,7 @@ class PyTorchKind(NeuralKind):
         from pipeline.training.pytorch.engines import difference_on
 
         network = self.network(context, data.x.shape[1:])
-        return difference_on(_device(context), network, replica_of(context, data))
+        return difference_on(_device(context), network, self.replica(context, data))
 
     def engines(self, context: FitContext, network: Network) -> Iterable[Engine]:
         from pipeline.training.pytorch.engines import pytorch_engines

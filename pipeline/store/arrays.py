@@ -1,5 +1,6 @@
 """Named arrays as bytes: a line of JSON that ends with their layout, and then their data."""
 
+import io
 import json
 import math
 from collections.abc import Mapping
@@ -31,6 +32,12 @@ def decode_arrays(data: bytes) -> tuple[dict[str, Any], dict[str, dict[str, np.n
     for part, name, dtype, shape, offset in _layout(data[middle + len(_LAYOUT) : end - 1]):
         parts.setdefault(part, {})[name] = np.ndarray(shape, dtype, data, end + 1 + offset).copy()
     return header, parts
+
+
+def as_npz(arrays: Mapping[str, Any]) -> bytes:
+    """For an export, which any NumPy reads."""
+    np.savez(file := io.BytesIO(), **arrays)
+    return file.getvalue()
 
 
 @lru_cache(maxsize=256)

@@ -16,6 +16,7 @@ from pipeline.results import Curve, FitResult, Prediction
 from pipeline.store.arrays import decode_arrays, encode_arrays
 
 _NEWEST_LINEAGES = 8  # of one model, among which a run looks for its fits
+_OTHER_PREDICTIONS = ("shuffled", "held_out")
 
 
 class Checkpoints:
@@ -144,12 +145,11 @@ def encode_fit(result: FitResult) -> bytes:
     assert result.prediction is not None
     test = result.test.astype(np.min_scalar_type(result.test.max(initial=0)))  # or they are half of a small fit
     parts = {"": {"test": test, **result.prediction.outputs}}
-    if result.shuffled:
-        parts["shuffled"] = result.shuffled.outputs
+    parts |= {name: each.outputs for name in _OTHER_PREDICTIONS if (each := getattr(result, name))}
     for place, curve in enumerate(result.curves.values()):
         parts[str(place)] = {name: losses for name, losses in vars(curve).items() if losses is not None}
     about = result.model, int(result.split), result.by, int(result.n_train), result.engine, result.gap, *result.curves
-    return encode_arrays({"fit": about}, parts)
+    return encode_arrays({"fit": about} | ({"shares": result.shares} if result.shares else {}), parts)
 
 
 def decode_fit(key: str, fit: bytes, *, reused: bool = False) -> FitResult:
@@ -159,6 +159,7 @@ def decode_fit(key: str, fit: bytes, *, reused: bool = False) -> FitResult:
     result = FitResult(model, split, by, key, n_train, test, Prediction(**parts[""]), engine, reused=reused, gap=gap)
     for place, network in enumerate(networks):
         result.curves[network] = Curve(**parts[str(place)])
-    if "shuffled" in parts:
-        result.shuffled = Prediction(**parts["shuffled"])
+    for name in parts.keys() & _OTHER_PREDICTIONS:
+        setattr(result, name, Prediction(**parts[name]))
+    result.shares = header.get("shares", {})
     return result

@@ -14,7 +14,7 @@ from pipeline.store.arrays import decode_arrays, encode_arrays
 RecordKind = Literal["models", "histories"]
 RECORD_KINDS: tuple[RecordKind, ...] = ("models", "histories")
 _SIZE_BYTES = 8
-_SHARED = ("statistics", "target", "interval")  # by a model's stages
+_SHARED = ("statistics", "target", "interval", "blend")  # by a model's stages
 _IN_HEADER = ("held_out", "spread", "usual", "latest")  # of a history
 
 

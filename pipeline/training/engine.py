@@ -1,12 +1,16 @@
 """What every engine is, whatever its library: how one is chosen, how it is run, and when a fit stops early."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from pipeline.errors import InputError
 from pipeline.training.spec import Choice, Replica, divergence
 
+R = TypeVar("R")
 T = TypeVar("T")
 
 
@@ -62,7 +66,7 @@ def fit_many(engines: Iterable[Engine], choice: Choice, replicas: Sequence[Repli
     return [each if isinstance(each, Exception) else divergence(each.curve, each.weights) or each for each in results]
 
 
-def one_by_one(fit: Callable[[Replica], T], replicas: Sequence[Replica]) -> list[T | Exception]:
+def one_by_one(fit: Callable[[R], T], replicas: Sequence[R]) -> list[T | Exception]:
     results: list[T | Exception] = []
     for replica in replicas:
         try:
@@ -70,6 +74,26 @@ def one_by_one(fit: Callable[[Replica], T], replicas: Sequence[Replica]) -> list
         except Exception as error:
             results.append(error)
     return results
+
+
+def side_by_side(
+    fit: Callable[[R, Callable[..., None]], T], replicas: Sequence[R], threads: int
+) -> list[T | Exception]:
+    """For fits that do not hold the GIL. Each calls its second argument often, so that Ctrl-C ends them all."""
+    is_over = threading.Event()
+
+    def go_on(*_: Any) -> None:
+        if is_over.is_set():
+            raise CancelledError
+
+    fit_some = partial(one_by_one, lambda replica: fit(replica, go_on))
+    if threads == 1 or len(replicas) == 1:
+        return fit_some(replicas)
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            return [each for [each] in pool.map(fit_some, zip(replicas))]
+        finally:
+            is_over.set()
 
 
 class EarlyStopping(Generic[T]):

@@ -10,16 +10,10 @@ from pipeline.base.messages import Caution
 from pipeline.errors import RunError
 from pipeline.results import Curve
 from pipeline.spec.settings import EngineName
+from pipeline.spec.training import TrainingSettings
 from pipeline.training.order import RowOrders
 
 Goal = Literal["regression", "classification", "reconstruction"]
-
-
-@dataclass(frozen=True)
-class TrainingSettings:
-    epochs: int
-    batch_size: int
-    patience: int | None = None
 
 
 @dataclass(frozen=True)

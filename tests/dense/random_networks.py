@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.training.dense import library, trainer
+from pipeline.training.core import library
+from pipeline.training.dense import trainer
 from pipeline.training.dense.model import (
     ACTIVATIONS,
     LIBRARIES,

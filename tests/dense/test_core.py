@@ -12,8 +12,10 @@ import time
 import numpy as np
 import pytest
 
-from pipeline.training.dense import builds, builtin, library, trainer
-from pipeline.training.spec import Replica, Rows, TrainingSettings
+from pipeline.spec.training import TrainingSettings
+from pipeline.training.core import builds, library
+from pipeline.training.dense import builtin, trainer
+from pipeline.training.spec import Replica, Rows
 from tests.dense.random_networks import random_fit
 from tests.flows.support import command
 

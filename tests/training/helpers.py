@@ -7,12 +7,13 @@ import keras
 import numpy as np
 from keras import layers
 
+from pipeline.spec.training import TrainingSettings
 from pipeline.training import engine as engines
 from pipeline.training.keras.engines.catalogue import keras_engines
 from pipeline.training.keras.engines.dropout import hashed_calls
 from pipeline.training.keras.introspection import calling, layers_of
 from pipeline.training.order import row_orders
-from pipeline.training.spec import Network, Replica, Rows, TrainingSettings
+from pipeline.training.spec import Network, Replica, Rows
 
 BACKEND = keras.backend.backend()
 

@@ -9,7 +9,8 @@ from keras import layers, losses, optimizers, regularizers
 from keras.layers import Dense
 
 from pipeline.errors import InputError
-from pipeline.training.dense import library, trainer
+from pipeline.training.core import library
+from pipeline.training.dense import trainer
 from pipeline.training.dense.model import KERAS_ACTIVATIONS, Trainable
 from pipeline.training.spec import Choice, Replica, Rows
 from tests.training.helpers import (

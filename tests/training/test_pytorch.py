@@ -12,10 +12,11 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 from pipeline.errors import InputError, RunError
+from pipeline.spec.training import TrainingSettings
 from pipeline.training.engine import choose_engine, fit_many
 from pipeline.training.order import row_orders
 from pipeline.training.pytorch.engines import pytorch_engines
-from pipeline.training.spec import Network, Replica, Rows, TrainingSettings
+from pipeline.training.spec import Network, Replica, Rows
 from tests.flows import user_modules
 
 

@@ -11,9 +11,10 @@ from torch.nn import functional
 from torch.optim import lr_scheduler as schedulers
 
 from pipeline.errors import InputError
-from pipeline.training.dense import library, trainer
+from pipeline.spec.training import TrainingSettings
+from pipeline.training.core import library
+from pipeline.training.dense import trainer
 from pipeline.training.engine import choose_engine, fit_many
-from pipeline.training.spec import TrainingSettings
 from tests.training.test_pytorch import assert_plain, engines_of, fit, network, replicas
 
 

@@ -21,7 +21,7 @@ from pipeline.execution.cache import FitCache
 from pipeline.execution.experiment import Experiment
 from pipeline.execution.loading.opening import open_table
 from pipeline.execution.loading.splitting import stated_split
-from pipeline.execution.metrics import metrics_for, packed_if_possible, suited_to, with_baseline_for
+from pipeline.execution.metrics import metrics_for, packed_if_possible, suited_to, with_headline
 from pipeline.execution.run_setup import setup_of
 from pipeline.execution.runner import Runner
 from pipeline.execution.session import Session
@@ -57,7 +57,7 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Argu
     segments = read_segments(given, rows.dataset, settings)
     metrics = metrics_for(settings, rows.dataset, arguments.metrics, session)
     experiment = replace(experiment, shard=rows, is_in_row_order=splits.kind == "time")
-    experiment = with_baseline_for(metrics, experiment, session)
+    experiment = with_headline(metrics, experiment, session)
     is_stated = stated_split(settings, arguments) is not None
     pooled = pooled_experiment(experiment, given, session.warn, is_split_stated=is_stated) if settings.pooled else None
     del given

@@ -68,6 +68,7 @@ def fit_groups(
     for by, trained in scorecard.entered(records):
         if trained.model and draft:
             draft.add(by, recipe, trained.model, trained.history or history_of(by), sizes[by], contents[by])
+            scorecard.blends.append(trained.shares)
         elif trained.error:
             scorecard.failures[by] = trained.error
         if training.keeps:

@@ -1,6 +1,6 @@
 """The work of training: for each group, a fit without some rows to score it on, and a fit on all rows to keep."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ class Trained(NamedTuple):
     error: str  # of the final fit
     held: HeldOutRows | None
     history: bytes
+    shares: Mapping[str, float] = {}  # of a blend's learners
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,5 +56,5 @@ class Training(Work):
                 records.append(Trained(None, final.error if final else "", rows, b""))
                 continue
             history = encode_history(historian.history(group.by, hold_out)) if historian else b""
-            records.append(Trained(PackedModel.of(final.artifact), "", rows, history))
+            records.append(Trained(PackedModel.of(final.artifact), "", rows, history, final.shares))
         return records

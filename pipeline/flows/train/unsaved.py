@@ -17,6 +17,7 @@ from pipeline.execution.loading.splitting import find_split, stated_split, with_
 from pipeline.execution.runner import Runner
 from pipeline.execution.session import Session
 from pipeline.models.chain import Chain
+from pipeline.models.lengths import own_settings
 from pipeline.registry.hold_out import final_fit
 from pipeline.registry.recipes import recipe_of
 from pipeline.results import Curve
@@ -65,7 +66,9 @@ def _with_found_split(experiment: Experiment, table: HeldTable, session: Session
     """For early stopping's rows. No score is reported, so every column stays a feature."""
     settings, dataset = experiment.settings, experiment.dataset
     holds_out = settings.patience or settings.validation_size
-    if not (holds_out or experiment.chains[0].has_users_code):  # whose callbacks may ask for such rows
+    [chain] = experiment.chains
+    may_hold_out = chain.is_bagged or any(own_settings(stage, settings) for stage in chain.stages)
+    if not (holds_out or may_hold_out or chain.has_users_code):  # whose callbacks may ask for such rows
         return experiment
     try:
         split = find_split(table.given, dataset, experiment.settings)
@@ -85,4 +88,6 @@ def _shapes_key(experiment: Experiment, plan: ChainPlan, sample: Fit) -> str:
     shapes = own.schema.inputs, rows, own.schema.n_outputs, experiment.dataset.weights is None
     sizes = own.schema.by and len(sample.train)
     builds = [stage.build for stage in plan.stages]
-    return digest(chain.fingerprint, builds, experiment.settings.model_dump(exclude={"seed"}), shapes, sizes)
+    return digest(
+        chain.fingerprint, builds, experiment.settings.model_dump(exclude={"seed"}, exclude_unset=True), shapes, sizes
+    )

@@ -41,7 +41,7 @@ class EachTarget(Portable):
 
 
 _BY_CLASS: dict[str, type[Portable]] = {
-    **dict.fromkeys(("LinearRegression", "Ridge", "Lasso", "ElasticNet"), Linear),
+    **dict.fromkeys(("LinearRegression", "Ridge", "RidgeCV", "Lasso", "ElasticNet"), Linear),
     **dict.fromkeys(("DummyRegressor", "DummyClassifier"), Constant),
     "LogisticRegression": Logistic,
     "RandomForestRegressor": ForestRegressor,
@@ -59,6 +59,8 @@ _BY_NAME = {form.name: form for form in _BY_CLASS.values()}
 
 def from_estimator(estimator: Any) -> Portable:
     """From a fitted built-in, or from its `SavedObject`. Raises `Unsupported` for one that has no such form."""
+    if isinstance(estimator, Portable):
+        return estimator
     try:
         form = _BY_CLASS[class_name(estimator)]
         about, arrays = form.parts_of(estimator)

@@ -1,85 +1,13 @@
-"""The built-in networks, described once for Keras and for the native core."""
+"""The built-in networks, each a function of its parameters."""
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import numpy as np
+from pipeline.training.dense.blueprint import Block, Blueprint, widths_of
+from pipeline.training.dense.tabular import TabularBlueprint, tabular
 
-from pipeline.errors import InputError
-from pipeline.training.dense.model import KERAS_ACTIVATIONS, Architecture, DenseModel, Head, Layer, Optimizer, Trainable
+__all__ = ["AnyBlueprint", "autoencoder", "mlp", "tabular"]
 
-
-class Block(NamedTuple):
-    """A Dense layer, and the Dropout after it."""
-
-    units: int
-    activation: Any = "linear"
-    dropout: float = 0.0
-    name: str | None = None
-
-
-class Start(NamedTuple):
-    weights: list[np.ndarray]
-    dropout_seeds: list[int]
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    input_shape: tuple[int, ...]
-    blocks: tuple[Block, ...]
-    learning_rate: float
-    classifies: bool = False
-
-    def __post_init__(self) -> None:
-        for block in self.blocks:
-            if not isinstance(block.units, int | np.integer) or block.units < 1:
-                raise InputError(f"A layer's width must be a whole number from 1, not {block.units!r}.")
-            if not isinstance(block.dropout, int | float | np.floating) or not 0 <= block.dropout < 1:
-                raise InputError(f"dropout must be at least 0 and less than 1, not {block.dropout!r}.")
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether the core has its activations. Keras has more."""
-        return all(block.activation in ("linear", *KERAS_ACTIVATIONS) for block in self.blocks)
-
-    def draw_start(self, random: Any = np.random) -> Start:
-        """Glorot-uniform kernels and zero biases, as Keras's Dense has; by default from NumPy's global generator."""
-        weights = []
-        for inputs, units in pairwise([math.prod(self.input_shape), *(block.units for block in self.blocks)]):
-            limit = math.sqrt(6 / (inputs + units))
-            weights.append(random.uniform(-limit, limit, (inputs, units)).astype(np.float32))
-            weights.append(np.zeros(units, np.float32))
-        return Start(weights, [int(random.randint(2**31 - 1)) for block in self.blocks if block.dropout])
-
-    def dense_model(self, backend: str, *, encodes: bool) -> DenseModel:
-        layers, last_input, named = [Layer("input", 0, math.prod(self.input_shape))], 0, None
-        for number, block in enumerate(self.blocks):
-            last_input = len(layers) - 1
-            layers.append(Layer("dense", last_input, block.units, (2 * number, 2 * number + 1)))
-            if block.activation != "linear":
-                layers.append(
-                    Layer("activation", len(layers) - 1, block.units, (), *KERAS_ACTIVATIONS[block.activation])
-                )
-            named = len(layers) - 1 if block.name else named
-            if block.dropout:
-                layers.append(Layer("dropout", len(layers) - 1, block.units, parameter=block.dropout))
-        if encodes and len(self.blocks) < 2:
-            raise InputError("The network has no hidden layer to hand on to the next stage. Add one.")
-        output = len(layers) - 1
-        return DenseModel(
-            Architecture(tuple(layers), (output,), (named or last_input) if encodes else None),
-            (Head(output, "categorical_logits" if self.classifies else "mse"),),
-            (Optimizer("adam", float(np.float32(self.learning_rate)), momentum=0.9, rho=0.999, epsilon=1e-7),),
-            dict.fromkeys(range(2 * len(self.blocks)), Trainable()),
-            backend,
-        )
-
-
-def _widths(hidden: int | Sequence[int]) -> list[int]:
-    return list(hidden) if isinstance(hidden, Iterable) else [hidden]
+AnyBlueprint = Blueprint | TabularBlueprint
 
 
 def mlp(
@@ -92,7 +20,7 @@ def mlp(
     learning_rate: float = 0.001,
 ) -> Blueprint:
     """Dense layers under a linear or softmax head."""
-    body = [Block(width, activation, dropout or 0.0) for width in _widths(hidden)]
+    body = [Block(width, activation, dropout or 0.0) for width in widths_of(hidden)]
     return Blueprint(tuple(input_shape), (*body, Block(n_outputs)), float(learning_rate), task != "regression")
 
 
@@ -105,7 +33,7 @@ def autoencoder(
     learning_rate: float = 0.001,
 ) -> Blueprint:
     """Learns to reproduce its input through `encoding` numbers, which it hands to the next stage."""
-    encoder = [Block(width, activation, dropout or 0.0) for width in _widths(hidden)]
-    decoder = [Block(width, activation) for width in _widths(hidden)[::-1]]
+    encoder = [Block(width, activation, dropout or 0.0) for width in widths_of(hidden)]
+    decoder = [Block(width, activation) for width in widths_of(hidden)[::-1]]
     blocks = (*encoder, Block(encoding, name="encoding"), *decoder, Block(n_features))
     return Blueprint((n_features,), blocks, float(learning_rate))

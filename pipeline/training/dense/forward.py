@@ -23,6 +23,12 @@ def _gelu(x: np.ndarray) -> np.ndarray:
     return x * ndtr(x)
 
 
+def _mish(x: np.ndarray) -> np.ndarray:
+    grown = np.exp(np.minimum(x, 30))
+    grown *= grown + 2
+    return x * grown / (grown + 2)
+
+
 def _softmax(x: np.ndarray) -> np.ndarray:
     grown = np.exp(x - x.max(axis=1, keepdims=True))
     return grown / grown.sum(axis=1, keepdims=True)
@@ -42,7 +48,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
     "softsign": lambda x, _: x / (1 + np.abs(x)),
     "silu": lambda x, _: x * _sigmoid(x),
     "gelu": lambda x, _: _gelu(x),
-    "mish": lambda x, _: x * np.tanh(np.logaddexp(0, x)),
+    "mish": lambda x, _: _mish(x),
     "exponential": lambda x, _: np.exp(x),
     "softmax": lambda x, _: _softmax(x),
 }
@@ -77,7 +83,7 @@ class DenseNetwork:
             case "activation":
                 return _ACTIVATIONS[layer.activation](x, layer.parameter)
             case "batch_norm":
-                return self._normalised(layer, x, self._weight(layer, 2), self._weight(layer, 3))
+                return self._normalised(layer, x, self._weight(layer, 2), self._weight(layer, 3, absent=1))
             case "layer_norm":
                 return self._normalised(layer, x, x.mean(axis=1, keepdims=True), x.var(axis=1, keepdims=True))
             case "prelu":
@@ -85,6 +91,11 @@ class DenseNetwork:
             case "embedding":
                 table = self._weight(layer, 0)
                 return table[as_codes(x, len(table))].reshape(len(x), layer.units)
+            case "periodic":
+                frequencies, phases = (self._weight(layer, each).reshape(x.shape[1], 1, -1) for each in (0, 1))
+                waves = np.cos(2 * np.pi * (x.T[:, :, None] * frequencies + phases))
+                mixed = waves @ self._weight(layer, 2).reshape(x.shape[1], waves.shape[2], -1)
+                return mixed.transpose(1, 0, 2).reshape(len(x), layer.units)
             case "slice":
                 return x[:, layer.start : layer.start + layer.units]
             case "concatenate":
@@ -93,6 +104,8 @@ class DenseNetwork:
                 return x + layer.parameter * others[0]
             case "multiply":
                 return x * others[0]
+            case "squash":
+                return squashed(x, self._weight(layer, 0), self._weight(layer, 1))
             case "affine":
                 shift, scale, offset = map(np.array, layer.constants)
                 return (x - shift) * scale + offset
@@ -105,6 +118,12 @@ class DenseNetwork:
     def _weight(self, layer: Layer, number: int, absent: float = 0) -> np.ndarray:
         place = layer.weights[number]
         return np.asarray(absent if place is None else self.weights[place], np.float64)
+
+
+def squashed(x: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Scaled, and then bent smoothly so as to stay within 3."""
+    scaled = (x - centre) / spread
+    return scaled / np.sqrt(1 + np.square(scaled / 3))
 
 
 def as_codes(x: np.ndarray, count: int) -> np.ndarray:

@@ -1,14 +1,15 @@
 """A dense network as plain data. Stores keep its architecture as JSON."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
-# In the order of core/network.h. `relu` has a negative slope as its parameter, and `elu` its alpha.
+# In the order of core/network.h, which lacks the last two.
+# `relu` has a negative slope as its parameter, and `elu` its alpha.
 LayerKind = Literal[
     "input", "dense", "activation", "dropout", "batch_norm", "layer_norm", "prelu", "embedding",
-    "slice", "concatenate", "add", "multiply", "affine",
+    "slice", "concatenate", "add", "multiply", "periodic", "affine", "squash",
 ]  # fmt: skip
 ACTIVATIONS = (
     *("relu", "elu", "selu", "tanh", "sigmoid", "softplus", "softsign", "silu", "gelu", "mish"),
@@ -33,7 +34,8 @@ class Layer:
     source: int  # the earlier layer that feeds it
     units: int
     # Places among the weights, None for one that it lacks: kernel and bias; gamma, beta and any mean and variance;
-    # PReLU's slopes; an embedding's table.
+    # PReLU's slopes; an embedding's table; the frequencies, phases and mixes of a periodic one, each flat;
+    # the centres and spreads by which `squash` scales.
     weights: tuple[int | None, ...] = ()
     activation: str = ""
     parameter: float = 0.0  # the activation's, the dropout rate, BatchNorm's momentum, or the factor of what is added
@@ -68,6 +70,13 @@ class Architecture:
             return range(layer.units)
         whole = self.columns_of(layer.source) if layer.kind == "slice" else None
         return whole and whole[layer.start : layer.start + layer.units]
+
+    def after_squashing(self, place: int) -> "Architecture":
+        """With such a layer on its input, whose two weights start at this place."""
+        first, *rest = self.layers
+        squash = Layer("squash", 0, first.units, (place, place + 1))
+        moved = [replace(each, source=each.source + 1, others=tuple(n + 1 for n in each.others)) for each in rest]
+        return Architecture((first, squash, *moved), tuple(each + 1 for each in self.outputs))
 
     def with_kernels_transposed(self, weights: Sequence[Any]) -> list[Any]:
         """Between our shapes, which are Keras's, and PyTorch's."""

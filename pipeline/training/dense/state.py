@@ -73,6 +73,7 @@ class CoreState:
 
     def _fill(self, made: structures.Layer, layer: Layer) -> None:
         defaults: Sequence[float | Sequence[float]] = (1.0, 0.0, 0.0, 1.0)  # of the weights that a layer may lack
+        names: Sequence[str] = ("weight", "bias", "mean", "variance")
         if layer.kind == "affine":
             shift, scale, offset = layer.constants
             defaults = scale, offset, shift, 1.0
@@ -87,7 +88,10 @@ class CoreState:
             self.dropouts.append(made)
         elif layer.kind in ("batch_norm", "layer_norm"):
             made.scales = _address(self._zeros(max(layer.units, self._pitch)))
-        for name, place, default in zip(("weight", "bias", "mean", "variance"), layer.weights, defaults, strict=False):
+        elif layer.kind == "periodic":
+            names = ("weight", "bias", "mixes")
+            made.waves = self.weights[layer.weights[0] or 0].size // self._layers[layer.source].units
+        for name, place, default in zip(names, layer.weights, defaults, strict=False):
             value = np.broadcast_to(default, layer.units) if place is None else self.weights[place]
             variable, strides = self._variable(place, value)
             setattr(made, name, addressof(variable))

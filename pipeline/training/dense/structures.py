@@ -21,8 +21,8 @@ class Variable(Structure):
 
 class Layer(Structure):
     _fields_ = (
-        *_fields(c_void_p, "output gradient kept scales masks weight bias mean variance sources"),
-        *_fields(c_int64, "input_stride unit_stride units start codes"),
+        *_fields(c_void_p, "output gradient kept scales masks weight bias mean variance mixes sources"),
+        *_fields(c_int64, "input_stride unit_stride units start codes waves"),
         *_fields(c_int32, "kind activation n_sources frozen right_at_zero has_gradient"),
         *_fields(c_uint32, "seed draws"),
         *_fields(c_double, "parameter epsilon"),

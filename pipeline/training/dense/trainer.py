@@ -9,14 +9,15 @@ from itertools import islice
 import numpy as np
 
 from pipeline.results import Curve
+from pipeline.spec.training import TrainingSettings
+from pipeline.training.core.library import cores
 from pipeline.training.dense import structures
 from pipeline.training.dense.forward import as_codes
-from pipeline.training.dense.library import cores
 from pipeline.training.dense.model import MOST_PRODUCTS_IN_A_BATCH, DenseModel
 from pipeline.training.dense.state import CoreState
 from pipeline.training.engine import EarlyStopping
 from pipeline.training.order import row_orders
-from pipeline.training.spec import Goal, Replica, Rows, TrainingSettings
+from pipeline.training.spec import Goal, Replica, Rows
 
 _PRODUCTS_IN_A_CALL = 1 << 28  # some hundredths of a second, after which Python sees to Ctrl-C
 

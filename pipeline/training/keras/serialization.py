@@ -19,6 +19,7 @@ from cachetools import LRUCache
 
 from pipeline.data.dataset import NamedInput
 from pipeline.errors import InputError, gist, is_out_of_memory
+from pipeline.spec.training import TrainingSettings
 from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.dense.graph import NotDense
 from pipeline.training.dense.model import Architecture
@@ -29,7 +30,7 @@ from pipeline.training.keras.inference import ForwardPass, TrainedNetwork
 from pipeline.training.keras.inputs import as_input, give_inputs, given_inputs
 from pipeline.training.keras.introspection import is_custom
 from pipeline.training.keras.outputs import encoding_layer, output_form
-from pipeline.training.spec import Goal, Network, TrainingSettings
+from pipeline.training.spec import Goal, Network
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from cachetools import LRUCache
 
 from pipeline.base.messages import Caution, Notice
 from pipeline.base.role import USABLE_GPU_SHARE, current_role
+from pipeline.training.core.library import why_no_core
 from pipeline.training.dense.graph import NotDense, require
-from pipeline.training.dense.library import why_no_core
 from pipeline.training.engine import Declined, Engine
 from pipeline.training.pytorch.build import Built, build_module, state_of
 from pipeline.training.pytorch.equivalence import BriefFits

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from pipeline.base.seeds import seeded
 from pipeline.results import Curve
+from pipeline.spec.training import TrainingSettings
 from pipeline.training.engine import EarlyStopping
 from pipeline.training.order import row_orders
 from pipeline.training.pytorch.build import Built, state_of
 from pipeline.training.pytorch.objective import Objective, Tensors
-from pipeline.training.spec import Replica, TrainingSettings
+from pipeline.training.spec import Replica
 
 VALIDATION_ROWS = 4096  # in one pass
 

@@ -10,8 +10,8 @@ from cachetools import LRUCache
 
 from pipeline.base.role import current_role
 from pipeline.errors import InputError, gist, is_out_of_memory
+from pipeline.training.core.library import why_no_core
 from pipeline.training.dense.graph import NotDense
-from pipeline.training.dense.library import why_no_core
 from pipeline.training.dense.trainer import is_faster_than_xla
 from pipeline.training.keras.backends import backend
 from pipeline.training.keras.build import Built, build_for_xla

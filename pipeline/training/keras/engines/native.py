@@ -6,9 +6,9 @@ import keras
 import numpy as np
 
 from pipeline.base.hashing import digest
+from pipeline.training.core.library import why_no_core
 from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.dense.graph import require
-from pipeline.training.dense.library import why_no_core
 from pipeline.training.dense.trainer import Steps, Trainer
 from pipeline.training.forms import agree
 from pipeline.training.keras.backends import backend

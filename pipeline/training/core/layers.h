@@ -41,7 +41,7 @@ static void dense_backward(const Layer *layer, const Layer *source, float *into,
 
 INLINE Point activate(int activation, Vector x, float parameter, float kink) {
     const float selu_alpha = 1.67326324f, selu_scale = 1.05070098f;
-    Vector y, slope;
+    Vector y, slope, grown, share;
     switch (activation) {
     case RELU:
         slope = where(x > kink, all(1), all(parameter));
@@ -69,9 +69,11 @@ INLINE Point activate(int activation, Vector x, float parameter, float kink) {
     case GELU:
         y = normal_cdf(x);
         return (Point){x * y, y + x * 0.398942280f * exponential(-0.5f * x * x)};
-    case MISH:
-        y = hyperbolic_tangent(softplus(x));
-        return (Point){x * y, y + x * (1 - y * y) * sigmoid(x)};
+    case MISH: /* tanh(softplus(x)) is 1 - 2 / ((1 + exp(x))^2 + 1) */
+        grown = exponential(at_most(x, 20));
+        share = 1 / (grown * (grown + 2) + 2);
+        y = grown * (grown + 2) * share;
+        return (Point){x * y, y + 4 * x * (grown * share) * ((grown + 1) * share)};
     default:
         y = exponential(x);
         return (Point){y, y};
@@ -106,6 +108,8 @@ static void activation_forward(const Layer *layer, const Layer *source, Batch ba
         }
     } else if (layer->activation == RELU) { /* a loop of its own, since choosing would take longer than it does */
         activate_all(RELU, *layer, source->output, batch);
+    } else if (layer->activation == MISH) {
+        activate_all(MISH, *layer, source->output, batch);
     } else {
         activate_all(layer->activation, *layer, source->output, batch);
     }

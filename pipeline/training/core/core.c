@@ -1,4 +1,10 @@
-/* Trains a dense network, a batch at a time. Built once for each instruction set; it allocates nothing. */
+/* Trains a dense network, a batch at a time, and grows trees. Built once for each instruction set; it allocates nothing. */
+#if defined(_WIN32)
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
 #include "network.h"
 #include "processor.h"
 #include "vector.h"
@@ -11,12 +17,8 @@
 #include "merges.h"
 #include "norms.h"
 #include "optimizers.h"
-
-#if defined(_WIN32)
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT __attribute__((visibility("default")))
-#endif
+#include "periodic.h"
+#include "trees.h"
 
 static void gather(const Network *network, const Table *table, const int64_t *rows, Batch batch) {
     const Layer input = network->layers[0];
@@ -79,6 +81,7 @@ static void forward(const Network *network, Batch batch) {
         case LAYER_NORM: layer_norm_forward(*layer, source->output, batch); break;
         case PRELU: prelu_forward(*layer, source->output, batch); break;
         case EMBEDDING: embedding_forward(*layer, source, batch); break;
+        case PERIODIC: periodic_forward(*layer, source, batch); break;
         default: merge_forward(layer, network->layers, batch);
         }
     }
@@ -105,6 +108,7 @@ static void pass_back(const Network *network, const Layer *layer, int number, Ba
     case LAYER_NORM: layer_norm_backward(*layer, into, batch); break;
     case PRELU: prelu_backward(*layer, into, batch); break;
     case EMBEDDING: embedding_backward(*layer, source, batch); break;
+    case PERIODIC: periodic_backward(*layer, source, batch); break;
     case ACTIVATION:
     case DROPOUT:
         if (layer->activation == SOFTMAX) softmax_backward(layer, into, batch);

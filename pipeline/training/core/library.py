@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from pipeline.training.dense.builds import BUILDS, file_of
+from pipeline.training.core.builds import BUILDS, file_of
 
 _REMEDY = "Install manyfit again; `pip install -v` shows how the build goes"
 
@@ -19,6 +19,8 @@ class Core:
         self.run_batches = library.run_batches
         self.run_batches.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
         self.run_batches.restype = ctypes.c_double
+        self.grow_tree = library.grow_tree
+        self.grow_tree.argtypes = [ctypes.c_void_p] * 3
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-/* What Python hands to the core. structures.py mirrors these types, and owns all the memory.
+/* What Python hands to the core. dense/structures.py mirrors these types, and owns all the memory.
  *
  * A batch is stored unit by unit: a matrix of (units, pitch) floats, with the batch's rows along each line. So every
  * layer, loss and activation works on vectors of rows, whatever its width. The number of lines is padded to whole
@@ -8,6 +8,7 @@
 
 enum LayerKind {
     INPUT, DENSE, ACTIVATION, DROPOUT, BATCH_NORM, LAYER_NORM, PRELU, EMBEDDING, SLICE, CONCATENATE, ADD, MULTIPLY,
+    PERIODIC,
 };
 enum Activation { RELU, ELU, SELU, TANH, SIGMOID, SOFTPLUS, SOFTSIGN, SILU, GELU, MISH, EXPONENTIAL, SOFTMAX };
 enum Loss {
@@ -34,11 +35,13 @@ typedef struct {
     float *scales; /* one over the spread: of each unit for BatchNorm, of each row for LayerNorm */
     const float *masks; /* Dropout: the next rows' factors, row by row; or NULL to draw them */
     Variable *weight, *bias, *mean, *variance; /* Dense: kernel and bias. Norms: gamma, beta and any moving moments */
+    Variable *mixes; /* Periodic */
     const int32_t *sources; /* the earlier layers that feed this one */
     int64_t input_stride, unit_stride; /* of a kernel or an embedding, in which one of them is 1 */
     int64_t units;
     int64_t start; /* Slice: its first unit in the source */
     int64_t codes; /* Embedding: how many there are */
+    int64_t waves; /* Periodic: of each number */
     int32_t kind, activation, n_sources;
     int32_t frozen; /* BatchNorm: always uses its moving moments */
     int32_t right_at_zero; /* which of its two slopes a kinked activation has at zero */
