@@ -21,6 +21,7 @@ from pipeline.scoring.metrics import Tested, plain_loss
 from pipeline.training.core.library import why_no_core
 
 _PICKS = 12
+_PRIOR_ROWS = 2
 
 
 class Member(NamedTuple):
@@ -60,6 +61,16 @@ def shares_of(experiment: Experiment, members: Sequence[Member], results: Sequen
     return [picks[name] / _PICKS / sizes[name] for name in (repr(each.params) for each in members)]
 
 
+def prior_of(experiment: Experiment, fit: Fit) -> np.ndarray | None:
+    """Laplace's rule: as if two more rows had followed the classes' shares, whatever their features."""
+    dataset = experiment.dataset
+    if not (classes := len(dataset.schema.classes)):
+        return None
+    actual, weights = dataset.y[fit.train], _training_weights(experiment, fit.train)
+    sizes = np.bincount(actual, None if weights is None else weights / weights.mean(), classes) + 0.5
+    return sizes / sizes.sum() * _PRIOR_ROWS / (len(actual) + _PRIOR_ROWS)
+
+
 def by_learner(members: Sequence[Member], shares: Sequence[float]) -> dict[str, float]:
     """Empty unless they are a blend."""
     if LEARNER not in members[0].params:
@@ -84,9 +95,7 @@ def _loss_on(experiment: Experiment, rows: np.ndarray) -> Callable[[Prediction],
     """The headline, and then the loss that they trained on. Classes go by the latter unless a metric was asked for."""
     dataset = experiment.dataset
     metrics = experiment.metrics and experiment.metrics.on(dataset, ignore)
-    actual, weights = dataset.y[rows], dataset.weights_of(rows)
-    if dataset.schema.classes and experiment.settings.class_weight:
-        weights = balanced_weights(actual, weights)
+    actual, weights = dataset.y[rows], _training_weights(experiment, rows)
 
     def loss(prediction: Prediction) -> tuple[float, float]:
         plain = plain_loss(Tested(actual, prediction, weights))
@@ -96,3 +105,9 @@ def _loss_on(experiment: Experiment, rows: np.ndarray) -> Callable[[Prediction],
         return (-score if metrics.higher_is_better else score) if math.isfinite(score) else math.inf, plain
 
     return loss
+
+
+def _training_weights(experiment: Experiment, rows: np.ndarray) -> np.ndarray | None:
+    dataset = experiment.dataset
+    is_balanced = dataset.schema.classes and experiment.settings.class_weight
+    return balanced_weights(dataset.y[rows], dataset.weights_of(rows)) if is_balanced else dataset.weights_of(rows)

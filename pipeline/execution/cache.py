@@ -99,11 +99,8 @@ class FitCache:
         """All that is known to shape its fits. The libraries include our own release."""
         chain = self._experiment.chains[plan.chain]
         recipe = model_digest(chain, self._experiment.settings, network=plan.can_stop_early)
-        if (
-            chain.is_baseline
-            and (metrics := self._experiment.metrics)
-            and not suits_the_mean(metrics.unpacked.headline)
-        ):
+        metrics = self._experiment.metrics
+        if chain.is_baseline and metrics and not suits_the_mean(metrics.unpacked.headline):
             recipe = digest(recipe, metrics.digest)
         devices = [stage.device for stage in plan.stages]
         return digest(recipe, self._fingerprints[plan.chain], devices, plan.engine, plan.libraries, source_digest())

@@ -1,6 +1,6 @@
 """Ensembles and intervals: the single fits behind each fit that a flow asks for, and its result from theirs."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
@@ -10,13 +10,13 @@ import numpy as np
 from pipeline.base.hashing import digest
 from pipeline.base.messages import Caution, Warn, counted
 from pipeline.base.seeds import derive_seed
-from pipeline.execution.blending import Member, bagged, by_learner, shares_of
+from pipeline.execution.blending import Member, bagged, by_learner, prior_of, shares_of
 from pipeline.execution.experiment import ChainPlan, Experiment, Plans
 from pipeline.execution.fit import Fit
 from pipeline.execution.folds import calibration_folds
 from pipeline.results import FitResult, Prediction
 from pipeline.scoring import intervals
-from pipeline.scoring.ensembles import mean_prediction
+from pipeline.scoring.ensembles import blended, mean_prediction
 from pipeline.scoring.metrics import Tested
 from pipeline.scoring.small_splits import together
 
@@ -44,7 +44,7 @@ class Ensembles:
         """For each item, from the results of `single_fits`."""
         singles, found = iter(singles), {}
         for fit, parts in self._parts.items():
-            own = [(list(part.values()), list(islice(singles, len(part)))) for part in parts]
+            own = [(part, list(islice(singles, len(part)))) for part in parts]
             if fit in parts[0]:  # a single fit already
                 found[fit] = own[0][1][0]
                 continue
@@ -83,35 +83,53 @@ def _seed(fit: Fit, member: int) -> int:
     return derive_seed(fit.seed, "member", member) if member else fit.seed
 
 
-def _mean(
-    experiment: Experiment, plan: ChainPlan, members: list[Member], results: list[FitResult], warn: Warn
-) -> FitResult:
-    first, is_bagged = results[0], experiment.chains[plan.chain].is_bagged
+def _mean(experiment: Experiment, plan: ChainPlan, part: Part, results: list[FitResult], warn: Warn) -> FitResult:
+    first, classes = results[0], len(experiment.dataset.schema.classes)
     if errors := [each.error for each in results if each.error]:
         return first.failed(errors[0])
-    if len(results) == 1 and not is_bagged:
+    if experiment.chains[plan.chain].is_bagged:
+        return _blended(experiment, part, results)
+    if len(results) == 1:
         return first
-    classes, shares = len(experiment.dataset.schema.classes), shares_of(experiment, members, results)
-    used = [place for place, share in enumerate(shares) if share]
-    kept, weights = [results[place] for place in used], [shares[place] for place in used] if is_bagged else None
-    predictions = [each.prediction for each in kept if each.prediction]
-    shuffled = [each.shuffled for each in kept if each.shuffled]
-    if not (plan.trials or is_bagged) and _are_identical(predictions, classes):
+    if not plan.trials and _are_identical([each.prediction for each in results if each.prediction], classes):
         text = f"{first.model} is the same under every seed, so --ensemble only repeats its fits."
         warn(Caution("identical-members", text, first.model))
-    stages = tuple(stage for each in kept if each.artifact for stage in each.artifact.stages)
-    origins = np.array([members[place].origin for place in used])
-    blend = {"shares": np.array(weights), "members": origins} if is_bagged else {}
+    return _joined(results, partial(mean_prediction, classes=classes))
+
+
+def _blended(experiment: Experiment, part: Part, results: list[FitResult]) -> FitResult:
+    """Only the members with a share are kept."""
+    members, classes = list(part.values()), len(experiment.dataset.schema.classes)
+    shares, prior = np.array(shares_of(experiment, members, results)), prior_of(experiment, next(iter(part)))
+    used = np.flatnonzero(shares)
+    blend = {"shares": shares[used], "members": np.array([members[place].origin for place in used])}
+    blend |= {} if prior is None else {"prior": prior}
+    result = _joined([results[place] for place in used], lambda own: blended(own, classes, blend))
+    return replace(
+        result,
+        key=digest(result.key, blend),
+        artifact=result.artifact and replace(result.artifact, blend=blend),
+        engine=results[0].engine,
+        curves=results[0].curves,
+        reused=all(each.reused for each in results),
+        shares=by_learner(members, shares.tolist()),
+    )
+
+
+def _joined(members: list[FitResult], mean: Callable[[list[Prediction]], Prediction]) -> FitResult:
+    first = members[0]
+    predictions = [each.prediction for each in members if each.prediction]
+    shuffled = [each.shuffled for each in members if each.shuffled]
+    stages = tuple(stage for each in members if each.artifact for stage in each.artifact.stages)
     return replace(
         first,
-        key=digest([each.key for each in results], *filter(None, [weights])),
-        prediction=mean_prediction(predictions, classes, weights) if predictions else None,
-        shuffled=mean_prediction(shuffled, classes, weights) if shuffled else None,
-        artifact=first.artifact and replace(first.artifact, stages=stages, blend=blend),
-        reused=all(each.reused for each in results),
+        key=digest([each.key for each in members]),
+        prediction=mean(predictions) if predictions else None,
+        shuffled=mean(shuffled) if shuffled else None,
+        artifact=first.artifact and replace(first.artifact, stages=stages),
+        reused=all(each.reused for each in members),
         gap=None,  # a member's says little about their mean
         held_out=None,
-        shares=by_learner(members, shares),
     )
 
 

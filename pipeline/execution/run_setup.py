@@ -9,12 +9,12 @@ from pipeline.base.redaction import redacted
 from pipeline.execution.experiment import ChainPlan
 from pipeline.execution.inspection import library_versions
 from pipeline.models.chain import Chain
-from pipeline.models.lengths import own_settings
+from pipeline.models.lengths import VALIDATION_SHARE, own_settings
 from pipeline.spec.arguments import Arguments
 from pipeline.spec.settings import Cv, Fitting, Searching, Splitting
 from pipeline.spec.spaces import TRAINING_SETTINGS
 from pipeline.spec.summaries import Setup, jsonable
-from pipeline.stages.base import STOPPING, VALIDATION_SHARE
+from pipeline.stages.base import STOPPING
 from pipeline.stages.parameters import placeholder, recorded
 
 _NOT_ABOUT_THE_RESULT = {"quiet", "out", "fresh", "store", "dashboard", "scheduler", "cron"}

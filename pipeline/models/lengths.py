@@ -10,7 +10,9 @@ TABULAR_BATCH = 128
 _TABULAR_STEPS = (700, 40_000)  # on a thousand rows, and on any number
 _MOST_TABULAR_EPOCHS = 256
 _MLP_STEPS, _MLP_PATIENCE_STEPS = 100_000, 3_000
-_MLP_EPOCHS, _MLP_PATIENCE = (10, 1_000), (2, 100)
+_MLP_EPOCHS = (10, 1_000)
+VALIDATION_SHARE = 0.1
+_VALIDATION_ROWS, _LARGEST_VALIDATION_SHARE = 80, 0.3
 
 
 def own_settings(stage: Stage, settings: Modelling) -> list[str]:
@@ -30,9 +32,16 @@ def training_for(stage: Stage, settings: Modelling, rows: int, *, validates: boo
         epochs = _within(wanted / steps, 1, _MOST_TABULAR_EPOCHS) if "epochs" in own else settings.epochs
         return TrainingSettings(epochs, size, (settings.patience or epochs) if validates else None)
     if own and validates:
-        patience = _within(_MLP_PATIENCE_STEPS / steps, *_MLP_PATIENCE)
+        patience = _within(_MLP_PATIENCE_STEPS / steps, 2, max(10, rounded // 16))  # few rows improve by luck
         return TrainingSettings(_within(_MLP_STEPS / steps, *_MLP_EPOCHS), size, patience)
     return TrainingSettings(settings.epochs, size, settings.patience)
+
+
+def validation_share(stage: Stage, settings: Modelling, rows: int) -> float:
+    """One that chooses its own length holds out more of a small table, whose tenth would show it little."""
+    if settings.validation_size or "epochs" not in own_settings(stage, settings):
+        return settings.validation_size or VALIDATION_SHARE
+    return min(max(_VALIDATION_ROWS / rows, VALIDATION_SHARE), _LARGEST_VALIDATION_SHARE)
 
 
 def rounded_rows(rows: int) -> int:

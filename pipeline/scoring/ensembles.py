@@ -1,7 +1,7 @@
 """The mean of several fits' predictions, and the choice of fits to average."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,15 @@ def mean_prediction(
         return replace(mean, values=counts.argmax(axis=1))
     is_voted = votes & ~np.all(list(map(_chooses_the_likeliest, members)), axis=0)
     return replace(mean, values=(counts * is_voted[:, None] + mean.probabilities).argmax(axis=1), decisions=None)
+
+
+def blended(members: Sequence[Prediction], classes: int, blend: Mapping[str, Any]) -> Prediction:
+    """Their mean under the blend's `shares`. Its `prior` is what each class keeps, however sure they are."""
+    mean = mean_prediction(members, classes, blend["shares"])
+    if mean.probabilities is None:
+        return mean
+    probabilities = mean.probabilities * (1 - np.sum(blend["prior"])) + blend["prior"]
+    return Prediction(probabilities.argmax(axis=1), probabilities)
 
 
 def _chooses_the_likeliest(member: Prediction) -> np.ndarray:

@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ from pipeline.data.target_transform import TargetTransform
 from pipeline.errors import InputError
 from pipeline.models import portable
 from pipeline.results import Prediction
-from pipeline.scoring.ensembles import mean_prediction
+from pipeline.scoring.ensembles import blended, mean_prediction
 from pipeline.scoring.intervals import Calibration
 from pipeline.serving.rows import columns_of, first_unknown, groups_in, input_from, rows_from
 from pipeline.serving.writer import holds_predictions, is_in_table, kept_names
@@ -110,7 +111,8 @@ def predict_group(model: Spec, source: Input, rows: np.ndarray) -> pd.DataFrame:
     members = [
         member_prediction(model, stages[start : start + length], x.copy()) for start in range(0, len(stages), length)
     ]
-    prediction = mean_prediction(members, len(schema.classes), model["shares"], votes=model["votes"])
+    mean = partial(blended, blend=model["blend"]) if model["blend"] else partial(mean_prediction, votes=model["votes"])
+    prediction = mean(members, len(schema.classes))
     if "interval" in model:
         prediction = Calibration(np.array(model["interval"]["radius"], float), model["target"]["log"]).around(
             prediction

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from pipeline.base.installed import installed_version
@@ -14,7 +14,7 @@ from pipeline.data.preprocessing import Statistics
 from pipeline.data.target_transform import TargetTransform
 from pipeline.errors import InputError, describe
 from pipeline.results import Prediction, SavedStage
-from pipeline.scoring.ensembles import mean_prediction
+from pipeline.scoring.ensembles import blended, mean_prediction
 from pipeline.scoring.intervals import Calibration
 from pipeline.scoring.statistics import number
 from pipeline.stages import kind_named
@@ -48,7 +48,6 @@ class StoredChain:
         self._contexts = []  # of each member's stages in turn
         blend = self._artifact.blend
         self._members = [self.recipe.members[place] for place in blend["members"]] if blend else self.recipe.members
-        self._shares = blend["shares"].tolist() if blend else None
         links = itertools.product(self._members, enumerate(self.recipe.stages))
         for (params, (index, stage)), saved in zip(links, self._artifact.stages, strict=True):
             # `isolated` imports a stage's code, so the stage keeps only code that it needs and that is trusted.
@@ -73,7 +72,9 @@ class StoredChain:
     def predict(self, x: Any) -> Prediction:
         """`x` is already preprocessed with `statistics`."""
         members = list(self._members_predictions(x))
-        prediction = mean_prediction(members, len(self.recipe.schema.classes), self._shares, votes=self.recipe.votes)
+        classes, blend = len(self.recipe.schema.classes), self._artifact.blend
+        mean = partial(blended, blend=blend) if blend else partial(mean_prediction, votes=self.recipe.votes)
+        prediction = mean(members, classes)
         if not (interval := self._artifact.interval):
             return prediction
         return Calibration(interval["radius"], bool(interval["log"])).around(prediction)
@@ -127,12 +128,13 @@ class StoredChain:
     def _described(self, stages: list[dict[str, Any]]) -> bytes:
         described = {"format": FORMAT, **self.recipe.schema.to_json(), "raw": self.recipe.raw, "stages": stages}
         described |= {"input_order": self.recipe.schema.input_order, "members": len(self._members)}
-        described |= {"votes": self.recipe.votes, "shares": self._shares}
+        described["votes"] = self.recipe.votes
         if self.recipe.interval:
             radius = self._artifact.interval["radius"].tolist()
             described["interval"] = {"level": self.recipe.interval, "radius": list(map(number, radius))}
         statistics = self.statistics.arrays if self.statistics else {}
-        for part, arrays in (("statistics", statistics), ("target", self._artifact.target)):
+        parts = {"statistics": statistics, "target": self._artifact.target, "blend": self._artifact.blend}
+        for part, arrays in parts.items():
             described[part] = {name: each.tolist() for name, each in arrays.items()}
         return json.dumps(described, indent=1).encode()
 

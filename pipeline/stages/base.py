@@ -20,7 +20,7 @@ from pipeline.errors import InputError
 from pipeline.models import user_code
 from pipeline.models.chain import Stage
 from pipeline.models.column_parameters import with_encoded_columns
-from pipeline.models.lengths import training_for
+from pipeline.models.lengths import training_for, validation_share
 from pipeline.results import Curve, Prediction, SavedStage
 from pipeline.scoring.metric_set import PackedMetrics
 from pipeline.spec.settings import Fitting
@@ -30,7 +30,6 @@ from pipeline.stages.sample import Sample
 from pipeline.training.keras.setup import load_keras
 from pipeline.training.spec import Choice, Footprint
 
-VALIDATION_SHARE = 0.1
 STOPPING = ("patience", "validation_size")  # the settings of networks that boosters have too
 
 
@@ -176,7 +175,7 @@ class FitContext(StageContext):
         """Which of a fit's rows early stopping watches."""
         if data.held is not None:
             return data.held
-        share = self.settings.validation_size or VALIDATION_SHARE
+        share = validation_share(self.stage, self.settings, len(data.rows))
         seed = derive_seed(derive_seed(data.seed, self.index), "validation")
         counted = data.rows if data.weights is None else data.rows[data.weights > 0]  # the others show no progress
         return np.isin(data.rows, hold_out(self.dataset, counted, share, seed)[1])

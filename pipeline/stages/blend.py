@@ -21,14 +21,11 @@ from pipeline.stages.neural import network_input
 from pipeline.stages.sample import Sample
 from pipeline.stages.tabular import KIND as TABULAR
 from pipeline.training.boosting.grower import TreeSettings
-from pipeline.training.boosting.rounds import Boosted, boost
+from pipeline.training.boosting.rounds import Boosted, boost, suited_to
 from pipeline.training.core.library import why_no_core
 from pipeline.training.engine import one_by_one, side_by_side
 from pipeline.training.spec import Choice, Replica, Rows
 
-_BOOSTING_CELLS = 4e9  # over all its trees
-_ROUNDS = (50, 1_000)
-_SHORTEST_BOOSTING, _FASTEST_RATE = 40, 0.3  # rounds times their rate, which rises where the rounds are few
 _LINEAR_CELLS = 5_000_000
 _PENALTIES = np.logspace(-4, 5, 10)
 _LOGISTIC_C = 0.3
@@ -74,7 +71,7 @@ class BlendKind(StageKind):
             return TABULAR.fit_many(context, fits)
         if context.stage.name == "linear":
             return one_by_one(partial(_linear, context), fits)
-        return _boosted(context, fits)
+        return side_by_side(partial(_boosted, context), fits, fitting_threads())
 
     def load(self, context: LoadContext, saved: Any) -> FittedStage:
         raise NotImplementedError
@@ -106,25 +103,20 @@ def _linear(context: FitContext, data: FitData) -> _Member:
     return _Member(context, model, codes, training_rows=own.x, length=None if data.held is None else {})
 
 
-def _boosted(context: FitContext, fits: Sequence[FitData]) -> list[FittedStage | Exception]:
-    classes, given = len(context.schema.classes), context.stage.params.get("rounds")
-
-    def fit(data: FitData, after_round: Callable[[], None]) -> _Member:
-        rows = Rows(network_input(data.x), data.y, data.weights)
-        most = int(np.clip(_BOOSTING_CELLS / (rows.x.size * context.schema.n_outputs), *_ROUNDS))
-        settings = _tree_settings(context.stage)
-        rate = max(settings.learning_rate, min(_SHORTEST_BOOSTING / most, _FASTEST_RATE))
-        settings = settings if most == _ROUNDS[1] else replace(settings, learning_rate=rate)
-        held = None if given else context.validation_rows(data)
-        replica = Replica(data.seed, rows) if held is None else Replica(data.seed, rows.take(~held), rows.take(held))
-        boosted = boost(classes, settings, given or most, replica, after_round)
-        length = None if given else {f"{BLEND}.boosting.rounds": boosted.rounds}
-        codes = np.arange(classes) if classes else None
-        member = _Member(context, _as_portable(boosted, rows.x, classes), codes, training_rows=rows.x, length=length)
-        member.library = "native"
-        return member
-
-    return list(side_by_side(fit, fits, fitting_threads()))
+def _boosted(context: FitContext, data: FitData, after_round: Callable[[], None]) -> _Member:
+    """It stops by itself, unless it is told its `rounds`."""
+    rows, classes = Rows(network_input(data.x), data.y, data.weights), len(context.schema.classes)
+    settings, most = suited_to(rows.x.shape, context.schema.n_outputs, _tree_settings(context.stage))
+    if rounds := context.stage.params.get("rounds"):
+        boosted, length = boost(classes, settings, rounds, Replica(data.seed, rows), after_round), None
+    else:
+        held = context.validation_rows(data)
+        boosted = boost(classes, settings, most, Replica(data.seed, rows.take(~held), rows.take(held)), after_round)
+        length = {f"{BLEND}.boosting.rounds": boosted.rounds}
+    model, codes = _as_portable(boosted, rows.x, classes), np.arange(classes) if classes else None
+    member = _Member(context, model, codes, training_rows=rows.x, length=length)
+    member.library = "native"
+    return member
 
 
 def _tree_settings(stage: Stage) -> TreeSettings:

@@ -88,6 +88,5 @@ def _shapes_key(experiment: Experiment, plan: ChainPlan, sample: Fit) -> str:
     shapes = own.schema.inputs, rows, own.schema.n_outputs, experiment.dataset.weights is None
     sizes = own.schema.by and len(sample.train)
     builds = [stage.build for stage in plan.stages]
-    return digest(
-        chain.fingerprint, builds, experiment.settings.model_dump(exclude={"seed"}, exclude_unset=True), shapes, sizes
-    )
+    given = experiment.settings.model_dump(exclude={"seed"}, exclude_unset=True)
+    return digest(chain.fingerprint, builds, given, shapes, sizes)

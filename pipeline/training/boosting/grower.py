@@ -23,10 +23,8 @@ _NODE = np.dtype(
 
 class _Grower(Structure):
     _fields_ = (
-        *(
-            (name, c_void_p)
-            for name in ["bins", "commonest", "edges", "cells", "starts", "order", "spare", "histograms", "nodes"]
-        ),
+        *((name, c_void_p) for name in ("bins", "commonest", "edges", "cells", "starts")),
+        *((name, c_void_p) for name in ("order", "spare", "histograms", "nodes")),
         *((name, c_int64) for name in ("rows", "held", "columns", "leaves")),
         *((name, c_double) for name in ("learning_rate", "l2", "least_hessian", "column_share")),
         ("random", c_uint64),

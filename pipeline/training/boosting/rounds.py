@@ -1,6 +1,8 @@
 """Boosting's rounds: a tree for each output, until the validation rows show no more progress."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +12,20 @@ from pipeline.training.engine import EarlyStopping
 from pipeline.training.spec import Replica, Rows
 
 _PATIENCE = 3.0  # in rounds times the learning rate
+_SHORTEST, _FASTEST_RATE = 30.0, 0.3  # likewise; and the rate to which it rises for that
+_ROUNDS = (50, 1_000)
+_CELLS = 4e9  # that all its trees may look at
 
 
 class Boosted(NamedTuple):
     arrays: dict[str, np.ndarray]  # as a store keeps them, with a tree for each output in every round
     rounds: int
+
+
+def suited_to(shape: tuple[int, ...], outputs: int, settings: TreeSettings) -> tuple[TreeSettings, int]:
+    """And the most rounds. A very small table needs few, and a very large one can afford few, so theirs are longer."""
+    rounds = int(np.clip(min(2 * shape[0], _CELLS / (math.prod(shape) * outputs)), *_ROUNDS))
+    return replace(settings, learning_rate=max(settings.learning_rate, min(_SHORTEST / rounds, _FASTEST_RATE))), rounds
 
 
 def boost(

@@ -27,6 +27,7 @@ WAVE_GAIN, SCALE_GAIN = 0.1, 12.0
 _LOWEST_FREQUENCY = 0.05  # in turns for each standard deviation
 _MOST_EMBEDDED = 200  # numbers. So many would take most of the time, and rarely matter one by one
 _WARM_UP = 0.05
+_HIDDEN = {128: (32, 32), 256: (32, 32, 32), 16_384: (64, 64, 64), math.inf: (128, 128, 128)}  # up to so many rows
 
 
 class Weight(NamedTuple):
@@ -84,18 +85,14 @@ class TabularBlueprint:
             last = graph.append("dense", last, units, weights=(kernel, kernel + 1))
         return graph.architecture([last])
 
-    @property
+    @cached_property
     def steps(self) -> Steps:
-        gains = np.array([weight.gain for weight in self.weights])
-
-        def schedule(first: int, count: int) -> np.ndarray:
-            step = np.arange(first, first + count)
-            progress = np.minimum((step - self.warm_up) / (self.total_steps - self.warm_up), 1)
-            shape = np.where(step < self.warm_up, step / max(1, self.warm_up), (1 + np.cos(np.pi * progress)) / 2)
-            rates = np.outer(shape, self.learning_rate * gains)
-            return np.stack([rates, np.full_like(rates, BETAS[0])], axis=2)
-
-        return Steps(schedule)
+        step = np.arange(self.total_steps)
+        cosine = (1 + np.cos(np.pi * (step - self.warm_up) / (self.total_steps - self.warm_up))) / 2
+        shape = np.where(step < self.warm_up, step / max(1, self.warm_up), cosine)
+        rates = np.outer(shape, [self.learning_rate * gain for _, gain in self.weights])
+        table = np.stack([rates, np.full_like(rates, BETAS[0])], axis=2)
+        return Steps(lambda first, count: table[first : first + count])
 
     def draw_start(self, random: Any = np.random) -> Start:
         """The output starts at zero, and the embedding near it."""
@@ -146,7 +143,7 @@ def tabular(
 ) -> TabularBlueprint:
     """What is not given suits the rows and the task. `sparsity` is the L1 penalty times the rows."""
     classifies = task != "regression"
-    widths = [128 if rows > 16_384 else 64] * 3 if hidden is None else widths_of(hidden)
+    widths = widths_of(next(each for most, each in _HIDDEN.items() if rows <= most) if hidden is None else hidden)
     activation = activation or ("selu" if classifies else "mish")
     frequency = (2.0 if classifies else 6.0) if frequency is None else frequency
     sparsity = (2.5 if classifies else 0.1) if sparsity is None else sparsity
