@@ -29,7 +29,7 @@ def memory(bench):
     million = _write(bench, 1_000_000)
     runs = [bench.cv("ridge", "--splits", splits, *CPU, data=million, watch_memory=True) for splits in (10, 100)]
     _growth(bench, "ridge on a million rows, from 10 splits to 100", *runs, 15)
-    bench.manyfit("train", _write(bench, 1000), "--target", "strength", "--store", "store", *CPU)
+    bench.manyfit("train", _write(bench, 1000), "--target", "strength", "--model", "mlp", "--store", "store", *CPU)
     tables, flags = (million, _write(bench, 1_000_000, 10)), ("--store", "store", "--out", "predicted.csv", *CPU)
     runs = [bench.manyfit("predict", table, *flags, watch_memory=True) for table in tables]
     _growth(bench, "predicting, from one million rows to ten", *runs, 25)

@@ -17,7 +17,7 @@ _TABLES = 40  # in each simulation
 def workload_e(bench):
     """E: a search of 40 trials on 5 inner folds, inside each of 5 folds, for mlp with 100 epochs"""
     flags = [word for name, space in SPACE.items() for word in ("--tune", f"{name}={space}")]
-    ours, untuned = bench.cv("mlp", *flags, *CPU), bench.cv("mlp", "--folds", 5, *CPU)
+    ours, untuned = (bench.cv("mlp", *own, "--epochs", 100, *CPU) for own in (flags, ("--folds", 5)))
     bench.report(f"manyfit, engine {ours.model['engine']}", f"{ours.seconds:.1f} s")
     about = f"RMSE {ours.rmse:.2f}, and {untuned.rmse:.2f} untuned"
     bench.report("tuned, against untuned on the same folds", about, ours.rmse / untuned.rmse, at_most=1)

@@ -87,6 +87,7 @@ def _candidates(stage: Stage, members: Sequence[Params]) -> list[Member]:
     if chosen:
         members = [{name: value for name, value in members[0].items() if not name.startswith(f"{BLEND}.")}]
     usable = [name for name in LEARNERS if name != "boosting" or not why_no_core()]
+    usable = [stage.params["learner"]] if "learner" in stage.params else usable
     untuned = [Member({**params, LEARNER: name}, place) for place, params in enumerate(members) for name in usable]
     return [*untuned, *chosen.values()]
 

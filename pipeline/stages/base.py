@@ -298,7 +298,8 @@ class StageKind(Protocol):
             raise InputError("all its training rows have the weight zero")
         if context.settings.class_weight and context.schema.classes and not context.stage.is_builtin("baseline"):
             weights = balanced_weights(y, weights)
-        transform = None if context.schema.classes else self.target_transform(context, y)
+        counted = y if weights is None else y[weights > 0]
+        transform = None if context.schema.classes else self.target_transform(context, counted)
         return FitData(x, transform.apply(y) if transform else y, rows, seed, weights), transform
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:

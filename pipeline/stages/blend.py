@@ -45,7 +45,9 @@ class BlendKind(StageKind):
     def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
         for name in context.stage.params.keys() - {"learner"}:
             if name.partition(".")[0] not in LEARNERS[:2]:
-                raise InputError(f"auto has no parameter {name!r}. It takes tabular.PARAM and boosting.PARAM.")
+                raise InputError(f"auto has no parameter {name!r}. It takes learner, tabular.PARAM and boosting.PARAM.")
+        if (learner := context.stage.params.get("learner", LEARNERS[0])) not in LEARNERS:
+            raise InputError(f"auto has no learner {learner!r}. {nearest(str(learner), LEARNERS)}")
         _tree_settings(_as_learner(context, "boosting").stage)
         if problem := why_no_core():
             sample.warnings.append(Notice("no-boosting", f"does without boosting, because {problem}."))
@@ -104,15 +106,15 @@ def _linear(context: FitContext, data: FitData) -> _Member:
 
 
 def _boosted(context: FitContext, data: FitData, after_round: Callable[[], None]) -> _Member:
-    """It stops by itself, unless it is told its `rounds`."""
+    """It stops by itself, within any `rounds` that it is given. With those, it needs no rows to stop on."""
     rows, classes = Rows(network_input(data.x), data.y, data.weights), len(context.schema.classes)
     settings, most = suited_to(rows.x.shape, context.schema.n_outputs, _tree_settings(context.stage))
-    if rounds := context.stage.params.get("rounds"):
-        boosted, length = boost(classes, settings, rounds, Replica(data.seed, rows), after_round), None
-    else:
+    rounds, held = context.stage.params.get("rounds"), data.held
+    if held is None and not rounds:
         held = context.validation_rows(data)
-        boosted = boost(classes, settings, most, Replica(data.seed, rows.take(~held), rows.take(held)), after_round)
-        length = {f"{BLEND}.boosting.rounds": boosted.rounds}
+    replica = Replica(data.seed, rows) if held is None else Replica(data.seed, rows.take(~held), rows.take(held))
+    boosted = boost(classes, settings, rounds or most, replica, after_round)
+    length = None if held is None else {f"{BLEND}.boosting.rounds": boosted.rounds}
     model, codes = _as_portable(boosted, rows.x, classes), np.arange(classes) if classes else None
     member = _Member(context, model, codes, training_rows=rows.x, length=length)
     member.library = "native"
@@ -121,6 +123,8 @@ def _boosted(context: FitContext, data: FitData, after_round: Callable[[], None]
 
 def _tree_settings(stage: Stage) -> TreeSettings:
     params = {name: value for name, value in stage.params.items() if name != "rounds"}
+    if not isinstance(rounds := stage.params.get("rounds", 1), int) or rounds < 1:
+        raise InputError(f"boosting's rounds must be a whole number from 1, not {rounds!r}.")
     known = [each.name for each in fields(TreeSettings)]
     if unknown := sorted(params.keys() - known):
         raise InputError(f"auto's boosting has no parameter {unknown[0]!r}. {nearest(unknown[0], known)}")

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.training.boosting import grower
+from pipeline.training.boosting.rounds import boost
 from pipeline.training.core import library
 from pipeline.training.dense import trainer
 from pipeline.training.dense.model import (
@@ -49,6 +51,11 @@ def random_fit(seed):
         layers.append(Layer("slice", 0, codes, start=layers[0].units - codes))
         table = add_weight(numbers.normal(size=(chance.choice(SIZES[2:]), width)), is_sparse=chance.random() < 0.5)
         layers.append(Layer("embedding", 1, codes * width, (table,)))
+    elif chance.random() < 0.3:
+        size = layers[0].units * chance.choice(SIZES[:8])
+        trainable |= {place: Trainable(group=place % 2) for place in range(3)}
+        weights += [np.float32(numbers.uniform(-0.3, 0.3, size * each)) for each in (1, 1, 3)]
+        layers.append(Layer("periodic", 0, 3 * layers[0].units, (0, 1, 2)))
     for _ in range(chance.randrange(9)):
         source, units = len(layers) - 1, layers[-1].units
         kind = chance.choice(["dense", "dense", "activation", "dropout", "batch_norm", *MORE_KINDS])
@@ -103,9 +110,27 @@ def random_fit(seed):
     return [*fit.epoch(), *fit.epoch()]
 
 
+def random_boosting(seed):
+    """Its number of rounds."""
+    chance, numbers = random.Random(seed), np.random.default_rng(seed)
+    classes, columns = chance.choice([0, 2, 4]), chance.choice(SIZES[:8])
+
+    def table(count):
+        x = numbers.integers(0, numbers.choice([1, 2, 9, 9_999], columns), (count, columns)).astype(float)
+        y = numbers.integers(0, classes, count) if classes else numbers.normal(size=(count, 2))
+        return Rows(x, y, chance.choice([None, numbers.random(count)]))
+
+    settings = grower.TreeSettings(
+        0.3, chance.choice(SIZES[1:]), chance.random() + 0.01, chance.choice([1e-9, 1]), 1e-9
+    )
+    replica = Replica(seed, table(chance.choice([*SIZES, 999])), chance.choice([None, table(chance.choice(SIZES))]))
+    return boost(classes, settings, 3, replica, lambda: None).rounds
+
+
 if __name__ == "__main__":
     losses = {}
     for file in sorted(Path(sys.argv[1]).iterdir()):
-        trainer.cores = lambda file=file: library.Cores((library.Core(file.stem, file),))
+        trainer.cores = grower.cores = lambda file=file: library.Cores((library.Core(file.stem, file),))
         losses[file.stem] = [random_fit(seed) for seed in range(int(sys.argv[2]))]
+        assert all(map(random_boosting, range(int(sys.argv[2]))))
     print(json.dumps(losses))

@@ -97,9 +97,9 @@ def test_an_example_learns_and_predicts_an_unseen_category_in_a_new_process(cli,
     assert (unseen != known).all()
 
 
-def test_the_demonstration_compares_a_network_with_ridge(cli):
-    summary = cli("cv", "--splits", 4).summary
-    assert (summary["rows"], list(summary["models"])) == (442, ["mlp", "ridge", "baseline"])
+def test_the_demonstration_compares_three_built_ins(cli):
+    summary = cli("cv").summary
+    assert (summary["rows"], list(summary["models"])) == (442, ["auto", "mlp", "ridge", "baseline"])
 
 
 def test_the_example_flows_models_and_schedules_run(cli):

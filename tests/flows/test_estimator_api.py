@@ -75,7 +75,7 @@ def test_labels_come_back_as_they_were_given_with_their_probabilities():
 def test_it_fits_what_train_stores_and_a_store_is_an_estimator(tmp_path):
     table = classification_table()
     x, y = table.drop(columns="kind"), table.kind.map({"ant": 10, "bee": 9, "cat": 2})
-    fitted = Classifier(epochs=30, hidden=[8], learning_rate=0.01, seed=3).fit(x, y)
+    fitted = Classifier("mlp", epochs=30, hidden=[8], learning_rate=0.01, seed=3).fit(x, y)
     settings = {"epochs": 30, "set": {"mlp.hidden": [8], "mlp.learning_rate": 0.01}, "task": "classification"}
     pipeline.train("mlp", x, y, store=tmp_path / "store", seed=3, **settings)
     stored = pipeline.load(tmp_path / "store").as_estimator()

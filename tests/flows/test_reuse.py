@@ -122,7 +122,8 @@ def test_a_network_repeats_itself_whatever_it_was_fitted_with(cli, table, model)
 
 def test_a_built_ins_fits_are_keyed_on_the_release_and_the_core(cli, cluster, table, monkeypatch):
     def reused():
-        return cli("cv", *MODEL[:3], "--splits", 2, "--epochs", 1, "--out", "run").summary["models"]["mlp"]["reused"]
+        flags = "--model", "mlp", "--splits", 2, "--epochs", 1, "--out", "run"
+        return cli("cv", *MODEL[:3], *flags).summary["models"]["mlp"]["reused"]
 
     def release(version):
         cluster.client.run(

@@ -24,7 +24,18 @@ def shrunk(strength=3.0, intercept=True):
 
 
 def test_defaults_are_recorded_in_the_summary_and_the_report(cli, table):
-    flags = "--model", "mlp", "--model", "ridge", "--set", "mlp.hidden=[4]", "--grid", "ridge.alpha=[2,5]"
+    flags = (
+        "--model",
+        "mlp",
+        "--model",
+        "ridge",
+        "--set",
+        "mlp.hidden=[4]",
+        "--patience",
+        5,
+        "--grid",
+        "ridge.alpha=[2,5]",
+    )
     summary = cli("cv", "table.csv", "--target", "y", *flags, "--folds", 2, "--batch-size", 64, "--out", "run").summary
     settings = summary["settings"]
     assert [settings[name] for name in ("epochs", "batch_size", "folds", "seed")] == [100, 64, 2, 0]

@@ -70,7 +70,7 @@ def test_a_setting_is_replaced_added_to_or_reset(night):
 
 def test_another_model_leaves_behind_what_was_for_the_old_one(night):
     flags = "--target", "y", "--drop", "invoice", "--epochs", 2, "--patience", 1, "--set", "mlp.hidden=[4]"
-    night(*flags, verb="train")
+    night(*flags, "--model", "mlp", verb="train")
     summary = night("--model", "ridge").summary
     assert (summary["status"], summary["warnings"], features(summary)) == ("promoted", [], list("abcw"))
     assert list(night().summary["models"]) == ["ridge", "baseline"]
