@@ -24,7 +24,7 @@ from pipeline.training.keras import compile_cache
 
 _REMEDIES = {
     "tensorflow": "Run `pip install tensorflow`, or `pip install jax` and use --backend jax. Where neither has a "
-    "wheel, as on Intel Macs, the built-in `mlp` and scikit-learn's estimators still work.",
+    "wheel, as on Intel Macs, the built-ins and scikit-learn's estimators still work.",
     "jax": "Run `pip install jax`, or change --backend.",
 }
 
