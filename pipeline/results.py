@@ -90,7 +90,7 @@ class FitArtifact:
     statistics: dict[str, np.ndarray] = field(default_factory=dict)  # of the preprocessing
     target: dict[str, np.ndarray] = field(default_factory=dict)  # its transform
     interval: dict[str, np.ndarray] = field(default_factory=dict)  # its calibration
-    # Of a bagged model: its members' `shares` and their places among the recipe's `members`, and its classes' `prior`.
+    # Of a bagged model: its members' `shares` and their places among the recipe's `members`, and its `prior`.
     blend: dict[str, np.ndarray] = field(default_factory=dict)
 
 

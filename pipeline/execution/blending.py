@@ -22,6 +22,8 @@ from pipeline.training.core.library import why_no_core
 
 _PICKS = 12
 _PRIOR_ROWS = 2
+_FLATTERY = 0.7  # in nats, for each fold
+_SUREST = 3.0  # of a constant, in log-odds, so that the rows keep an order
 
 
 class Member(NamedTuple):
@@ -30,6 +32,11 @@ class Member(NamedTuple):
     params: Params
     origin: int = 0  # the place, among those that were asked for, of the member whose parameters it has
     inner: Sides | None = None
+
+
+class Blend(NamedTuple):
+    shares: np.ndarray  # of the members. What they leave of 1 is a constant's
+    prior: np.ndarray  # that constant, times its share
 
 
 def bagged(experiment: Experiment, fit: Fit, members: Sequence[Params]) -> list[Member]:
@@ -43,40 +50,64 @@ def bagged(experiment: Experiment, fit: Fit, members: Sequence[Params]) -> list[
     return [each for each in candidates if each.params.get(LEARNER) == "linear"] or candidates
 
 
-def shares_of(experiment: Experiment, members: Sequence[Member], results: Sequence[FitResult]) -> list[float]:
+def blend_of(experiment: Experiment, fit: Fit, members: Sequence[Member], results: Sequence[FitResult]) -> Blend:
     """Forward selection among the candidates, on the rows that their fits held out. Its fits share a candidate's."""
-    if not members[0].inner or LEARNER not in members[0].params:
-        return [1 / len(members)] * len(members)
-    classes = len(experiment.dataset.schema.classes)
-    folds = {id(each.inner): each.inner[1] for each in members if each.inner}
-    found: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))  # by candidate and fold
-    for member, result in zip(members, results, strict=True):
-        found[repr(member.params)][id(member.inner)].append(result.held_out)
-    held_out = [
-        combined([mean_prediction(own[fold], classes) for fold in folds], np.concatenate) for own in found.values()
-    ]
-    loss = _loss_on(experiment, np.concatenate(list(folds.values())))
-    picks = Counter(list(found)[place] for place in choose_members(held_out, _PICKS, classes, loss))
-    sizes = Counter(repr(each.params) for each in members)
-    return [picks[name] / _PICKS / sizes[name] for name in (repr(each.params) for each in members)]
+    shares, doubt = np.full(len(members), 1 / len(members)), 0.0
+    if folds := list({id(each.inner): each.inner for each in members if each.inner}.values()):
+        names, classes = [repr(each.params) for each in members], len(experiment.dataset.schema.classes)
+        held_out, sizes = _held_out(members, results, classes), Counter(names)
+        picks = dict(sizes)
+        if LEARNER in members[0].params:
+            loss = _loss_on(experiment, np.concatenate([held for _, held in folds]))
+            picks = Counter(list(sizes)[place] for place in choose_members(held_out, _PICKS, classes, loss))
+        shares = np.array([picks[name] / sizes[name] for name in names]) / sum(picks.values())
+        doubt = _doubt(experiment, folds, mean_prediction(held_out, classes, [picks[name] for name in sizes]))
+    constant = _constant(experiment, fit.train)
+    if constant.probabilities is not None:
+        doubt = max(doubt, _PRIOR_ROWS / (len(fit.train) + _PRIOR_ROWS))  # Laplace's rule
+    return Blend(
+        shares * (1 - doubt), doubt * (constant.values if constant.confidence is None else constant.confidence)[0]
+    )
 
 
-def prior_of(experiment: Experiment, fit: Fit) -> np.ndarray | None:
-    """Laplace's rule: as if two more rows had followed the classes' shares, whatever their features."""
-    dataset = experiment.dataset
-    if not (classes := len(dataset.schema.classes)):
-        return None
-    actual, weights = dataset.y[fit.train], _training_weights(experiment, fit.train)
-    sizes = np.bincount(actual, None if weights is None else weights / weights.mean(), classes) + 0.5
-    return sizes / sizes.sum() * _PRIOR_ROWS / (len(actual) + _PRIOR_ROWS)
-
-
-def by_learner(members: Sequence[Member], shares: Sequence[float]) -> dict[str, float]:
-    """Empty unless they are a blend."""
+def by_learner(members: Sequence[Member], shares: np.ndarray) -> dict[str, float]:
+    """Empty unless they are of `auto`."""
     if LEARNER not in members[0].params:
         return {}
-    pairs = list(zip(members, shares, strict=True))
-    return {name: sum(share for each, share in pairs if each.params[LEARNER] == name) for name in LEARNERS}
+    learners = np.array([each.params[LEARNER] for each in members])
+    return {name: float(shares[learners == name].sum()) for name in LEARNERS} | {"constant": float(1 - shares.sum())}
+
+
+def _held_out(members: Sequence[Member], results: Sequence[FitResult], classes: int) -> list[Prediction]:
+    """Each candidate's, fold after fold."""
+    found: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for member, result in zip(members, results, strict=True):
+        found[repr(member.params)][id(member.inner)].append(result.held_out)
+    return [
+        combined([mean_prediction(fits, classes) for fits in own.values()], np.concatenate) for own in found.values()
+    ]
+
+
+def _doubt(experiment: Experiment, folds: Sequence[Sides], prediction: Prediction) -> float:
+    """The chance that a constant is the better model. Stopping on a fold flatters the fit by about a parameter."""
+    rows = np.concatenate([held for _, held in folds])
+    constants = [_constant(experiment, learning).take(np.zeros(len(held), int)) for learning, held in folds]
+    actual, weights = experiment.dataset.y[rows], _training_weights(experiment, rows)
+    ours, theirs = (
+        plain_loss(Tested(actual, each, weights)) for each in (prediction, combined(constants, np.concatenate))
+    )
+    gain = theirs - ours if experiment.dataset.schema.classes else math.log((theirs + 1e-12) / (ours + 1e-12)) / 2
+    evidence = np.clip(len(rows) * gain - _FLATTERY * len(folds), -_SUREST, None)
+    return float(np.exp(-np.logaddexp(0, evidence)))
+
+
+def _constant(experiment: Experiment, rows: np.ndarray) -> Prediction:
+    """One row. A class that these rows lack stays possible."""
+    y, weights = experiment.dataset.y[rows], _training_weights(experiment, rows)
+    if not (classes := len(experiment.dataset.schema.classes)):
+        return Prediction(np.average(y, axis=0, weights=weights)[None])
+    sizes = np.bincount(y, None if weights is None else weights / weights.mean(), classes)[None] + 0.5
+    return Prediction(sizes.argmax(axis=1), sizes / sizes.sum())
 
 
 def _candidates(stage: Stage, members: Sequence[Params]) -> list[Member]:

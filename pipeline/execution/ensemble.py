@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.base.hashing import digest
 from pipeline.base.messages import Caution, Warn, counted
 from pipeline.base.seeds import derive_seed
-from pipeline.execution.blending import Member, bagged, by_learner, prior_of, shares_of
+from pipeline.execution.blending import Member, bagged, blend_of, by_learner
 from pipeline.execution.experiment import ChainPlan, Experiment, Plans
 from pipeline.execution.fit import Fit
 from pipeline.execution.folds import calibration_folds
@@ -100,10 +100,9 @@ def _mean(experiment: Experiment, plan: ChainPlan, part: Part, results: list[Fit
 def _blended(experiment: Experiment, part: Part, results: list[FitResult]) -> FitResult:
     """Only the members with a share are kept."""
     members, classes = list(part.values()), len(experiment.dataset.schema.classes)
-    shares, prior = np.array(shares_of(experiment, members, results)), prior_of(experiment, next(iter(part)))
+    shares, prior = blend_of(experiment, next(iter(part)), members, results)
     used = np.flatnonzero(shares)
-    blend = {"shares": shares[used], "members": np.array([members[place].origin for place in used])}
-    blend |= {} if prior is None else {"prior": prior}
+    blend = {"shares": shares[used], "prior": prior, "members": np.array([members[place].origin for place in used])}
     result = _joined([results[place] for place in used], lambda own: blended(own, classes, blend))
     return replace(
         result,
@@ -112,7 +111,7 @@ def _blended(experiment: Experiment, part: Part, results: list[FitResult]) -> Fi
         engine=results[0].engine,
         curves=results[0].curves,
         reused=all(each.reused for each in results),
-        shares=by_learner(members, shares.tolist()),
+        shares=by_learner(members, shares),
     )
 
 

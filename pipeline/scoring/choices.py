@@ -28,7 +28,7 @@ def blend_lines(models: Mapping[str, ModelSummary]) -> list[str]:
     lines = []
     for name, model in models.items():
         ranked = sorted(model.get("blend", {}).items(), key=lambda each: -each[1])
-        if shares := [f"{share:.0%} {learner}" for learner, share in ranked]:
+        if shares := [f"{share:.0%} {learner}" for learner, share in ranked if share >= 0.005]:
             lines.append(f"{name} chose {plain_list(shares)}{', on average over its fits' * (model['fits'] > 1)}.")
     return lines
 

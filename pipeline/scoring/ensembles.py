@@ -31,11 +31,11 @@ def mean_prediction(
 
 
 def blended(members: Sequence[Prediction], classes: int, blend: Mapping[str, Any]) -> Prediction:
-    """Their mean under the blend's `shares`. Its `prior` is what each class keeps, however sure they are."""
-    mean = mean_prediction(members, classes, blend["shares"])
+    """Their sum under the blend's `shares`, and its `prior`."""
+    mean, total = mean_prediction(members, classes, blend["shares"]), np.sum(blend["shares"])
     if mean.probabilities is None:
-        return mean
-    probabilities = mean.probabilities * (1 - np.sum(blend["prior"])) + blend["prior"]
+        return Prediction(**{name: total * each + blend["prior"] for name, each in mean.outputs.items()})
+    probabilities = total * mean.probabilities + blend["prior"]
     return Prediction(probabilities.argmax(axis=1), probabilities)
 
 
