@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks import accuracy, gpu, host_work, large, nights, scale, search, soak, speed
+from benchmarks import accuracy, gpu, host_work, intervals, large, nights, scale, search, soak, speed
 from benchmarks.harness import ROOT, Bench, generated_table
 
 ON_THE_CPU = {
@@ -25,6 +25,7 @@ ON_THE_CPU = {
     "accuracy": accuracy.accuracy,
     "accuracy-tuned": accuracy.accuracy_tuned,
     "default": accuracy.default,
+    "intervals": intervals.intervals,
     "tuned": search.tuned,
     "honesty": search.honesty,
     "kinds": speed.kinds,

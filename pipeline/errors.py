@@ -34,6 +34,10 @@ class ShapeError(InputError):
     """A network does not take rows of this shape."""
 
 
+class SpoiltRun(InputError):
+    """One fit has shown that the run's others may be wrong, so the run ends."""
+
+
 class RunError(RuntimeError):
     """The input was accepted, but the work could not be finished."""
 

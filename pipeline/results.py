@@ -9,7 +9,11 @@ import numpy as np
 from pipeline.base.redaction import holds_secret
 
 # Every output is an array with a row for each row. These tables say what else is to be known of one.
-IN_TARGET_UNITS = ("values", "bounds")  # for regression, with the targets on the last axis
+IN_TARGET_UNITS = (
+    "values",
+    "bounds",
+    "quantiles",
+)  # for regression, with the targets, or one target's, on the last axis
 PER_CLASS = {"probabilities": 0.0, "decisions": -np.inf}  # with what a class gets that the model does not know
 
 
@@ -21,6 +25,7 @@ class Prediction:
     probabilities: np.ndarray | None = None  # (rows, classes), in the order of the schema's classes
     decisions: np.ndarray | None = None  # (rows, classes): confidence on any scale, where it ranks better than those
     bounds: np.ndarray | None = None  # (rows, 2, targets): the ends of a prediction interval, or NaN for none
+    quantiles: np.ndarray | None = None  # (rows, quantiles) of the one target, in ascending order
 
     @property
     def outputs(self) -> dict[str, np.ndarray]:

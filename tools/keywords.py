@@ -21,6 +21,7 @@ from typing import Any, Literal, TypedDict
 ACCEPTED = {
     "missing": "str | float | Iterable[str | float] | None",
     "positive": "str | int | None",
+    "quantiles": "str | float | Iterable[float] | None",
     "scale": "bool | None",
     "gpus": "str | int | list[int] | tuple[int, ...]",
     "gpu_memory": "str | int | None",

@@ -13,6 +13,7 @@ from pipeline.api.keywords import CvKeywords, RetrainKeywords, TrainKeywords
 from pipeline.api.models import chains_from, name_of, task_of
 from pipeline.api.session import in_callers_process, session_for, with_cluster_defaults
 from pipeline.api.signatures import listing_keywords
+from pipeline.api.stored_model import StoredModel
 from pipeline.base.messages import figure, flag
 from pipeline.data.frames import as_pandas, is_dask_frame
 from pipeline.errors import InputError, RunError
@@ -21,6 +22,7 @@ from pipeline.flows import start
 from pipeline.flows.cv.flow import CvResult
 from pipeline.flows.retrain.settings import night_of
 from pipeline.models.chain import POOLED, Chain, configure
+from pipeline.report import coverage
 from pipeline.report.decisions import decision_lines, held_out_line, live_line
 from pipeline.report.page import scores_html
 from pipeline.scoring.choices import blend_lines
@@ -40,6 +42,7 @@ class CrossValidation:
 
     They hold only the models that were asked for, so that `scores["mse"].mean()` is never diluted by the baseline.
     `trials`, `importance` and `segments` are data frames too, or None without `tune=`, `importance=` and `segment=`.
+    With `return_models=True`, `models[name][split]` predicts as a loaded model does.
     """
 
     def __init__(self, result: CvResult, models: Sequence[str]) -> None:
@@ -50,6 +53,10 @@ class CrossValidation:
         self.importance = result.tables.get(IMPORTANCE)
         segments = result.tables.get(SEGMENTS)
         self.segments = None if segments is None else segments[segments["model"].isin(models)].reset_index(drop=True)
+        self.models = {
+            name: {split: StoredModel(version, trust_code=True) for split, version in versions.items()}
+            for name, versions in result.models.items()
+        } or None
         self._fits = result.fits.in_memory()
         self._dataset = result.dataset
         self._models = models
@@ -77,7 +84,12 @@ class CrossValidation:
         table = pd.DataFrame.from_dict(rows, orient="index").rename(columns={"mean": metric})
         lines = *blend_lines(summary["models"]), summary["verdict"], *summary["notices"]
         words = [textwrap.fill(text, 100) for text in lines]
-        return "\n".join([table.to_string(float_format=figure), "", *words])
+        return "\n".join([table.to_string(float_format=figure), "", *_coverage(summary["models"]), *words])
+
+
+def _coverage(models: Mapping[str, Any]) -> list[str]:
+    rows = coverage.rows_of(models)
+    return [pd.DataFrame(rows, columns=coverage.HEADER).to_string(index=False), ""] if rows else []
 
 
 @listing_keywords(Cv, CvKeywords)
@@ -91,6 +103,7 @@ def cross_validate(
     metric: str | Metric | Mapping[str, Metric] | None = None,
     weight: Any = None,
     client: Any = None,
+    return_models: bool = False,
     **settings: Unpack[CvKeywords],
 ) -> CrossValidation:
     """Fit `model` on every split of X and y, and score it beside a constant baseline.
@@ -106,6 +119,7 @@ def cross_validate(
         A dict holds several by name, and its first scorer is the headline.
     weight: row weights, or their column's name.
     client: a Dask client, or the result of `start_cluster`.
+    return_models: keep each split's fitted model, as `.models[name][split]`.
     settings: any other flag of the `cv` command, such as `epochs=50`. With `out=`, a run folder is written.
     """
     keywords, client = with_cluster_defaults(settings, client)
@@ -117,8 +131,10 @@ def cross_validate(
         if cv is not None and (other := given.given(*Splitting.model_fields, "time")):
             raise InputError(f"cv= fixes the splits, so {flag(other[0])} would do nothing. Remove one.")
         chains = configure(chains_from(model), given.set, given.grid)
+        chains = [chain.in_process if return_models else chain for chain in chains]
+        arguments = replace(arguments, x=X, y=y, groups=groups, cv=cv, returns_models=return_models)
     with in_callers_process(), session_for(given, client) as session:
-        result = start.cv(given, chains, session, replace(arguments, x=X, y=y, groups=groups, cv=cv))
+        result = start.cv(given, chains, session, arguments)
     models = [result.summary["models"][chain.name] for chain in chains]
     if all(each["failed"] == each["fits"] for each in models):
         raise RunError(f"Every fit failed. {models[0]['errors'][0]['message']}")

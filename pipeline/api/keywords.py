@@ -49,6 +49,8 @@ class _OneFit(TypedDict, total=False):
     """Train on log(1 + target). Scores stay in its own units. Default: False."""
     class_weight: Literal["balanced"] | None
     """Weigh every class equally in training."""
+    quantiles: str | float | Iterable[float] | None
+    """Predict these quantiles of the target, such as 0.1,0.5,0.9. The middle one is the prediction."""
     seed: int
     """The seed of splits, starting weights and row order. Default: 0."""
     engine: Literal["auto", "keras", "compiled", "stacked", "native"]

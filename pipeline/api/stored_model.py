@@ -45,7 +45,8 @@ class StoredModel(LoadedVersion):
         return estimator_for(self, self._manifest["model"], list(self._predictor.classes.values()))
 
     def __repr__(self) -> str:
-        return f"<manyfit model {self._manifest['model']!r}, version {self.version} of {self._manifest['created']}>"
+        stored = f", version {self.version} of {self._manifest['created']}" if self.version else ""
+        return f"<manyfit model {self._manifest['model']!r}{stored}>"
 
 
 def _beside(frame: Any, added: dict[str, Any], warn: Warn) -> pd.DataFrame:

@@ -17,3 +17,4 @@ MAX_EPOCHS = 1_000_000
 MAX_CELL_CHARACTERS = 2**26
 MAX_LINE_BYTES = 2**27
 MAX_COUNT = 2**31 - 1  # of any other whole-number setting, but the seed
+MAX_QUANTILES = 99

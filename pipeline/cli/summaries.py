@@ -10,6 +10,7 @@ from rich.text import Text
 
 from pipeline.base.messages import counted, figure, interval
 from pipeline.cli.progress import describe_worker
+from pipeline.report import coverage
 from pipeline.report.decisions import decision_lines, live_line
 from pipeline.scoring.choices import blend_lines, choices
 from pipeline.spec.summaries import CvSummary, TrainSummary
@@ -50,6 +51,11 @@ def _choices(out: Console, summary: CvSummary | TrainSummary) -> None:
         out.print(line)
 
 
+def _intervals(out: Console, summary: CvSummary | TrainSummary) -> None:
+    if rows := coverage.rows_of(summary["models"]):
+        _table(out, coverage.HEADER, rows)
+
+
 def _importance(out: Console, summary: CvSummary) -> None:
     rows = [
         [name, column, _figure(figures["mean"]), interval(figures) or "-"]
@@ -75,9 +81,8 @@ def show_cv(out: Console, summary: CvSummary) -> None:
     brief = len(summary["models"]) > 3
     for name, model in summary["models"].items():
         label = name + (f"\nengine: {model['engine']}" if model["engine"] else "")
-        metrics = {
-            key: each for key, each in model["metrics"].items() if key in (summary["metric"], "coverage") or not brief
-        }
+        shown = [summary["metric"]] if brief else [key for key in model["metrics"] if key not in coverage.OF_INTERVALS]
+        metrics = {key: model["metrics"][key] for key in shown}
         cells = [
             [key, _figure(each["mean"]), interval(each) or "-", _figure(each["std"])] for key, each in metrics.items()
         ]
@@ -85,6 +90,7 @@ def show_cv(out: Console, summary: CvSummary) -> None:
         columns = zip(*cells, strict=True)
         rows.append([label, *(Text("\n").join(map(Text, column, styles)) for column in columns)])
     _table(out, ["model", "metric", "mean", "95% interval", "std"], rows)
+    _intervals(out, summary)
     _choices(out, summary)
     _importance(out, summary)
     _segments(out, summary)
@@ -99,9 +105,11 @@ def show_cv(out: Console, summary: CvSummary) -> None:
 def show_training(out: Console, summary: TrainSummary) -> None:
     scored = {name: model["metrics"] for name, model in summary["models"].items() if model["metrics"]}
     if scored:
-        rows = [[key, *(_figure(each[key]["mean"]) for each in scored.values())] for key in next(iter(scored.values()))]
+        names = [key for key in next(iter(scored.values())) if key not in coverage.OF_INTERVALS]
+        rows = [[key, *(_figure(each[key]["mean"]) for each in scored.values())] for key in names]
         whose = "refused, on held-out rows" if summary["status"] == "kept" else "on held-out rows"
         _table(out, [whose, *scored], rows)
+    _intervals(out, summary)
     _choices(out, summary)
     _failures(out, summary)
     if summary.get("current_score") is not None:

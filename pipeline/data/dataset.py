@@ -122,6 +122,7 @@ class Schema:
     fractions: tuple[str, ...] = ()  # numbers among which a sheet's 27% is 0.27
     inputs: tuple[NamedInput, ...] = ()  # of the first stage, if it takes them by name
     polars: tuple[str, ...] = ()  # the type of each column of a polars frame that the model takes as it is
+    quantiles: tuple[float, ...] = ()  # of its one target, in ascending order, if the model predicts those
 
     @property
     def without_ranges(self) -> "Schema":
@@ -135,7 +136,11 @@ class Schema:
 
     @property
     def n_outputs(self) -> int:
-        return len(self.classes) or len(self.targets)
+        return len(self.classes or self.quantiles or self.targets)
+
+    @property
+    def quantile_names(self) -> list[str]:
+        return [f"quantile_{level:.15g}" for level in self.quantiles]
 
     @property
     def by_setting(self) -> str | tuple[str, ...] | None:

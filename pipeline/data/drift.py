@@ -14,6 +14,7 @@ from pipeline.data.few_rows import plain_cells
 
 Profile = dict[str, dict[str, float]]  # by column: the share that is `empty` and, of numbers, `low` and `high`
 # Since format 3, numbers also have their share of `zeros`, and the mean `size` of the others.
+# One that orders the rows `is_time`.
 
 _RANGES_AWAY = 3  # from the nearer end of training's range
 _FAR_SHARE = 0.25  # of a column's values other than zero, which no change of unit moves
@@ -95,7 +96,7 @@ class Drift:
         return max((self.counts[name, "rows"] for name in self.profile), default=0)
 
     def warnings(self) -> list[Caution]:
-        """At most two."""
+        """At most three."""
         far = [name for name in self.examples if self.counts[name, "far"] > _FAR_SHARE * self.counts[name, "numbers"]]
         found = []
         if far:
@@ -108,14 +109,16 @@ class Drift:
                     far,
                 )
             )
-        if empty := list(filter(self._is_newly_empty, self.profile)):
-            found.append(
-                Caution(
-                    "newly-empty",
-                    f"All of these rows are empty in {quoted_list(empty, _MOST_NAMED)}, unlike those of training.",
-                    empty,
-                )
+        if outside := [name for name in self.profile if name not in far and self._is_wholly_outside(name)]:
+            text = (
+                f"All of these rows lie outside training's range in {quoted_list(outside, _MOST_NAMED)}, so the model "
+                "has to guess. Check the units."
             )
+            found.append(Caution("outside-training", text, outside))
+        if empty := list(filter(self._is_newly_empty, self.profile)):
+            share = "All" if all(self.counts[name, "gaps"] == self.counts[name, "rows"] for name in empty) else "Many"
+            text = f"{share} of these rows are empty in {quoted_list(empty, _MOST_NAMED)}, unlike those of training."
+            found.append(Caution("newly-empty", text, empty))
         return found
 
     def emptied(self) -> list[str]:
@@ -152,8 +155,14 @@ class Drift:
         return f"{name!r} has values such as {self.examples[name]:g}, against {seen['low']:g} to {seen['high']:g}"
 
     def _is_newly_empty(self, name: str) -> bool:
-        rows = self.counts[name, "rows"]
-        return self.counts[name, "gaps"] == rows and _is_unlikely(self.profile[name]["empty"], rows)
+        rows, gaps, usual = self.counts[name, "rows"], self.counts[name, "gaps"], self.profile[name]["empty"]
+        has_many_more = gaps >= max(_FEWEST_VALUES, rows * (3 * usual + _FEW_GAPS))
+        return has_many_more or (gaps == rows and _is_unlikely(usual, rows))
+
+    def _is_wholly_outside(self, name: str) -> bool:
+        numbers = self.counts[name, "numbers"]
+        is_all = self.counts[name, "outside"] == numbers >= max(_FEWEST_VALUES, _NEARLY_ALL * self.counts[name, "rows"])
+        return is_all and not self.profile[name].get("is_time")
 
 
 def may_drift(x: Any, schema: Schema, profile: Profile) -> bool:

@@ -80,9 +80,17 @@ def describe_columns(
         target.percentages,
     )
     schema = with_fractions(schema, [own.values for own in quantities.values()], fractions)
-    schema = with_means(schema, class_sizes)
+    schema = with_quantiles(with_means(schema, class_sizes), settings.quantiles)
     described = {name: role or _described(found[name]) for name, role in roles.preset.items()}
     return Described(with_inputs(schema, roles.inputs), features, described)
+
+
+def with_quantiles(schema: Schema, quantiles: tuple[float, ...]) -> Schema:
+    if quantiles and schema.classes:
+        raise InputError("--quantiles is for regression, and this target holds classes. Use their probabilities.")
+    if quantiles and len(schema.targets) > 1:
+        raise InputError("--quantiles takes one target. Give each a run of its own.")
+    return replace(schema, quantiles=quantiles)
 
 
 def with_fractions(schema: Schema, targets: Sequence[np.ndarray], read_as_fractions: Sequence[str] = ()) -> Schema:

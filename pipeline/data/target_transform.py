@@ -1,10 +1,13 @@
 """The target as a model trains on it, and the way back to its own units."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from pipeline.base.messages import counted
+from pipeline.errors import InputError
 from pipeline.results import IN_TARGET_UNITS, Prediction
 
 
@@ -13,6 +16,7 @@ class TargetTransform:
     log: bool | np.ndarray  # an array when it comes from a store
     mean: np.ndarray  # (targets,)
     scale: np.ndarray
+    quantiles: int | np.ndarray = 0  # how many the model predicts
 
     @classmethod
     def learn(cls, y: np.ndarray, *, log: bool, standardise: bool) -> Self:
@@ -25,14 +29,24 @@ class TargetTransform:
         return ((np.log1p(y) if self.log else y) - self.mean) / self.scale
 
     def undo(self, prediction: Prediction) -> Prediction:
-        values = np.reshape(prediction.values, (len(prediction.values), len(self.mean)))
-        outputs = prediction.outputs | {"values": values}
+        given = np.reshape(prediction.values, (len(prediction.values), math.prod(np.shape(prediction.values)[1:])))
+        if given.shape[1] != (self.quantiles or len(self.mean)):
+            raise InputError(_wrong_width(given.shape[1], int(self.quantiles), len(self.mean)))
+        outputs = prediction.outputs | {"values": given}
+        if self.quantiles:  # sorting is the least change after which they do not cross
+            outputs |= {"quantiles": np.sort(given), "values": np.median(given, axis=1, keepdims=True)}
         for name in outputs.keys() & IN_TARGET_UNITS:
             unscaled = np.asarray(outputs[name], np.float64) * self.scale + self.mean
             with np.errstate(over="ignore"):
                 outputs[name] = np.expm1(unscaled) if self.log else unscaled
-        require_finite(outputs["values"])
+        require_finite(outputs.get("quantiles", outputs["values"]))
         return Prediction(**outputs)
+
+
+def _wrong_width(given: int, quantiles: int, targets: int) -> str:
+    wanted = f"--quantiles names {quantiles}" if quantiles else f"the table has {counted(targets, 'target')}"
+    remedy = "Give it one output for each." if quantiles else "If they are quantiles, name them with --quantiles."
+    return f"it predicts {counted(given, 'number')} for each row, and {wanted}. {remedy}"
 
 
 def balanced_weights(codes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:

@@ -16,12 +16,14 @@ from pipeline.execution.folds import bagging_folds
 from pipeline.models.blends import LEARNER, LEARNERS
 from pipeline.models.chain import BLEND, Stage
 from pipeline.results import FitResult, Prediction, combined
+from pipeline.scoring.constants import best_constant, constant_quantiles, suits_the_mean
 from pipeline.scoring.ensembles import choose_members, mean_prediction
 from pipeline.scoring.metrics import Tested, plain_loss
 from pipeline.training.core.library import why_no_core
 
 _PICKS = 12
 _PRIOR_ROWS = 2
+_NEGLIGIBLE = 1e-3
 _FLATTERY = 0.7  # in nats, for each fold
 _SUREST = 3.0  # of a constant, in log-odds, so that the rows keep an order
 
@@ -62,12 +64,13 @@ def blend_of(experiment: Experiment, fit: Fit, members: Sequence[Member], result
             picks = Counter(list(sizes)[place] for place in choose_members(held_out, _PICKS, classes, loss))
         shares = np.array([picks[name] / sizes[name] for name in names]) / sum(picks.values())
         doubt = _doubt(experiment, folds, mean_prediction(held_out, classes, [picks[name] for name in sizes]))
-    constant = _constant(experiment, fit.train)
+    constant, metrics = _constant(experiment, fit.train), experiment.metrics
     if constant.probabilities is not None:
         doubt = max(doubt, _PRIOR_ROWS / (len(fit.train) + _PRIOR_ROWS))  # Laplace's rule
-    return Blend(
-        shares * (1 - doubt), doubt * (constant.values if constant.confidence is None else constant.confidence)[0]
-    )
+    elif doubt and metrics and not suits_the_mean(metrics.unpacked.headline):
+        constant = best_constant(experiment.dataset, fit.train, metrics.on(experiment.dataset, ignore))
+    finest = next(each for each in (constant.probabilities, constant.quantiles, constant.values) if each is not None)
+    return Blend(shares * (1 - doubt), doubt * finest[0])
 
 
 def by_learner(members: Sequence[Member], shares: np.ndarray) -> dict[str, float]:
@@ -75,7 +78,9 @@ def by_learner(members: Sequence[Member], shares: np.ndarray) -> dict[str, float
     if LEARNER not in members[0].params:
         return {}
     learners = np.array([each.params[LEARNER] for each in members])
-    return {name: float(shares[learners == name].sum()) for name in LEARNERS} | {"constant": float(1 - shares.sum())}
+    return {name: float(shares[learners == name].sum()) for name in LEARNERS} | {
+        "constant": max(0.0, float(1 - shares.sum()))
+    }
 
 
 def _held_out(members: Sequence[Member], results: Sequence[FitResult], classes: int) -> list[Prediction]:
@@ -92,18 +97,30 @@ def _doubt(experiment: Experiment, folds: Sequence[Sides], prediction: Predictio
     """The chance that a constant is the better model. Stopping on a fold flatters the fit by about a parameter."""
     rows = np.concatenate([held for _, held in folds])
     constants = [_constant(experiment, learning).take(np.zeros(len(held), int)) for learning, held in folds]
-    actual, weights = experiment.dataset.y[rows], _training_weights(experiment, rows)
-    ours, theirs = (
-        plain_loss(Tested(actual, each, weights)) for each in (prediction, combined(constants, np.concatenate))
-    )
-    gain = theirs - ours if experiment.dataset.schema.classes else math.log((theirs + 1e-12) / (ours + 1e-12)) / 2
-    evidence = np.clip(len(rows) * gain - _FLATTERY * len(folds), -_SUREST, None)
-    return float(np.exp(-np.logaddexp(0, evidence)))
+    schema, actual, weights = experiment.dataset.schema, experiment.dataset.y[rows], _training_weights(experiment, rows)
+    rivals = prediction, combined(constants, np.concatenate)
+    ours, theirs = (plain_loss(schema, Tested(actual, each, weights)) for each in rivals)
+    ratio = math.log((theirs + 1e-12) / (ours + 1e-12))
+    gain = theirs - ours if schema.classes else ratio if schema.quantiles else ratio / 2  # in nats for each row
+    if not schema.classes:  # a few huge targets can hide all that it gets right
+        gain = max(gain, *map(_gain_in_ranks, actual.T, prediction.values.T))
+    evidence = max(len(rows) * gain - _FLATTERY * len(folds), -_SUREST)
+    chance = float(np.exp(-np.logaddexp(0, evidence)))
+    return chance if chance > _NEGLIGIBLE else 0.0
+
+
+def _gain_in_ranks(actual: np.ndarray, predicted: np.ndarray) -> float:
+    if not (np.ptp(actual) and np.ptp(predicted)):
+        return 0.0
+    ranks = [np.sort(each).searchsorted(each) for each in (actual, predicted)]
+    return -math.log1p(-(np.clip(np.corrcoef(*ranks)[0, 1], 0, 0.999) ** 2)) / 2
 
 
 def _constant(experiment: Experiment, rows: np.ndarray) -> Prediction:
     """One row. A class that these rows lack stays possible."""
     y, weights = experiment.dataset.y[rows], _training_weights(experiment, rows)
+    if levels := experiment.dataset.schema.quantiles:
+        return constant_quantiles(y, weights, levels)
     if not (classes := len(experiment.dataset.schema.classes)):
         return Prediction(np.average(y, axis=0, weights=weights)[None])
     sizes = np.bincount(y, None if weights is None else weights / weights.mean(), classes)[None] + 0.5
@@ -130,7 +147,7 @@ def _loss_on(experiment: Experiment, rows: np.ndarray) -> Callable[[Prediction],
     actual, weights = dataset.y[rows], _training_weights(experiment, rows)
 
     def loss(prediction: Prediction) -> tuple[float, float]:
-        plain = plain_loss(Tested(actual, prediction, weights))
+        plain = plain_loss(dataset.schema, Tested(actual, prediction, weights))
         if not metrics or (dataset.schema.classes and not metrics.is_chosen):
             return plain, plain
         score = metrics.headline_score(rows, prediction)

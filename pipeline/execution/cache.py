@@ -66,7 +66,7 @@ class FitCache:
         self._checkpoints.save(results)
 
     def _load(self, common: str, fit: Fit) -> FitResult | None:
-        key = fit.key(common) if self.had_fits else ""
+        key = fit.key(common) if self.had_fits and not fit.keep else ""  # only predictions are saved
         return self._checkpoints.load(key) if key in self._checkpoints.keys else None
 
     def _repeated(self, plan: ChainPlan, lineages: Sequence[str], fits: Iterable[Fit], refit: Refit) -> str | None:

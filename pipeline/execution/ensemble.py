@@ -1,24 +1,23 @@
 """Ensembles and intervals: the single fits behind each fit that a flow asks for, and its result from theirs."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 import numpy as np
 
 from pipeline.base.hashing import digest
-from pipeline.base.messages import Caution, Warn, counted
+from pipeline.base.messages import Caution, Notice, Warn
 from pipeline.base.seeds import derive_seed
 from pipeline.execution.blending import Member, bagged, blend_of, by_learner
+from pipeline.execution.calibrating import Interval, Uncalibrated, interval_of
 from pipeline.execution.experiment import ChainPlan, Experiment, Plans
 from pipeline.execution.fit import Fit
-from pipeline.execution.folds import calibration_folds
+from pipeline.execution.folds import are_of_one_unit, calibration_folds
 from pipeline.results import FitResult, Prediction
-from pipeline.scoring import intervals
+from pipeline.scoring.calibration import HeldFold
 from pipeline.scoring.ensembles import blended, mean_prediction
-from pipeline.scoring.metrics import Tested
-from pipeline.scoring.small_splits import together
 
 Fits = Mapping[Hashable, Fit]  # of one item, by names of the flow's choosing
 Results = Mapping[Hashable, FitResult]  # by the same names
@@ -40,24 +39,40 @@ class Ensembles:
         """Of each item's single fits."""
         return [sum(len(part) for fit in fits.values() for part in self._parts[fit]) for fits in self._planned]
 
-    def results(self, experiment: Experiment, plans: Plans, singles: Iterable[FitResult], warn: Warn) -> list[Results]:
-        """For each item, from the results of `single_fits`."""
-        singles, found = iter(singles), {}
+    def results(
+        self,
+        experiment: Experiment,
+        plans: Plans,
+        singles: Iterable[FitResult],
+        warn: Warn,
+        intervals: Callable[[list[Uncalibrated]], list[Interval | str]] | None = None,
+    ) -> list[Results]:
+        """For each item, from the results of `single_fits`. `intervals` has others find those, or give an error."""
+        singles, found, waiting = iter(singles), {}, []
         for fit, parts in self._parts.items():
             own = [(part, list(islice(singles, len(part)))) for part in parts]
             if fit in parts[0]:  # a single fit already
                 found[fit] = own[0][1][0]
                 continue
             result, *folds = (_mean(experiment, plans[fit.chain], *each, warn) for each in own)
-            has_interval = experiment.settings.interval and fit.is_calibrated and not result.error
-            found[fit] = _calibrated(experiment, result, folds, warn) if has_interval else result
+            found[fit] = replace(result, reused=all(each.reused for each in (result, *folds)))
+            if not result.error and (errors := [each.error for each in folds if each.error]):
+                found[fit] = result.failed(f"in a fold for --interval, {errors[0]}")
+            elif not result.error and experiment.settings.interval and fit.is_calibrated:
+                waiting.append(Uncalibrated(fit, result.prediction, list(map(_held_fold, parts[1:], folds))))
+        answers = (
+            intervals(waiting) if intervals and waiting else [interval_of(experiment, each, warn) for each in waiting]
+        )
+        for item, answer in zip(waiting, answers, strict=True):
+            result = found[item.fit]
+            found[item.fit] = result.failed(answer) if isinstance(answer, str) else answer.added_to(result)
         return [{name: found[fit] for name, fit in fits.items()} for fits in self._planned]
 
 
-def too_few_rows(experiment: Experiment, level: float) -> str:
-    rows = counted(intervals.fewest_rows(level), "row")
-    more = ", or more if their weights differ" * (experiment.dataset.weights is not None)
-    return f"--interval {level:g} needs the errors of {rows} that are held out from the training rows{more}."
+def _held_fold(part: Part, result: FitResult) -> HeldFold:
+    assert result.prediction
+    fit = next(iter(part))
+    return HeldFold(fit.train, fit.test, result.prediction)
 
 
 def _parts(experiment: Experiment, plan: ChainPlan, fit: Fit) -> list[Part]:
@@ -88,6 +103,9 @@ def _mean(experiment: Experiment, plan: ChainPlan, part: Part, results: list[Fit
     if errors := [each.error for each in results if each.error]:
         return first.failed(errors[0])
     if experiment.chains[plan.chain].is_bagged:
+        if are_of_one_unit(experiment.dataset, next(iter(part)).train):
+            text = f"Some fits of {first.model} train on one group or one time, so their inner folds are of its rows."
+            warn(Notice("folds-of-one-unit", text, first.model))
         return _blended(experiment, part, results)
     if len(results) == 1:
         return first
@@ -135,22 +153,3 @@ def _joined(members: list[FitResult], mean: Callable[[list[Prediction]], Predict
 def _are_identical(predictions: Sequence[Prediction], classes: int) -> bool:
     answers = [found for each in predictions if (found := each.confidence if classes else each.values) is not None]
     return bool(answers) and all(np.array_equal(each, answers[0]) for each in answers)
-
-
-def _calibrated(experiment: Experiment, result: FitResult, folds: Sequence[FitResult], warn: Warn) -> FitResult:
-    dataset, level, log = experiment.dataset, experiment.settings.interval, experiment.settings.log_target
-    assert level
-    if errors := [each.error for each in folds if each.error]:
-        return result.failed(f"in a fold for --interval, {errors[0]}")
-    if folds:
-        calibration = intervals.Calibration.learn(Tested.of(dataset, *together(folds)), level, log=log)
-    else:
-        calibration = intervals.Calibration(np.full(dataset.y.shape[1], np.nan), log)
-        warn(Caution("no-interval", f"{too_few_rows(experiment, level)} Groups that have fewer get no interval."))
-    return replace(
-        result,
-        key=digest(result.key, asdict(calibration)),
-        prediction=result.prediction and calibration.around(result.prediction),
-        artifact=result.artifact and replace(result.artifact, interval=asdict(calibration)),
-        reused=all(each.reused for each in (result, *folds)),
-    )

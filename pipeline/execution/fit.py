@@ -28,7 +28,7 @@ class Fit:
     is_calibrated: bool = True  # it gets an interval, if the run has them
     shuffling: Shuffling | None = None  # also predict the test rows with each column shuffled
     is_bagged: bool = True  # it is fitted on inner folds, if its model is of that sort
-    inner: Sides | None = None  # of such a single fit: those of `train` that its last stage learns from, and stops on
+    inner: Sides | None = None  # of such a single fit: those of `train` that it learns from, and stops on
 
     @property
     def params(self) -> Params:

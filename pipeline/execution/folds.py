@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.base.seeds import derive_seed
+from pipeline.data.dataset import Dataset
 from pipeline.data.splits import Sides, inner_folds
 from pipeline.execution.experiment import ChainPlan, Experiment
 from pipeline.execution.fit import Fit
 from pipeline.models.blends import bagging_for
 from pipeline.scoring import intervals
+from pipeline.spec.settings import FOLDS
 
 
 def search_folds(experiment: Experiment, plan: ChainPlan, fit: Fit) -> list[Fit]:
@@ -22,17 +24,29 @@ def calibration_folds(experiment: Experiment, plan: ChainPlan, fit: Fit) -> list
     level = experiment.settings.interval
     if not (level and fit.is_calibrated) or not (folds := _folds(experiment, plan, fit, "calibration")):
         return []
-    rows = np.concatenate([fold.test for fold in folds])
+    rows = with_weight(experiment, np.concatenate([fold.test for fold in folds]))
+    return folds if len(rows) >= intervals.fewest_rows(level) else []
+
+
+def with_weight(experiment: Experiment, rows: np.ndarray) -> np.ndarray:
     weights = experiment.dataset.weights_of(rows)
-    return folds if intervals.suffices(np.ones(len(rows)) if weights is None else weights, level) else []
+    return rows if weights is None else rows[weights > 0]
 
 
 def bagging_folds(experiment: Experiment, fit: Fit) -> list[Sides]:
-    """None at all if its rows cannot be cut. Those of no weight show no progress, and teach nothing."""
-    weights = experiment.dataset.weights_of(fit.train)
-    counted = fit.train if weights is None else fit.train[weights > 0]
+    """None at all if its rows are too few. Those of no weight show no progress, and teach nothing."""
+    if not len(counted := with_weight(experiment, fit.train)):
+        return []
+    seed = derive_seed(fit.seed, "bagging")
+    if are_of_one_unit(experiment.dataset, counted):
+        return inner_folds(replace(experiment.dataset, units=None, times=None), counted, FOLDS, 0, seed)
     folds, used = bagging_for(len(counted), in_time_order=experiment.is_in_time_order)
-    return _sides(experiment, fit, counted, folds, derive_seed(fit.seed, "bagging"))[:used] if len(counted) else []
+    return _sides(experiment, fit, counted, folds, seed)[:used]
+
+
+def are_of_one_unit(dataset: Dataset, rows: np.ndarray) -> bool:
+    """Or of one time."""
+    return any(each is not None and not np.ptp(each[rows]) for each in (dataset.units, dataset.times))
 
 
 def _folds(experiment: Experiment, plan: ChainPlan, fit: Fit, purpose: str) -> list[Fit]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.base.installed import distributions_of
+from pipeline.base.messages import plain_list
 from pipeline.base.role import Device, current_role
 from pipeline.base.seeds import seeded
 from pipeline.cluster.worker_process import deadline
@@ -20,7 +21,8 @@ from pipeline.data.own_columns import TextForm
 from pipeline.errors import InputError, describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment
 from pipeline.execution.fit import Fit
-from pipeline.models.chain import BLEND, Stage
+from pipeline.models.chain import BAGGED, BLEND, Stage
+from pipeline.models.estimators import ESTIMATORS
 from pipeline.models.lengths import training_for
 from pipeline.models.spaces import Extent, Space, space_of
 from pipeline.spec.settings import Fitting
@@ -179,6 +181,10 @@ def _inspect_stage(context: FitContext, sample: Sample) -> StagePlan:
         raise InputError(
             f"X is several arrays, which only a network takes, and {stage.name} is none. Give a data frame."
         )
+    if context.schema.quantiles and context.last and stage.source in ("builtin", "column"):
+        able = [*BAGGED, "mlp", *(name for name, entry in ESTIMATORS.items() if entry.for_quantiles)]
+        if not stage.is_builtin(*able, "baseline"):
+            raise InputError(f"{stage.name} cannot predict --quantiles. Use --interval, or one of {plain_list(able)}.")
     is_weighted = context.dataset.weights is not None or settings.class_weight
     if is_weighted and not kind.takes_weights:
         raise InputError(

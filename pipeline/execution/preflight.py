@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.base.limits import MAX_FITS, MAX_SHUFFLED_COLUMNS
 from pipeline.base.messages import Caution, Warn, counted, flag, plain_list
 from pipeline.errors import InputError
-from pipeline.execution.ensemble import too_few_rows
+from pipeline.execution.calibrating import too_few_rows
 from pipeline.execution.experiment import ChainPlan, Experiment
 from pipeline.execution.fit import Fit
 from pipeline.execution.folds import calibration_folds, search_folds
@@ -46,7 +46,7 @@ def check_inner_folds(experiment: Experiment, plan: ChainPlan, fits: Sequence[Fi
             f"Add {more}, or leave out --tune."
         )
     if level and not any(calibration_folds(experiment, plan, fit) for fit in fits):
-        raise InputError(f"{too_few_rows(experiment, level)} Add {more}, or lower --interval.")
+        raise InputError(f"{too_few_rows(level)} Add {more}, or lower --interval.")
     if level and units is not None:
         count = max(len(np.unique(units[fit.train])) for fit in fits)
         if count < (needed := intervals.fewest_rows(level)):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from pipeline.data.table import Table
 from pipeline.execution.cache import FitCache
+from pipeline.execution.calibrating import Interval, Uncalibrated
 from pipeline.execution.ensemble import Ensembles, Fits, Results
 from pipeline.execution.experiment import ChainPlan, Experiment
 from pipeline.execution.fit import Fit
@@ -21,7 +22,7 @@ from pipeline.execution.planner import Planner
 from pipeline.execution.queues import Queues
 from pipeline.execution.session import Observer, Session
 from pipeline.execution.small_jobs import is_small
-from pipeline.execution.work import Lost, SingleFits, Work, identity_to_reduce
+from pipeline.execution.work import Calibrating, Lost, SingleFits, Work, identity_to_reduce
 from pipeline.results import FitResult
 
 _FEW_ITEMS = 32
@@ -150,9 +151,20 @@ class Runner:
             planned = assignment.work.plan(self.experiment, items)
             ensembles = Ensembles(self.experiment, self.planner.plans, planned)
             singles = self.fit(ensembles.single_fits, tally, cache)
-            results = ensembles.results(self.experiment, self.planner.plans, singles, self.session.warn)
+            results = ensembles.results(
+                self.experiment, self.planner.plans, singles, self.session.warn, self._intervals
+            )
             yield self._reduce(assignment.work, items, planned, results)
         self.finish(tally, assignment.chains[0])
+
+    def _intervals(self, items: list[Uncalibrated]) -> list[Interval | str]:
+        sent = [item.moved(self.experiment.shard.in_table) for item in items]
+        no_stages = {0: ChainPlan(0)}
+        self._queues.add(
+            Calibrating(), no_stages, sorted(sent, key=lambda item: self._table.home(item.by)), len(sent), 1
+        )
+        found = dict(chain.from_iterable(records for _, records in self._queues.run()))
+        return [own.error if isinstance(own := found[item], Lost) else own for item in sent]
 
     def _reuse(self, assignment: Assignment, tally: Tally, cache: FitCache) -> Generator[Records, None, set[int]]:
         """The records of the items whose fits are all saved. Returns their places."""

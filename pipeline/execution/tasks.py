@@ -25,7 +25,7 @@ from pipeline.data.dataset import take
 from pipeline.data.preprocessing import Statistics
 from pipeline.data.shard import Shard
 from pipeline.data.target_transform import TargetTransform
-from pipeline.errors import describe, is_out_of_memory
+from pipeline.errors import SpoiltRun, describe, is_out_of_memory
 from pipeline.execution.experiment import ChainPlan, Experiment, Plans
 from pipeline.execution.fit import Fit
 from pipeline.models import user_code
@@ -75,9 +75,11 @@ class FitState:
         return x_train, experiment.inputs[self.fit.chain].prepared(self.statistics, self.fit.test)
 
     def training_data(self, kind: StageKind, context: FitContext, x: Any) -> tuple[FitData, TargetTransform | None]:
-        """The fits on a model's inner folds share all that comes before its last stage, and the target's transform."""
+        """A model's fits on inner folds share the target's transform. Only the last stage sees a fold's held rows."""
         data, transform = kind.training_data(context, x, self.fit.train, self.fit.seed)
-        return data.within(self.fit.inner) if self.fit.inner and context.last else data, transform
+        if not (inner := self.fit.inner):
+            return data, transform
+        return data.within(inner) if context.last else data.take(np.isin(data.rows, inner[0])), transform
 
     def shuffled_inputs(self, experiment: Experiment, x_test: Any) -> Iterable[Any]:
         if self.features or not self.fit.shuffling:
@@ -85,6 +87,8 @@ class FitState:
         return self.fit.shuffling.copies(x_test, list(experiment.inputs[self.fit.chain].places().values()))
 
     def failed(self, context: FitContext, error: BaseException) -> "FitState":
+        if isinstance(error, SpoiltRun):
+            raise error
         name, is_on_gpu = context.stage.name, context.plan.device == "GPU"
         if is_on_gpu and is_out_of_memory(error):
             return FitState(self.fit, None, self.result.failed(current_role().out_of_memory(name)), None, (), True)
@@ -234,10 +238,10 @@ def advance(
     try:
         if context.last and (inner := state.fit.inner):
             result.held_out = _predict(fitted, transform, take(x_train, np.isin(state.fit.train, inner[1])))
-        if fitted.length is not None and experiment.is_in_time_order:
+        if fitted.length is not None and experiment.is_in_time_order and (context.last or not state.fit.inner):
             fitted = _on_all_rows(context.with_params(fitted.length), state.fit, x_train)
         if not context.last:
-            encoded = fitted.transform_training_rows(x_train)
+            encoded = _encoded(fitted, state.fit, x_train)
             features = encoded, fitted.transform(x_test) if is_tested else encoded[:0]
             shuffled = list(map(fitted.transform, state.shuffled_inputs(experiment, x_test)))
         elif is_tested:
@@ -258,6 +262,14 @@ def advance(
     engines = tuple(dict.fromkeys([*state.engines, *filter(None, [fitted.engine])]))
     result.engine = "+".join(engines) or result.engine
     return FitState(state.fit, state.statistics, result, features, engines, shuffled=shuffled)
+
+
+def _encoded(fitted: FittedStage, fit: Fit, x: Any) -> Any:
+    if not fit.inner:
+        return fitted.transform_training_rows(x)
+    encoded, is_learned = np.array(fitted.transform(x)), np.isin(fit.train, fit.inner[0])
+    encoded[is_learned] = fitted.transform_training_rows(take(x, is_learned))
+    return encoded
 
 
 def _predict(fitted: FittedStage, transform: TargetTransform | None, x: Any) -> Prediction:

@@ -12,6 +12,7 @@ import numpy as np
 from pipeline.base.messages import Warn
 from pipeline.cluster.batches import OutOfMemory
 from pipeline.data.shard import Identity, Shard
+from pipeline.execution.calibrating import Interval, Uncalibrated, interval_of
 from pipeline.execution.ensemble import Ensembles, Fits, Results
 from pipeline.execution.experiment import Experiment, Plans
 from pipeline.execution.fit import Fit
@@ -56,6 +57,20 @@ class SingleFits(Work):
         self, experiment: Experiment, items: Sequence[Fit], results: Sequence[Results], warn: Warn
     ) -> list[FitResult]:
         return [replace(own[""], test=fit.test) for fit, own in zip(items, results, strict=True)]
+
+
+@dataclass(frozen=True)
+class Calibrating(Work):
+    """Items whose fits were spread, in the table's positions. The driver has neither the time nor the features."""
+
+    def plan(self, experiment: Experiment, items: Sequence[Uncalibrated]) -> list[Fits]:
+        return [{} for _ in items]
+
+    def reduce(
+        self, experiment: Experiment, items: Sequence[Uncalibrated], results: Sequence[Results], warn: Warn
+    ) -> list[Interval]:
+        moved = (item.moved(partial(experiment.shard.from_table, item.by)) for item in items)
+        return [interval_of(experiment, item, warn) for item in moved]
 
 
 def begin(experiment: Experiment, plans: Plans, work: Work, items: Sequence[Any], *fetch: Any) -> FitBatch:

@@ -37,7 +37,7 @@ class Stage:
     code: Code | None = None  # file; function: a copy of its source, when bound for a store
     payload: bytes = field(default=b"", repr=False)  # saved: the .keras file; function, object: its pickle
     sklearn: Mapping[str, Any] = field(default_factory=dict)  # what the caller changed with sklearn.set_config
-    in_process: bool = False  # its fits never leave the caller, so `payload` does for their code
+    in_process: bool = False  # its fits are for the caller alone, so `payload` does for their code
 
     @property
     def fingerprint(self) -> str:
@@ -121,6 +121,11 @@ class Chain:
     def learns(self) -> bool:
         """Whether a search or another seed could change it."""
         return not self.is_baseline and self.stages[0].source != "column"
+
+    @property
+    def in_process(self) -> "Chain":
+        """For fits that the caller will hold, and no store."""
+        return replace(self, stages=tuple(replace(stage, in_process=True) for stage in self.stages))
 
     @property
     def is_bagged(self) -> bool:

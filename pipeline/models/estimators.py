@@ -3,7 +3,7 @@
 Parameters are named as scikit-learn names them. The driver reads this table, so it imports neither library.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -29,6 +29,7 @@ class Entry:
     keywords: tuple[str, ...] = ()  # parameters that it takes, and does not list
     in_cuml: str = ""  # the class that solves the same problem there, if it has another name
     on_gpu: Mapping[str, Any] = field(default_factory=dict)  # parameters that cuML needs to solve the same problem
+    for_quantiles: Mapping[str, Any] = field(default_factory=dict)  # those with which it predicts quantiles, if it can
 
 
 _DESCENT = ("alpha", "fit_intercept", "max_iter", "tol", "selection")
@@ -61,9 +62,18 @@ ESTIMATORS = {
         _TREES,
     ),
     "boosting": Entry(
-        "ensemble.HistGradientBoostingRegressor", "ensemble.HistGradientBoostingClassifier", several_targets=False
+        "ensemble.HistGradientBoostingRegressor",
+        "ensemble.HistGradientBoostingClassifier",
+        several_targets=False,
+        for_quantiles={"loss": "quantile", "quantile": 0.5},
     ),
-    "xgboost": Entry("XGBRegressor", "XGBClassifier", library="xgboost", keywords=_OF_OBJECTIVES),
+    "xgboost": Entry(
+        "XGBRegressor",
+        "XGBClassifier",
+        library="xgboost",
+        keywords=_OF_OBJECTIVES,
+        for_quantiles={"objective": "reg:quantileerror"},
+    ),
     "svm": Entry(
         "svm.SVR",
         "svm.SVC",
@@ -123,8 +133,21 @@ def gpu_obstacle(name: str, params: Mapping[str, Any], task: Task, n_outputs: in
     return ""
 
 
-def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: int, *, seed: int, gpu: bool) -> Any:
+def make_estimator(
+    name: str,
+    params: Mapping[str, Any],
+    task: Task,
+    n_outputs: int,
+    *,
+    seed: int,
+    gpu: bool,
+    quantiles: Sequence[float] = (),
+) -> Any:
     entry = ESTIMATORS[name]
+    if quantiles and entry.for_quantiles:
+        if fixed := sorted(params.keys() & {*entry.for_quantiles, "quantile", "quantile_alpha"}):
+            raise InputError(f"--quantiles sets {name}.{fixed[0]}. Remove one.")
+        params = {**params, **entry.for_quantiles} | ({"quantile_alpha": list(quantiles)} if name == "xgboost" else {})
     path = class_path(name, task)
     module, _, class_name = (f"cuml.{entry.in_cuml or path}" if gpu else f"{entry.library}.{path}").rpartition(".")
     if not find_spec(entry.library):
@@ -140,6 +163,8 @@ def make_estimator(name: str, params: Mapping[str, Any], task: Task, n_outputs: 
         raise InputError(f"{name} has no parameter {unknown[0]!r}. {nearest(unknown[0], accepted)}")
     extra = {"random_state": seed, "output_type": "numpy"}
     estimator = construct(kind, {key: value for key, value in extra.items() if key in accepted} | chosen)
+    if quantiles and name == "boosting":
+        return import_module("pipeline.models.each_quantile").EachQuantile(estimator, quantiles)
     if task == "regression" and n_outputs > 1 and not entry.several_targets:
         return import_module("sklearn.multioutput").MultiOutputRegressor(estimator)
     return estimator

@@ -107,6 +107,8 @@ class Champion:
         for by, rows in held.items():
             outputs = found.take(slice(start, start + len(rows))).outputs
             start += len(rows)
+            if self._predictor.schema.quantiles != shard.dataset.schema.quantiles:
+                outputs.pop("quantiles", None)
             known = {name: each for name, each in outputs.items() if name == "values" or not np.isnan(each).any()}
             predictions[by] = in_todays_classes(shard.dataset, Prediction(**known), list(self._predictor.classes), rows)
         return predictions

@@ -1,11 +1,12 @@
 """What makes a stored model: its recipe."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
 
 from pipeline.base.hashing import digest
-from pipeline.data.drift import Ranges, profile_from
+from pipeline.data.drift import Ranges, profile_from, ranges_of
 from pipeline.data.frames import describe_series
 from pipeline.execution.cache import model_digest
 from pipeline.execution.experiment import Experiment
@@ -18,6 +19,13 @@ def identifying_columns(experiment: Experiment) -> list[str]:
     own = experiment.inputs[0]
     columns = list(map(str, own.columns)) or [each.name for each in own.schema.features]
     return [*columns, *own.schema.targets, *experiment.dataset.split_by.time_columns[:1]]
+
+
+def held_recipe(experiment: Experiment, chain: int = 0) -> Recipe:
+    """Of a chain whose rows are all in this process."""
+    own = experiment.inputs[chain]
+    alone = replace(experiment, chains=(experiment.chains[chain],), shard=replace(experiment.shard, inputs=(own,)))
+    return recipe_of(alone, ranges_of(own.x, own.schema), own.series, len(experiment.dataset))
 
 
 def recipe_of(experiment: Experiment, ranges: Ranges, columns: Sequence[pd.Series], rows: int) -> Recipe:
@@ -44,6 +52,8 @@ def recipe_of(experiment: Experiment, ranges: Ranges, columns: Sequence[pd.Serie
     whole = digest(model_digest(chain, settings), kinds, layout, roles, *filter(None, [settings.method]))
     labels = [] if dataset.labels is None else jsonable(dataset.labels.tolist())
     identifying, profile = identifying_columns(experiment), profile_from(ranges)
+    for name in profile.keys() & dataset.split_by.time_columns:
+        profile[name]["is_time"] = 1
     return Recipe(
         schema, chain.stages, whole, labels, identifying, raw, interval=settings.interval, profile=profile, votes=True
     )

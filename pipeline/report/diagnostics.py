@@ -15,6 +15,7 @@ _DOTS = 1_500  # in one plot
 _CURVES = 20
 _POINTS = 100  # on one line
 _CLASSES = 12
+_FEWEST_IN_A_TENTH = 5  # rows
 _LINES = 5  # as many as there are colours
 
 
@@ -54,13 +55,10 @@ def confusion(path: Path, model: str, positive: str | None) -> dict[str, Any]:
 
 
 def precision_recall_plot(path: Path, models: Sequence[str], labels: Sequence[str]) -> Plot | None:
-    """A line for each model if there is one label, or else for each label under the first model."""
-    if len(labels) == 1:
-        title, lines = f"Precision and recall for {labels[0]}", {model: (model, labels[0]) for model in models}
-    else:
-        title, lines = f"Precision and recall of {models[0]}", {label: (models[0], label) for label in labels}
-    plot = Plot(title, Axis("recall", -0.02, 1.02), Axis("precision", -0.02, 1.02), "All splits together")
-    for colour, name in enumerate(list(lines)[:_LINES]):
+    about, lines = _lines(models, labels)
+    axes = Axis("recall", -0.02, 1.02), Axis("precision", -0.02, 1.02)
+    plot = Plot(f"Precision and recall {about}", *axes, "All splits together")
+    for colour, name in enumerate(lines):
         if curve := precision_recall(path, *lines[name]):
             # Each precision holds from the recall before it, as in the average precision.
             precision, recall = curve
@@ -68,6 +66,42 @@ def precision_recall_plot(path: Path, models: Sequence[str], labels: Sequence[st
             plot.line(reached, precision[recall.searchsorted(reached)], f"c{colour}")
             plot.legend[name] = f"c{colour}"
     return plot if plot.paths else None
+
+
+def reliability_plot(path: Path, models: Sequence[str], labels: Sequence[str]) -> Plot | None:
+    about, lines = _lines(models, labels)
+    axes = Axis("predicted probability", -0.02, 1.02), Axis("share that it was", -0.02, 1.02)
+    plot = Plot(f"Reliability {about}", *axes, "Probabilities can be acted on where they follow the diagonal")
+    for colour, name in enumerate(lines):
+        if points := reliability(path, *lines[name]):
+            plot.line(*points, f"c{colour}")
+            plot.dots(*points, f"c{colour}")
+            plot.legend[name] = f"c{colour}"
+    plot.line(np.array([0, 1]), np.array([0, 1]), "guide")
+    return plot if plot.legend else None
+
+
+def threshold_plot(path: Path, model: str, label: str) -> Plot | None:
+    claimed, caught, _ = _by_probability(path, model, label)
+    if not caught.any():
+        return None
+    axes = Axis(f"threshold for {label}", -0.02, 1.02), Axis("share", -0.02, 1.02)
+    plot = Plot(f"{model} against the threshold", *axes, "All splits together")
+    thresholds = np.linspace(0, 1, _POINTS + 1)
+    above = (len(_THRESHOLDS) - _THRESHOLDS.searchsorted(thresholds)).clip(0)
+    claimed, caught = claimed.cumsum()[above], caught.cumsum()[above]
+    shares = {"precision": caught / np.where(claimed, claimed, np.nan), "recall": caught / caught[0]}
+    for colour, (name, each) in enumerate(shares.items()):
+        plot.line(thresholds, each, f"c{colour}")
+        plot.legend[name] = f"c{colour}"
+    return plot
+
+
+def _lines(models: Sequence[str], labels: Sequence[str]) -> tuple[str, dict[str, tuple[str, str]]]:
+    """Words for the title, and a line for each model if there is one label, or else for each under the first model."""
+    if len(labels) == 1:
+        return f"for {labels[0]}", {model: (model, labels[0]) for model in models[:_LINES]}
+    return f"of {models[0]}", {label: (models[0], label) for label in labels[:_LINES]}
 
 
 def loss_curves(path: Path, models: Sequence[str]) -> Iterator[Plot]:
@@ -139,13 +173,28 @@ def confusion_counts(path: Path, model: str, labels: Sequence[str]) -> np.ndarra
 
 def precision_recall(path: Path, model: str, label: str) -> tuple[np.ndarray, np.ndarray] | None:
     """One class's precision and recall as the threshold falls, over all splits. None without probabilities."""
-    claimed, caught = np.zeros((2, len(_THRESHOLDS) + 1), np.int64)
-    for piece in _pieces(path, model, ["actual", _PROBABILITY + label]):
-        piece = piece.drop_null()
-        bins = len(_THRESHOLDS) - _THRESHOLDS.searchsorted(piece.column(1).to_numpy())
-        claimed += np.bincount(bins, minlength=len(claimed))
-        caught += np.bincount(bins[pc.equal(piece["actual"], label).to_numpy()], minlength=len(caught))
+    claimed, caught, _ = _by_probability(path, model, label)
     if not caught.any():
         return None
     steps = caught > 0
     return caught.cumsum()[steps] / claimed.cumsum()[steps], caught.cumsum()[steps] / caught.sum()
+
+
+def reliability(path: Path, model: str, label: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """For each tenth of the probabilities that has enough rows: their mean, and the class's share of those rows."""
+    claimed, caught, total = _by_probability(path, model, label)
+    tenths = (10 * total / claimed.clip(1)).astype(int).clip(max=9)
+    rows, members, sums = (np.bincount(tenths, each, 10) for each in (claimed, caught, total))
+    shown = rows >= _FEWEST_IN_A_TENTH
+    return (sums[shown] / rows[shown], members[shown] / rows[shown]) if shown.any() else None
+
+
+def _by_probability(path: Path, model: str, label: str) -> np.ndarray:
+    """Between each two thresholds, the highest first: the rows, those of the class, and their summed probability."""
+    counts = np.zeros((3, len(_THRESHOLDS) + 1))
+    for piece in _pieces(path, model, ["actual", _PROBABILITY + label]):
+        piece = piece.drop_null()
+        probabilities, is_member = piece.column(1).to_numpy(), pc.equal(piece["actual"], label).to_numpy()
+        bins = len(_THRESHOLDS) - _THRESHOLDS.searchsorted(probabilities)
+        counts += [np.bincount(bins, each, counts.shape[1]) for each in (None, is_member, probabilities)]
+    return counts

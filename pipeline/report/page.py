@@ -13,7 +13,7 @@ from jinja2 import Environment, FileSystemLoader, Template
 
 from pipeline.base.messages import figure, interval
 from pipeline.models.chain import POOLED
-from pipeline.report import diagnostics, searches
+from pipeline.report import coverage, diagnostics, searches
 from pipeline.report.plots import HEIGHT, WIDTH, Axis
 from pipeline.scoring.choices import blend_lines, choices
 from pipeline.scoring.groups import leads_over
@@ -75,6 +75,7 @@ def _template(name: str) -> Template:
         "WIDTH": WIDTH,
         "HEIGHT": HEIGHT,
         "BASELINE": BASELINE,
+        "FIFTHS": coverage.ROWS,
         "winner": winner,
         "interval": interval,
     }
@@ -126,8 +127,13 @@ def _predictions(path: Path, summary: CvSummary, ranked: Sequence[str]) -> dict[
     positive = summary.get("positive")
     matrix = diagnostics.confusion(path, leaders[0], positive)
     models = leaders + [name for name in fitted if name == BASELINE and name not in leaders]
-    curve = diagnostics.precision_recall_plot(path, models, matrix["labels"] if positive is None else [positive])
-    return {"confusion": matrix, "plots": [curve] if curve else []}
+    labels = matrix["labels"] if positive is None else [positive]
+    plots = [
+        diagnostics.precision_recall_plot(path, models, labels),
+        diagnostics.reliability_plot(path, leaders, labels),
+    ]
+    plots += [diagnostics.threshold_plot(path, leaders[0], label) for label in labels[:_LEADERS]]
+    return {"confusion": matrix, "plots": list(filter(None, plots))}
 
 
 def _importance(summary: CvSummary, shown: Sequence[str]) -> dict[str, dict[str, Any]]:

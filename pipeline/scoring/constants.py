@@ -1,7 +1,7 @@
 """The best constant prediction under a headline metric, which is what a model must beat."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,11 +32,19 @@ def best_constant(dataset: Dataset, rows: np.ndarray, metrics: MetricSet | None)
         labels = commonest + [dataset.schema.positive] * bool(metrics and dataset.schema.positive is not None)
         answers = [Prediction(np.array([label]), shares) for label in labels]
         return min(answers, key=_loss_on(rows, metrics)) if metrics else answers[0]
+    if dataset.schema.quantiles:
+        return constant_quantiles(y, weights, dataset.schema.quantiles)
     constant = np.average(y, axis=0, weights=weights)[None]
     for target in range(y.shape[1]) if metrics else ():
         assert metrics
         constant[0, target] = _best_value(y[:, target], weights, constant, target, _loss_on(rows, metrics), metrics)
     return Prediction(constant)
+
+
+def constant_quantiles(y: np.ndarray, weights: np.ndarray | None, levels: Sequence[float]) -> Prediction:
+    """Those with the least pinball loss."""
+    quantiles = np.quantile(y[:, 0], levels, weights=weights, method="inverted_cdf")[None]
+    return Prediction(np.median(quantiles, axis=1, keepdims=True), quantiles=quantiles)
 
 
 def _loss_on(rows: np.ndarray, metrics: MetricSet) -> Callable[[Prediction], float]:

@@ -33,8 +33,11 @@ def mean_prediction(
 def blended(members: Sequence[Prediction], classes: int, blend: Mapping[str, Any]) -> Prediction:
     """Their sum under the blend's `shares`, and its `prior`."""
     mean, total = mean_prediction(members, classes, blend["shares"]), np.sum(blend["shares"])
+    if mean.quantiles is not None:
+        quantiles = total * mean.quantiles + blend["prior"]
+        return Prediction(np.median(quantiles, axis=1, keepdims=True), quantiles=quantiles)
     if mean.probabilities is None:
-        return Prediction(**{name: total * each + blend["prior"] for name, each in mean.outputs.items()})
+        return Prediction(total * mean.values + blend["prior"])
     probabilities = total * mean.probabilities + blend["prior"]
     return Prediction(probabilities.argmax(axis=1), probabilities)
 

@@ -1,43 +1,109 @@
-"""Cross-conformal prediction intervals: a prediction, plus and minus a quantile of errors on held-out folds."""
+"""Prediction intervals: a centre, plus and minus a radius times the row's difficulty. `calibration.py` learns them."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
+from pipeline.base.messages import Caution, Warn
+from pipeline.data.traits import KEY_BITS, Traits
+from pipeline.models.portable.trees import BoostingRegressor
 from pipeline.results import Prediction
 from pipeline.scoring.metrics import Tested
 
-METRICS = ("coverage", "width")
+OVERALL = ("coverage", "width")
+FIFTHS = ("easiest", "hardest")
+METRICS = (*OVERALL, *(f"{name}_{fifth}" for fifth in FIFTHS for name in OVERALL))
+_TREES = "difficulty/"
+WITHHELD = Caution(
+    "bounds-withheld",
+    "Bounds are withheld: made in the same way for the latest training rows, they missed far too many. The errors "
+    "change faster than an interval can follow. Give the model what changes them, such as a lag of the target.",
+)
+_NEW_CATEGORIES = Caution(
+    "no-bounds-for-new-categories",
+    "Rows with a category that training lacked get no bounds, since too few such rows could be held out.",
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    radius: np.ndarray  # (targets,), on the scale that the model trains on; NaN for no interval
-    log: bool  # that scale is log(1 + y)
+    """Arrays have the targets on their last axis. Before format 3 it had only the first two fields."""
+
+    radius: np.ndarray  # on the scale that the model trains on; NaN for no interval
+    log: bool | np.ndarray  # that scale is log(1 + y)
+    floor: np.ndarray | None = None  # below which no bound goes
+    known: np.ndarray | None = None  # the keys of training's categories. A row with another is a *stranger*
+    strangers_radius: np.ndarray | None = None
+    least_spread: np.ndarray | None = None  # if the outer quantiles give the centre and the difficulty
+    backtest: np.ndarray | None = None  # the coverage for which the bounds are withheld
+    trees: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the difficulty's logarithm
 
     @classmethod
-    def learn(cls, held_out: Tested, level: float, *, log: bool) -> Self:
-        """The quantile leaves room for one more row, whose error may be the largest of all."""
-        errors = np.abs(_scaled(held_out.actual, log) - _scaled(held_out.prediction.values, log))
-        weights = np.ones(len(errors)) if held_out.weights is None else held_out.weights
-        wanted, radius = _weight_to_cover(weights, level), []
-        for column in errors.T:
-            order = np.argsort(column)
-            place = np.searchsorted(np.cumsum(weights[order]), wanted)
-            radius.append(column[order[place]] if place < len(order) else np.nan)
-        return cls(np.array(radius), log)
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        trees = {name.removeprefix(_TREES): each for name, each in arrays.items() if name.startswith(_TREES)}
+        return cls(**{name: each for name, each in arrays.items() if not name.startswith(_TREES)}, trees=trees)
 
-    def around(self, prediction: Prediction) -> Prediction:
-        ends = _scaled(prediction.values, self.log)[:, None] + np.outer([-1, 1], self.radius)
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        own = {name: each for name in self.__dataclass_fields__ if (each := getattr(self, name)) is not None}
+        trees = {_TREES + name: each for name, each in own.pop("trees").items()}
+        return {name: np.asarray(each) for name, each in own.items()} | trees
+
+    def around(self, prediction: Prediction, traits: Callable[[], Traits], warn: Warn) -> Prediction:
+        """`traits` are those of its rows."""
+        centre, spread = self.centre_and_spread(prediction)
+        radius = np.broadcast_to(self.radius, centre.shape)
+        if self.trees or self.known is not None:
+            own = traits()
+            spread = spread * self._difficulty(own, centre)
+            if self.strangers_radius is not None and (is_stranger := are_strangers(own, self.known)).any():
+                radius = np.where(is_stranger[:, None], self.strangers_radius, radius)
+                if np.isnan(self.strangers_radius).any():
+                    warn(_NEW_CATEGORIES)
+        if self.backtest is not None:
+            warn(WITHHELD)
+        ends = np.stack([centre - radius * spread, centre + radius * spread], axis=1)
         with np.errstate(over="ignore"):
-            return replace(prediction, bounds=np.expm1(ends) if self.log else ends)
+            ends = np.expm1(ends) if self.log else ends
+        return replace(prediction, bounds=ends if self.floor is None else np.maximum(ends, self.floor))
+
+    def centre_and_spread(self, prediction: Prediction) -> tuple[np.ndarray, Any]:
+        if self.least_spread is None:
+            return self.scaled(prediction.values), 1.0
+        assert prediction.quantiles is not None
+        low, high = self.scaled(prediction.quantiles[:, :1]), self.scaled(prediction.quantiles[:, -1:])
+        return (low + high) / 2, np.maximum((high - low) / 2, self.least_spread)
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        return np.log1p(np.maximum(values, -1 + 1e-12)) if self.log else values
+
+    def _difficulty(self, traits: Traits, centre: np.ndarray) -> Any:
+        return np.exp(self._model.predict(clues(traits, centre))).reshape(centre.shape) if self.trees else 1.0
+
+    @cached_property
+    def _model(self) -> BoostingRegressor:
+        return difficulty_model(self.trees)
 
 
-def suffices(weights: np.ndarray, level: float) -> bool:
-    """Whether held-out rows of these weights can calibrate the level."""
-    return bool(weights.any()) and _weight_to_cover(weights, level) <= weights.sum()
+def clues(traits: Traits, centre: np.ndarray) -> np.ndarray:
+    """What the difficulty is a function of."""
+    return np.hstack([centre, traits.matrix])
+
+
+def difficulty_model(trees: Mapping[str, np.ndarray]) -> BoostingRegressor:
+    return BoostingRegressor({"features": int(trees["columns"]), "loss": ""}, trees)
+
+
+def are_strangers(traits: Traits, known: np.ndarray | None) -> np.ndarray:
+    """A column that has no known category does not count."""
+    if known is None:
+        return np.zeros(len(traits.keys), bool)
+    keys = traits.keys[:, np.unique(known >> KEY_BITS)]
+    return np.isin(keys, known).sum(axis=1) < keys.shape[1]
 
 
 def fewest_rows(level: float) -> int:
@@ -45,22 +111,16 @@ def fewest_rows(level: float) -> int:
 
 
 def scores(tested: Tested) -> dict[str, float]:
-    """Over the rows that have an interval, and with several targets the mean of theirs."""
+    """Over the rows that have an interval, each counted once, and with several targets the mean of theirs.
+
+    The easiest fifth has the narrowest intervals or, among equal ones, the lowest predictions.
+    """
     bounds = tested.prediction.bounds
-    if bounds is None or not (known := ~np.isnan(bounds[:, 0, 0])).any():
+    if bounds is None or not (known := ~np.isnan(bounds).any(axis=(1, 2))).any():
         return dict.fromkeys(METRICS, math.nan)
-    actual, _, weights = tested.take(known)
-    low, high = bounds[known, 0], bounds[known, 1]
-    figures = (low <= actual) & (actual <= high), high - low
-    return {
-        name: float(np.average(each.mean(axis=1), weights=weights)) for name, each in zip(METRICS, figures, strict=True)
-    }
-
-
-def _weight_to_cover(weights: np.ndarray, level: float) -> float:
-    """The row to come is drawn by weight, so it weighs more than the mean. Rounding must not ask for a further row."""
-    return level * (weights.sum() + weights @ weights / weights.sum()) * (1 - 1e-12)
-
-
-def _scaled(values: np.ndarray, log: bool) -> np.ndarray:
-    return np.log1p(np.maximum(values, -1 + 1e-12)) if log else values
+    actual, low, high = tested.actual[known], bounds[known, 0], bounds[known, 1]
+    figures = np.array([(low <= actual) & (actual <= high), high - low])
+    order = np.lexsort([tested.prediction.values[known], figures[1].astype(np.float32)], axis=0)
+    ordered, fifth = np.take_along_axis(figures, order[None], axis=1), math.ceil(len(actual) / 5)
+    means = [part.mean(axis=(1, 2)) for part in (ordered, ordered[:, :fifth], ordered[:, -fifth:])]
+    return dict(zip(METRICS, np.concatenate(means).tolist(), strict=True))

@@ -23,7 +23,7 @@ CLASSIFICATION = (
 )
 RANKS = ("roc_auc", "average_precision")
 ON_REQUEST = {"mape": "regression", "poisson_deviance": "regression", "brier": "classification"}
-_LOSSES = {"mse", "rmse", "mae", "log_loss", *ON_REQUEST}
+_LOSSES = {"mse", "rmse", "mae", "log_loss", "pinball", *ON_REQUEST}
 _EPSILON = np.finfo(np.float64).eps
 
 
@@ -31,7 +31,8 @@ def metric_names(schema: Schema) -> list[str]:
     if schema.task == "classification":
         return list(CLASSIFICATION)
     several = schema.targets if len(schema.targets) > 1 else ()
-    return [*REGRESSION, *(f"{metric}:{target}" for metric in REGRESSION for target in several)]
+    by_target = (f"{metric}:{target}" for metric in REGRESSION for target in several)
+    return [*REGRESSION, *by_target, *["pinball"] * bool(schema.quantiles)]
 
 
 def higher_is_better(name: str) -> bool:
@@ -41,9 +42,9 @@ def higher_is_better(name: str) -> bool:
 def range_of(name: str) -> tuple[float, float]:
     """The values that a metric can take, as far as they are known."""
     name = name.partition(":")[0]
-    if name in _LOSSES or name == "width":
+    if name in _LOSSES or name.startswith("width"):
         return 0, math.inf
-    if name in CLASSIFICATION or name == "coverage":
+    if name in CLASSIFICATION or name.startswith("coverage"):
         return 0, 1
     return -math.inf, 1 if name == "r2" else 0 if name.startswith("neg_") else math.inf
 
@@ -81,8 +82,10 @@ def score(
     return {name: scores.get(name, math.nan) for name in CLASSIFICATION}
 
 
-def plain_loss(tested: Tested) -> float:
-    """The log loss of probabilities, or else the squared error as a share of each target's variance."""
+def plain_loss(schema: Schema, tested: Tested) -> float:
+    """The log loss, the pinball loss, or else the squared error as a share of each target's variance."""
+    if schema.quantiles:
+        return _mean(_pinball(schema, tested), tested.weights)
     if (probabilities := tested.prediction.probabilities) is not None:
         return _mean(_surprise(tested.actual, probabilities), tested.weights)
     errors, variance = _residuals(tested)
@@ -124,7 +127,15 @@ def _regression_scores(schema: Schema, tested: Tested) -> dict[str, float]:
     mse = _means(np.square(errors), tested.weights)
     by_target = np.array([mse, np.sqrt(mse), _means(np.abs(errors), tested.weights), 1 - mse / variance])
     values = by_target.mean(axis=1).tolist() + (by_target.ravel().tolist() if len(mse) > 1 else [])
+    values += [_mean(_pinball(schema, tested), tested.weights)] if schema.quantiles else []
     return dict(zip(metric_names(schema), values, strict=True))
+
+
+def _pinball(schema: Schema, tested: Tested) -> np.ndarray:
+    """Each row's, as the mean over the quantiles. An answer that lacks those stands for all of them."""
+    quantiles = tested.prediction.quantiles
+    errors = (tested.prediction.values if quantiles is None else quantiles) - tested.actual
+    return (((errors > 0) - np.array(schema.quantiles)) * errors).mean(axis=1)
 
 
 def _label_scores(schema: Schema, tested: Tested) -> dict[str, float]:
@@ -221,6 +232,8 @@ def _unweighted_losses(schema: Schema, tested: Tested, metric: str) -> np.ndarra
         return _requested_losses(metric, tested)
     if math.isnan(score(schema, *tested)[metric]):
         return np.full(len(actual), np.nan)
+    if metric == "pinball":
+        return _pinball(schema, tested)
     if schema.task == "regression":
         errors, variance = _residuals(tested)
         name, _, target = metric.partition(":")

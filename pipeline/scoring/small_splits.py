@@ -15,7 +15,7 @@ from pipeline.scoring.metric_set import MetricSet
 from pipeline.scoring.metrics import ON_REQUEST, RANKS
 
 # Without weights, a mean over splits of these is right, however small the splits.
-_ROW_MEANS = ("mse", "mae", "accuracy", "log_loss", *ON_REQUEST, *intervals.METRICS)
+_ROW_MEANS = ("mse", "mae", "accuracy", "log_loss", "pinball", *ON_REQUEST, *intervals.OVERALL)
 _MOST_LEFT_OUT = 0.1  # the share of splits that may simply be left out, which keeps the intervals
 
 

@@ -3,7 +3,6 @@
 import copy
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from cachetools import LRUCache
 from pipeline.base.hashing import digest
 from pipeline.base.messages import Caution
 from pipeline.base.role import current_role
+from pipeline.data.dataset import Schema
 from pipeline.data.drift import Drift, may_drift
 from pipeline.data.input import Input
 from pipeline.errors import InputError
@@ -98,9 +98,7 @@ class Predictor:
                 answer.drift.look_at(own.x, recipe.schema, np.concatenate(list(alike.values())), recipe.profile)
             for by, members in alike.items():
                 chain = self._chains.get(by) or self._chains.setdefault(by, self._stored(version, by))
-                self._enter(
-                    answer, members, chain.predict(own.prepared(chain.statistics, members)), recipe.schema.classes
-                )
+                self._enter(answer, members, chain.predict(own, members, answer.warnings.append), recipe.schema)
         return answer
 
     def obstacle(self, by: str | None, models: Groups) -> str:
@@ -118,11 +116,15 @@ class Predictor:
             return Answer(Prediction(np.zeros(rows, int), **outputs), np.zeros(rows, bool))
         has_intervals = any(recipe.interval for recipe in self.version.recipes.values())
         bounds = np.full((rows, 2, targets), np.nan) if has_intervals else None
-        return Answer(Prediction(np.full((rows, targets), np.nan), bounds=bounds), np.zeros(rows, bool))
+        quantiles = np.full((rows, len(self.schema.quantiles)), np.nan) if self.schema.quantiles else None
+        values = np.full((rows, targets), np.nan)
+        return Answer(Prediction(values, bounds=bounds, quantiles=quantiles), np.zeros(rows, bool))
 
-    def _enter(self, whole: Answer, rows: np.ndarray, prediction: Prediction, classes: Sequence[str]) -> None:
-        """One group's prediction, whose model may know fewer classes than the version."""
-        if classes:
+    def _enter(self, whole: Answer, rows: np.ndarray, prediction: Prediction, schema: Schema) -> None:
+        """One group's prediction, whose model may know fewer classes than the version, or other quantiles."""
+        if schema.quantiles != self.schema.quantiles:
+            prediction = replace(prediction, quantiles=None)
+        if classes := schema.classes:
             codes = np.array(list(map(list(self.classes).index, classes)), int)
             prediction = replace(prediction, decisions=prediction.confidence).among(codes, len(self.classes))
         whole.known[rows] = True
@@ -139,7 +141,7 @@ class Predictor:
     def columns(self, answer: Answer) -> dict[str, pa.Array]:
         """The columns that `predict` adds to its input. A row without a model is blank."""
         blank = ~answer.known
-        columns = columns_of(answer.prediction, self.schema.targets, list(self.classes))
+        columns = columns_of(answer.prediction, self.schema, list(self.classes))
         added = {name: pa.array(values, mask=blank | np.isnan(values)) for name, values in columns.items()}
         if labels := list(self.classes.values()):
             uniform = pa.array(labels if len(set(map(type, labels))) == 1 else list(self.classes))
@@ -150,7 +152,7 @@ class Predictor:
         """The same columns for a data frame."""
         if self.classes or not answer.known.all():
             return {name: column.to_pandas().array for name, column in self.columns(answer).items()}
-        columns = columns_of(answer.prediction, self.schema.targets, ())
+        columns = columns_of(answer.prediction, self.schema, ())
         return columns | {"version": np.full(len(answer.known), self.version.number)}
 
     def export(self, by: str | None) -> Exported:

@@ -80,17 +80,19 @@ def input_from(
     return AsGiven(schema, as_trained(rows, raw, first_row=first_row, missing=missing, **spelling))
 
 
-def columns_of(prediction: Prediction, targets: Sequence[str], classes: Sequence[str]) -> dict[str, np.ndarray]:
+def columns_of(prediction: Prediction, schema: Schema, classes: Sequence[str]) -> dict[str, np.ndarray]:
     """The columns that are added to a table. A class is its place among `classes`."""
     if classes:
         unknown = np.full((len(prediction.values), len(classes)), np.nan)
         probabilities = unknown if prediction.probabilities is None else prediction.probabilities
         by_class = zip(classes, probabilities.T, strict=True)
         return {"predicted": prediction.values} | {f"proba_{name}": each for name, each in by_class}
-    columns = {}
+    columns, targets = {}, schema.targets
     for place, target in enumerate(targets):
         name = f"predicted_{target}" if len(targets) > 1 else "predicted"
         columns[name] = prediction.values[:, place]
         if prediction.bounds is not None:
             columns[f"{name}_low"], columns[f"{name}_high"] = prediction.bounds[:, :, place].T
+    if prediction.quantiles is not None:
+        columns |= dict(zip(schema.quantile_names, prediction.quantiles.T, strict=True))
     return columns

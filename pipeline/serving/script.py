@@ -40,6 +40,7 @@ from pipeline.data.parse.names import folded
 from pipeline.data.parse.numbers import Spelling, parse_numbers
 from pipeline.data.preprocessing import Statistics
 from pipeline.data.target_transform import TargetTransform
+from pipeline.data.traits import traits_of
 from pipeline.errors import InputError
 from pipeline.models import portable
 from pipeline.results import Prediction
@@ -58,7 +59,7 @@ Spec = dict[str, Any]
 
 
 def predict(rows: Any, warn: Warn = warnings.warn) -> pd.DataFrame:
-    """`predicted` for each row, in order, with `proba_<class>` or any `predicted_low` and `predicted_high`.
+    """`predicted` for each row, in order, with `proba_<class>` or any bounds and quantiles.
 
     `rows` is a data frame, or whatever else the model was trained on.
     """
@@ -74,7 +75,7 @@ def predict(rows: Any, warn: Warn = warnings.warn) -> pd.DataFrame:
         model = described(INDEX["folders"][by or ""])
         if (key := repr((model["schema"].without_ranges, model["raw"]))) not in inputs:
             inputs[key] = model_input(rows, model, warn)
-        answers.append(predict_group(model, inputs[key], members))
+        answers.append(predict_group(model, inputs[key], members, warn))
     answer = pd.concat(answers).sort_index() if answers else pd.DataFrame({"predicted": []})
     return answer.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else answer
 
@@ -101,7 +102,7 @@ def model_input(rows: Any, model: Spec, warn: Warn) -> Input:
     return input_from(rows, model["schema"], model["raw"], warn)
 
 
-def predict_group(model: Spec, source: Input, rows: np.ndarray) -> pd.DataFrame:
+def predict_group(model: Spec, source: Input, rows: np.ndarray, warn: Warn) -> pd.DataFrame:
     """The mean of the model's members."""
     schema, stages = model["schema"], model["stages"]
     types = {"seen": bool, "known": bool, "mean_keys": np.int64, "as_they_are": np.int64}
@@ -114,10 +115,9 @@ def predict_group(model: Spec, source: Input, rows: np.ndarray) -> pd.DataFrame:
     mean = partial(blended, blend=model["blend"]) if model["blend"] else partial(mean_prediction, votes=model["votes"])
     prediction = mean(members, len(schema.classes))
     if "interval" in model:
-        prediction = Calibration(np.array(model["interval"]["radius"], float), model["target"]["log"]).around(
-            prediction
-        )
-    columns = columns_of(prediction, schema.targets, schema.classes)
+        calibration = Calibration.from_arrays(dict(np.load(model["folder"] / model["interval"]["file"])))
+        prediction = calibration.around(prediction, partial(traits_of, source.x, rows), warn)
+    columns = columns_of(prediction, schema, schema.classes)
     if schema.classes:
         columns["predicted"] = np.array(schema.classes)[prediction.values]
     return pd.DataFrame(columns, rows)
@@ -131,9 +131,7 @@ def member_prediction(model: Spec, stages: Sequence[Spec], x: Any) -> Prediction
     final = load(folder, last, inputs)
     output = read_output(final(x), last["output"]) if "output" in last else call(final, "predict", x, last)
     if target := model["target"]:
-        return TargetTransform(target["log"], np.array(target["mean"]), np.array(target["scale"])).undo(
-            Prediction(output)
-        )
+        return TargetTransform(**{name: np.array(each) for name, each in target.items()}).undo(Prediction(output))
     if "output" not in last:
         places = np.array([list(final.classes_).index(each) for each in output.ravel()])
         chances = call(final, "predict_proba", x, last) if hasattr(final, "predict_proba") else None

@@ -8,18 +8,23 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pipeline.base.installed import installed_version
+from pipeline.base.messages import Warn
 from pipeline.base.redaction import holds_secret, redacted, secrets_in, source_has_secret
+from pipeline.data.input import Input
 from pipeline.data.preprocessing import Statistics
 from pipeline.data.target_transform import TargetTransform
+from pipeline.data.traits import traits_of
 from pipeline.errors import InputError, describe
 from pipeline.results import Prediction, SavedStage
 from pipeline.scoring.ensembles import blended, mean_prediction
 from pipeline.scoring.intervals import Calibration
-from pipeline.scoring.statistics import number
 from pipeline.stages import kind_named
 from pipeline.stages.base import FittedStage, LoadContext, StageKind
 from pipeline.stages.isolation import isolated
+from pipeline.store.arrays import as_npz
 from pipeline.store.format1 import upgraded_stage
 from pipeline.store.model_store import FORMAT
 from pipeline.store.model_version import Version
@@ -45,6 +50,7 @@ class StoredChain:
         self.recipe, self._is_draft = version.recipe(by), version.is_draft
         self._artifact, self._backend = version.artifact(by), backend
         self.statistics = Statistics(**self._artifact.statistics) if self._artifact.statistics else None
+        self._calibration = Calibration.from_arrays(self._artifact.interval) if self._artifact.interval else None
         self._contexts = []  # of each member's stages in turn
         blend = self._artifact.blend
         self._members = [self.recipe.members[place] for place in blend["members"]] if blend else self.recipe.members
@@ -69,15 +75,14 @@ class StoredChain:
         """Now, and not with the first prediction."""
         _ = self._fitted
 
-    def predict(self, x: Any) -> Prediction:
-        """`x` is already preprocessed with `statistics`."""
-        members = list(self._members_predictions(x))
+    def predict(self, source: Input, rows: np.ndarray, warn: Warn) -> Prediction:
+        members = list(self._members_predictions(source.prepared(self.statistics, rows)))
         classes, blend = len(self.recipe.schema.classes), self._artifact.blend
         mean = partial(blended, blend=blend) if blend else partial(mean_prediction, votes=self.recipe.votes)
         prediction = mean(members, classes)
-        if not (interval := self._artifact.interval):
+        if not self._calibration:
             return prediction
-        return Calibration(interval["radius"], bool(interval["log"])).around(prediction)
+        return self._calibration.around(prediction, partial(traits_of, source.x, rows), warn)
 
     def _members_predictions(self, x: Any) -> Iterator[Prediction]:
         target = self._artifact.target
@@ -115,6 +120,7 @@ class StoredChain:
                 private |= {f"{folder}/{name}" for name, text in stage.code.files.items() if source_has_secret(text)}
                 entry["code"] = {"file": f"{folder}/{stage.code.entry}", "module": stage.code.module}
             stages.append({"name": stage.name, "sklearn": context.stage.sklearn, **entry})
+        files |= {"interval.npz": as_npz(self._artifact.interval)} if self._calibration else {}
         return Exported(files | {"model.json": self._described(stages)}, private)
 
     def _does_without_secrets(self, context: LoadContext, saved: SavedStage) -> bool:
@@ -130,8 +136,7 @@ class StoredChain:
         described |= {"input_order": self.recipe.schema.input_order, "members": len(self._members)}
         described["votes"] = self.recipe.votes
         if self.recipe.interval:
-            radius = self._artifact.interval["radius"].tolist()
-            described["interval"] = {"level": self.recipe.interval, "radius": list(map(number, radius))}
+            described["interval"] = {"level": self.recipe.interval, "file": "interval.npz"}
         statistics = self.statistics.arrays if self.statistics else {}
         parts = {"statistics": statistics, "target": self._artifact.target, "blend": self._artifact.blend}
         for part, arrays in parts.items():

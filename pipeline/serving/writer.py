@@ -52,7 +52,7 @@ def holds_predictions(path: Path, *, versioned: bool = True) -> bool:
             names = pyarrow.parquet.read_schema(path).names
     except (ValueError, csv.Error):
         return False
-    others = [name for name in names if not name.startswith("proba_")]
+    others = [name for name in names if not name.startswith(("proba_", "quantile_"))]
     if versioned and others[-1:] != ["version"]:
         return False
     return any(name.partition("_")[0] == "predicted" for name in others[: len(others) - versioned][-1:])

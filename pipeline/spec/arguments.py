@@ -15,6 +15,7 @@ class Arguments:
     weights: Any = None
     cv: Any = None  # a splitter, a number of folds, or (train, test) pairs
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    returns_models: bool = False
     demonstration: bool = False  # use the table that comes with scikit-learn
 
 

@@ -12,6 +12,7 @@ from pipeline.base.messages import flag
 from pipeline.spec.spaces import TRAINING_SETTINGS, Spaces
 from pipeline.spec.values import (
     Grid,
+    Levels,
     Listed,
     Location,
     Overrides,
@@ -161,6 +162,11 @@ class Modelling(Settings):
     class_weight: Annotated[Literal["balanced"] | None, AnyCase] = _about(
         "Weigh every class equally in training.", affects="fits"
     )
+    quantiles: Levels = _about(
+        "Predict these quantiles of the target, such as 0.1,0.5,0.9. The middle one is the prediction.",
+        (),
+        affects="fits",
+    )
     metric: Annotated[str | None, BeforeValidator(metric_name)] = _about(
         "The headline metric, by which models are compared: ours, a scikit-learn scorer's name, or file.py:scorer."
     )
@@ -269,6 +275,8 @@ class Fitting(Output, Placement, Searching, Modelling, Columns, Reading):
             raise ValueError("--trials needs --tune")
         if self.given("inner_folds") and not (self.tune or self.interval):
             raise ValueError("--inner-folds needs --tune or --interval")
+        if self.interval and len(self.quantiles) == 1:
+            raise ValueError("--interval widens the outer pair of --quantiles, which needs two")
         if fixed := [name for name in self.given(*TRAINING_SETTINGS) if name in self.tune]:
             raise ValueError(f"{flag(fixed[0])} fixes what --tune {fixed[0]} searches. Remove one")
         return self

@@ -1,6 +1,7 @@
 """How the spellings that people type become settings' values."""
 
 import errno
+import math
 import os
 import re
 import tomllib
@@ -18,6 +19,7 @@ from pydantic import (
     WrapValidator,
 )
 
+from pipeline.base import limits
 from pipeline.base.redaction import may_hold_a_secret
 
 PARAMETER_FORM = (
@@ -99,6 +101,20 @@ def _several(value: Any) -> Any:
 def listed(value: Any) -> list[Any]:
     """Of a setting that takes several values, and may have been given one or none."""
     return [value] if isinstance(value, Mapping) else list(_several(value))
+
+
+def _levels(value: Any) -> tuple[float, ...]:
+    """`"0.1,0.5"`, `["0.1", "0.5"]` and `[0.5, 0.1]` are alike."""
+    try:
+        levels = {float(word) for each in _several(value) for word in str(each).strip("[]").replace(",", " ").split()}
+    except (TypeError, ValueError):
+        levels = {math.nan}
+    if not all(0 < level < 1 for level in levels) or len(levels) > limits.MAX_QUANTILES:
+        raise ValueError(f"must be up to {limits.MAX_QUANTILES} numbers between 0 and 1, such as 0.1,0.5,0.9")
+    return tuple(sorted(levels))
+
+
+Levels = Annotated[tuple[float, ...], BeforeValidator(_levels)]
 
 
 def byte_size(value: Any) -> int | None:

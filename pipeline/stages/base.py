@@ -299,8 +299,10 @@ class StageKind(Protocol):
         if context.settings.class_weight and context.schema.classes and not context.stage.is_builtin("baseline"):
             weights = balanced_weights(y, weights)
         counted = y if weights is None else y[weights > 0]
-        transform = None if context.schema.classes else self.target_transform(context, counted)
-        return FitData(x, transform.apply(y) if transform else y, rows, seed, weights), transform
+        if context.schema.classes:
+            return FitData(x, y, rows, seed, weights), None
+        transform = replace(self.target_transform(context, counted), quantiles=len(context.schema.quantiles))
+        return FitData(x, transform.apply(y), rows, seed, weights), transform
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
         """The stage's entry in an export's model.json, which names its `file`, and that file's content.

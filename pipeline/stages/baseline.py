@@ -24,12 +24,13 @@ class FittedBaseline(FittedStage):
     library = "numpy"
 
     def predict(self, x: Any) -> Prediction:
-        return self.constant.take(np.zeros(x.shape[0], int))
+        constant = self.constant if self.constant.quantiles is None else Prediction(self.constant.quantiles)
+        return constant.take(np.zeros(x.shape[0], int))
 
     def save(self) -> SavedStage:
         """Through scikit-learn's own dummy, which an export becomes again."""
         data, shares = self.data, self.constant.probabilities
-        if _needs_search(self.context) and (shares is None or shares.argmax() != self.constant.values[0]):
+        if _may_not_be_the_mean(self.context) and (shares is None or shares.argmax() != self.constant.values[0]):
             data = replace(data, y=self.predict(data.y).values)
         return kind_named("estimator").fit(self.context, data).save()
 
@@ -45,7 +46,9 @@ class BaselineKind(StageKind):
         return StagePlan("ESTIMATE")
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
-        metrics = context.metrics.on(context.dataset, ignore) if context.metrics and _needs_search(context) else None
+        metrics = (
+            context.metrics.on(context.dataset, ignore) if context.metrics and _may_not_be_the_mean(context) else None
+        )
         return FittedBaseline(context, data, best_constant(context.dataset, data.rows, metrics))
 
     def target_transform(self, context: FitContext, y: np.ndarray) -> TargetTransform:
@@ -55,8 +58,9 @@ class BaselineKind(StageKind):
         return kind_named("estimator").load(context, saved)
 
 
-def _needs_search(context: FitContext) -> bool:
-    return bool(context.metrics and not suits_the_mean(context.metrics.unpacked.headline))
+def _may_not_be_the_mean(context: FitContext) -> bool:
+    is_other = context.metrics and not suits_the_mean(context.metrics.unpacked.headline)
+    return bool(is_other or context.schema.quantiles)
 
 
 KIND = BaselineKind()

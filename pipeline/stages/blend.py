@@ -14,6 +14,7 @@ from pipeline.models import portable
 from pipeline.models.blends import LEARNERS
 from pipeline.models.chain import BLEND, Stage
 from pipeline.models.portable.trees import BoostingClassifier, BoostingRegressor
+from pipeline.scoring.constants import constant_quantiles
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageKind, StagePlan
 from pipeline.stages.dense import fitting_threads
 from pipeline.stages.fitted_estimator import FittedEstimator
@@ -21,6 +22,7 @@ from pipeline.stages.neural import network_input
 from pipeline.stages.sample import Sample
 from pipeline.stages.tabular import KIND as TABULAR
 from pipeline.training.boosting.grower import TreeSettings
+from pipeline.training.boosting.losses import loss_for
 from pipeline.training.boosting.rounds import Boosted, boost, suited_to
 from pipeline.training.core.library import why_no_core
 from pipeline.training.engine import one_by_one, side_by_side
@@ -48,7 +50,7 @@ class BlendKind(StageKind):
                 raise InputError(f"auto has no parameter {name!r}. It takes learner, tabular.PARAM and boosting.PARAM.")
         if (learner := context.stage.params.get("learner", LEARNERS[0])) not in LEARNERS:
             raise InputError(f"auto has no learner {learner!r}. {nearest(str(learner), LEARNERS)}")
-        _tree_settings(_as_learner(context, "boosting").stage)
+        _tree_settings(_as_learner(context, "boosting").stage, TreeSettings())
         if problem := why_no_core():
             sample.warnings.append(Notice("no-boosting", f"does without boosting, because {problem}."))
         sample.libraries.add("scikit-learn")
@@ -100,7 +102,13 @@ def _linear(context: FitContext, data: FitData) -> _Member:
         estimator = LogisticRegression(C=_LOGISTIC_C, max_iter=200) if np.ptp(own.y) else DummyClassifier()
     with warnings.catch_warnings(action="ignore"):  # the blend judges how well it has converged
         estimator.fit(own.x, own.y, None if own.weights is None else own.weights / own.weights.mean())
+    if levels := context.schema.quantiles:  # parallel lines, through those quantiles of its errors
+        offsets = constant_quantiles(own.y - estimator.predict(own.x).reshape(-1, 1), own.weights, levels)
+        estimator.coef_ = np.tile(estimator.coef_, (len(levels), 1))
+        estimator.intercept_ = estimator.intercept_ + offsets.outputs["quantiles"][0]
     model = portable.from_estimator(estimator)
+    reach = np.ptp(own.x, axis=0)  # one wild cell must not carry the whole blend away
+    model.arrays = {**model.arrays, "limits": np.array([own.x.min(axis=0) - reach, own.x.max(axis=0) + reach])}
     codes = model.classes_ if context.schema.classes else None
     return _Member(context, model, codes, training_rows=own.x, length=None if data.held is None else {})
 
@@ -108,12 +116,13 @@ def _linear(context: FitContext, data: FitData) -> _Member:
 def _boosted(context: FitContext, data: FitData, after_round: Callable[[], None]) -> _Member:
     """It stops by itself, within any `rounds` that it is given. With those, it needs no rows to stop on."""
     rows, classes = Rows(network_input(data.x), data.y, data.weights), len(context.schema.classes)
-    settings, most = suited_to(rows.x.shape, context.schema.n_outputs, _tree_settings(context.stage))
+    suited, most = suited_to(rows.x.shape, context.schema.n_outputs, has_quantiles=bool(context.schema.quantiles))
+    settings = _tree_settings(context.stage, suited)
     rounds, held = context.stage.params.get("rounds"), data.held
     if held is None and not rounds:
         held = context.validation_rows(data)
     replica = Replica(data.seed, rows) if held is None else Replica(data.seed, rows.take(~held), rows.take(held))
-    boosted = boost(classes, settings, rounds or most, replica, after_round)
+    boosted = boost(loss_for(classes, context.schema.quantiles), settings, rounds or most, replica, after_round)
     length = None if held is None else {f"{BLEND}.boosting.rounds": boosted.rounds}
     model, codes = _as_portable(boosted, rows.x, classes), np.arange(classes) if classes else None
     member = _Member(context, model, codes, training_rows=rows.x, length=length)
@@ -121,14 +130,14 @@ def _boosted(context: FitContext, data: FitData, after_round: Callable[[], None]
     return member
 
 
-def _tree_settings(stage: Stage) -> TreeSettings:
+def _tree_settings(stage: Stage, otherwise: TreeSettings) -> TreeSettings:
     params = {name: value for name, value in stage.params.items() if name != "rounds"}
     if not isinstance(rounds := stage.params.get("rounds", 1), int) or rounds < 1:
         raise InputError(f"boosting's rounds must be a whole number from 1, not {rounds!r}.")
     known = [each.name for each in fields(TreeSettings)]
     if unknown := sorted(params.keys() - known):
         raise InputError(f"auto's boosting has no parameter {unknown[0]!r}. {nearest(unknown[0], known)}")
-    return TreeSettings(**params)
+    return replace(otherwise, **params)
 
 
 def _as_portable(boosted: Boosted, x: np.ndarray, classes: int) -> portable.Portable:

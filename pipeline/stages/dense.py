@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.base.hashing import digest
 from pipeline.base.threads import own_threads
+from pipeline.errors import InputError
 from pipeline.models.chain import BAGGED, NETWORKS, Stage
 from pipeline.results import Curve, SavedStage
 from pipeline.stages.base import FitContext, FittedStage, LoadContext, StageContext, StagePlan
@@ -18,7 +19,7 @@ from pipeline.training.core.library import why_no_core
 from pipeline.training.dense.builtin import AnyBlueprint
 from pipeline.training.dense.engine import BlueprintEngine, TrainedDense
 from pipeline.training.dense.forward import DenseNetwork
-from pipeline.training.dense.model import Architecture
+from pipeline.training.dense.model import KERAS_ACTIVATIONS, Architecture
 from pipeline.training.engine import Engine
 from pipeline.training.keras.setup import is_visiting, load_keras
 from pipeline.training.spec import Choice, Footprint, Network, NetworkFacts, Replica
@@ -46,6 +47,8 @@ class DenseKind(NetworkKind):
         return build
 
     def inspect(self, context: FitContext, built: AnyBlueprint, sample: Sample) -> StagePlan:
+        if not built.is_dense and _stays_arrays(context):
+            raise InputError(f"With --quantiles, its activation must be one of {', '.join(KERAS_ACTIVATIONS)}.")
         if not built.is_dense or built.input_shape != sample.x.shape[1:]:
             load_keras(context.settings.backend)
             return super().inspect(context, None, sample)
@@ -68,10 +71,21 @@ class DenseKind(NetworkKind):
         yield from super().engines(context, network)
 
     def fitted(self, context: FitContext, network: Any, replica: Replica) -> FittedStage:
-        if not isinstance(network, TrainedDense):
+        """One that Keras trained keeps its Keras file, unless that could not hold it."""
+        is_native = isinstance(network, TrainedDense)
+        if not (is_native or _stays_arrays(context)):
             return super().fitted(context, network, replica)
-        dense = DenseNetwork(network.architecture, network.weights, _form(context))
-        return TrainedStage(context, dense, network.curve, replica)
+        stage = TrainedStage(context, self.dense_network(context, network, replica), network.curve, replica)
+        if not is_native:
+            trained = super().fitted(context, network, replica)
+            stage.engine, stage.library, stage.on_gpu = trained.engine, trained.library, trained.on_gpu
+        return stage
+
+    def dense_network(self, context: FitContext, network: Any, replica: Replica) -> DenseNetwork:
+        if isinstance(network, TrainedDense):
+            return DenseNetwork(network.architecture, network.weights, _form(context))
+        model = context.builder(replica.train.x.shape[1:])().dense_model("tensorflow", encodes=not context.last)
+        return DenseNetwork(model.architecture, network.weights, _form(context))
 
     def load(self, context: LoadContext, saved: SavedStage) -> FittedNetwork:
         about = saved.about
@@ -82,7 +96,7 @@ class DenseKind(NetworkKind):
         return FittedNetwork(context, network)
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
-        if "state_dict" in saved.about or context.stage.is_builtin(*BAGGED):
+        if "state_dict" in saved.about or _stays_arrays(context):
             return _as_state_dict(context, saved)
         assert context.backend  # exports run on a worker
         load_keras(context.backend)
@@ -106,6 +120,11 @@ class TrainedStage(FittedNetwork):
         architecture = self.network.architecture
         name = digest(architecture.to_json(), self._replica.train.x.shape[1:])
         return self.saved_as(self.network, name, self._replica, architecture)
+
+
+def _stays_arrays(context: StageContext) -> bool:
+    """A Keras file would need our code, for the squashing or for the pinball loss."""
+    return context.stage.is_builtin(*BAGGED) or (context.stage.is_builtin("mlp") and bool(context.schema.quantiles))
 
 
 def fitting_threads() -> int:

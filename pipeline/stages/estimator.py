@@ -176,7 +176,10 @@ def _new_estimator(context: FitContext, data: FitData) -> Any:
             stacklevel=1,
         )
         name, params, gpu = "baseline", {}, False
-    return make_estimator(name, params, context.schema.task, context.schema.n_outputs, seed=data.seed, gpu=gpu)
+    schema = context.schema
+    return make_estimator(
+        name, params, schema.task, schema.n_outputs, seed=data.seed, gpu=gpu, quantiles=schema.quantiles
+    )
 
 
 def _fit(

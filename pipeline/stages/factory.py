@@ -80,7 +80,8 @@ def maker(
         _require_params(stage)
         return partial(_unfitted_with_params, stage)
     if stage.source == "builtin" and stage.name not in NETWORKS:
-        return lambda: make_estimator(stage.name, stage.params, task, offered["n_outputs"], seed=seed, gpu=gpu)
+        outputs, quantiles = offered["n_outputs"], offered.get("quantiles", ())
+        return lambda: make_estimator(stage.name, stage.params, task, outputs, seed=seed, gpu=gpu, quantiles=quantiles)
     if stage.source != "builtin":
         function = function_of(stage)
     else:
@@ -149,6 +150,7 @@ def offered_arguments(input_shape: tuple[int, ...], schema: Schema, *, by_name: 
         counts = {column.name: column.codes for column in schema.features if column.codes}
         counts |= {each.name: each.codes for each in schema.inputs if each.codes}
         offered["categories"] = Categories(counts)
+    offered |= {"quantiles": list(schema.quantiles)} if schema.quantiles else {}
     n_features = input_shape[-1] if input_shape else 1
     return {"n_features": n_features, "input_shape": input_shape, "n_outputs": schema.n_outputs, **offered}
 
@@ -159,6 +161,8 @@ def _arguments(function: Callable[..., Any], stage: Stage, offered: Mapping[str,
     takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
     if "categories" in stage.params or has_own_categories(function):
         offered = {key: value for key, value in offered.items() if key != "categories"}
+    if stage.source != "builtin" and "quantiles" in offered and not requires(stage, "quantiles"):
+        offered = {key: value for key, value in offered.items() if key != "quantiles"}
     for key in stage.params:
         if key in offered:
             raise InputError(f"{stage.name}.{key} comes from the data and cannot be set. Remove it.")
@@ -173,6 +177,6 @@ def _arguments(function: Callable[..., Any], stage: Stage, offered: Mapping[str,
             raise InputError(
                 f"{stage.name} needs a value for {name!r}. Give it with --set {stage.name}.{name}=VALUE, or rename it: "
                 "a model's function is given n_features, input_shape, n_outputs, steps_per_epoch and total_steps, "
-                "and a network with several inputs also categories."
+                "with --quantiles also quantiles, and with several inputs also categories."
             )
     return arguments

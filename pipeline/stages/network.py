@@ -20,6 +20,7 @@ from pipeline.stages.neural import (
     AppliedNetwork,
     NeuralKind,
     check_probe,
+    check_quantile_loss,
     check_scaled_target,
     chosen_length,
     explaining_the_width,
@@ -78,6 +79,8 @@ class NetworkKind(NeuralKind):
     def inspect(self, context: FitContext, built: Any, sample: Sample) -> StagePlan:
         from pipeline.training.keras import serialization, validation
         from pipeline.training.keras.footprint import footprint_of
+        from pipeline.training.keras.introspection import is_stock
+        from pipeline.training.keras.outputs import losses_of
 
         schema, shape, encodes = context.schema, sample.x.shape[1:], not context.last
         build = self.builder(context, shape)
@@ -88,6 +91,7 @@ class NetworkKind(NeuralKind):
         untrained = serialization.untrained(build, shape, facts.goal, encodes)
         if facts.goal == "regression":
             validation.check_output_order(untrained.model, schema.targets)
+        check_quantile_loss(context, facts, all(map(is_stock, losses_of(untrained.model))))
         suit_inputs(context, untrained.model, sample)
         if context.dataset.weights is not None and facts.trainable:
             validation.check_loss_takes_weights(untrained.model, shape)

@@ -135,6 +135,7 @@ class NeuralKind(StageKind):
             owner="" if stage.source == "builtin" else context.owner,
             inspected=cost if isinstance(cost, Footprint) else None,
             source=(function_of(stage), stage.params) if stage.source in ("file", "function") else None,
+            has_quantiles=bool(context.schema.quantiles),
         )
 
 
@@ -203,6 +204,16 @@ def check_scaled_target(context: FitContext, facts: NetworkFacts, is_bounded: Ca
         raise InputError(
             "--scale-target makes about half of the targets negative, which the network's output or its loss cannot "
             "take: it ends in a softplus, an exponential, a sigmoid or the like. Leave out --scale-target."
+        )
+
+
+def check_quantile_loss(context: FitContext, facts: NetworkFacts, is_stock: bool) -> None:
+    """No loss of Keras's or PyTorch's own treats the two sides of an error differently."""
+    needs_own = context.last and facts.trainable and context.schema.quantiles not in ((), (0.5,))
+    if needs_own and is_stock and context.stage.source != "builtin":
+        raise InputError(
+            "Its loss would train every output towards the middle. For --quantiles, give it a pinball loss: a "
+            "function with the parameter `quantiles` is given them."
         )
 
 

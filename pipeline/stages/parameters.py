@@ -28,7 +28,7 @@ def parameters_of(stage: Stage, task: Task) -> dict[str, Any]:
     if stage.source == "object":
         return params_of(given_object(stage))
     if stage.is_builtin(*NETWORKS):
-        return _keywords(getattr(builtin, stage.name), without=("task", "numbers", "rows", "total_steps"))
+        return _keywords(getattr(builtin, stage.name), without=("task", "numbers", "rows", "total_steps", "quantiles"))
     if stage.source == "builtin":
         return params_of(make_estimator(stage.name, {}, task, 1, seed=0, gpu=False))
     return _keywords(function_of(stage))

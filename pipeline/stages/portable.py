@@ -44,6 +44,8 @@ class PortableKind(StageKind):
         try:
             params = with_coded_class_weight(stage, schema.classes, saved.arrays.get("classes", np.zeros(0, int)))
             blank = make_estimator(stage.name, params, schema.task, schema.n_outputs, seed=0, gpu=False)
+            if schema.n_outputs == 1 and "parts" in model.about:  # one quantile
+                model = model.parts[0]
             with warnings.catch_warnings(action="ignore"):
                 estimator = model.restore(blank)
             check_estimator(estimator)

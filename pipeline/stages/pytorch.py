@@ -22,6 +22,7 @@ from pipeline.stages.neural import (
     AppliedNetwork,
     NeuralKind,
     check_probe,
+    check_quantile_loss,
     check_scaled_target,
     explaining_the_width,
     network_input,
@@ -99,6 +100,7 @@ class PyTorchKind(NeuralKind):
             objective = objective_of(network, x)
         watches = bool(first.schedule and first.schedule.watches_validation)
         facts = NetworkFacts(objective.goal, first.is_trainable, wants_validation=watches)
+        check_quantile_loss(context, facts, getattr(first.loss, "__module__", "").startswith("torch."))
         is_weighted = context.dataset.weights is not None or settings.class_weight
         if is_weighted and facts.trainable and not objective.reduction:
             raise InputError(

@@ -1,23 +1,22 @@
-"""`tabular`: a built-in network that squashes its own input, and is kept as arrays on whichever engine it trained."""
+"""`tabular`: a built-in network that conditions its own rows, and is kept as arrays on whichever engine it trained."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from pipeline.models.chain import Stage
-from pipeline.stages.base import FitContext, FitData, FittedStage
-from pipeline.stages.dense import DenseKind, TrainedStage
+from pipeline.stages.base import FitContext, FitData
+from pipeline.stages.dense import DenseKind
+from pipeline.stages.neural import network_input
+from pipeline.training.dense.conditioning import Conditioning, clock_among
 from pipeline.training.dense.engine import TrainedDense
-from pipeline.training.dense.forward import DenseNetwork, squashed
-from pipeline.training.dense.tabular import scaling_of
+from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.spec import Replica
 
 
-@dataclass(frozen=True)
-class _Squashed(Replica):
-    scaling: tuple[np.ndarray, ...] = ()
+@dataclass(frozen=True, kw_only=True)
+class _Conditioned(Replica):
+    conditioning: Conditioning
 
 
 class TabularKind(DenseKind):
@@ -25,26 +24,18 @@ class TabularKind(DenseKind):
         return stage.is_builtin("tabular")
 
     def replica(self, context: FitContext, data: FitData) -> Replica:
-        replica = super().replica(context, data)
-        scaling = scaling_of(replica.train.x)
-        train, held = (
-            rows and replace(rows, x=squashed(rows.x, *scaling).astype(np.float32))
-            for rows in (replica.train, replica.validation)
-        )
-        assert train
-        return _Squashed(replica.seed, train, held, scaling=scaling)
+        replica, times = super().replica(context, data), context.dataset.times
+        clock = clock_among(network_input(data.x), None if times is None else times[data.rows])
+        own = Conditioning.learn(replica.train, clock)
+        held = replica.validation and own.applied_to(replica.validation)
+        return _Conditioned(replica.seed, own.applied_to(replica.train), held, conditioning=own)
 
-    def fitted(self, context: FitContext, network: Any, replica: Replica) -> FittedStage:
-        assert isinstance(replica, _Squashed)
-        blueprint, is_native = context.builder(replica.train.x.shape[1:])(), isinstance(network, TrainedDense)
-        weights = network.weights if is_native else blueprint.from_keras(network.weights)
-        form = "logits" if context.schema.classes else "values"
-        dense = DenseNetwork(blueprint.architecture.after_squashing(len(weights)), [*weights, *replica.scaling], form)
-        stage = TrainedStage(context, dense, network.curve, replica)
-        if not is_native:
-            trained = super().fitted(context, network, replica)
-            stage.engine, stage.library, stage.on_gpu = trained.engine, trained.library, trained.on_gpu
-        return stage
+    def dense_network(self, context: FitContext, network: Any, replica: Replica) -> DenseNetwork:
+        assert isinstance(replica, _Conditioned)
+        dense = super().dense_network(context, network, replica)
+        if not isinstance(network, TrainedDense):
+            dense = replace(dense, weights=context.builder(replica.train.x.shape[1:])().from_keras(dense.weights))
+        return replica.conditioning.around(dense)
 
 
 KIND = TabularKind()

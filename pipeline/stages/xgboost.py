@@ -68,7 +68,7 @@ class XgboostKind(StageKind):
         if context.schema.classes and params.get("objective", _CLASS_OBJECTIVES[0]) not in _CLASS_OBJECTIVES:
             raise InputError("For classes, xgboost must give probabilities. Leave out xgboost.objective.")
         if np.size(params.get("quantile_alpha", 0.5)) > 1:
-            raise InputError("xgboost.quantile_alpha must be one quantile. For two ends, use --interval.")
+            raise InputError("xgboost.quantile_alpha must be one quantile. For several, use --quantiles.")
         brief = replace(
             context, stage=replace(context.stage, params={**params, "n_estimators": 1, "early_stopping_rounds": None})
         )

@@ -21,10 +21,9 @@ from pipeline.store.group_records import (
     Groups,
     HeldGroups,
     History,
+    PackedModel,
     decode_history,
     decode_model,
-    encode_model,
-    network_file,
 )
 from pipeline.store.model_store import FORMAT, Store
 from pipeline.store.packs import RECIPES, Packs
@@ -83,14 +82,13 @@ class Version:
         return cls(manifest, recipes, files, groups, int96_unit=int96_unit)
 
     @classmethod
-    def unsaved(cls, recipe: Recipe, artifacts: Mapping[str | None, FitArtifact], backend: str) -> Self:
+    def unsaved(cls, recipe: Recipe, models: Mapping[str | None, PackedModel], name: str, backend: str) -> Self:
         """Fits that are never written. The manifest has only what predicting needs."""
-        stages = [stage for artifact in artifacts.values() for stage in artifact.stages]
-        manifest: Any = {"version": 0, "settings": {}, "backend": backend}
-        manifest["kinds"] = sorted({stage.kind for stage in stages})
-        files = {network_file(stage.about): stage.architecture for stage in stages if stage.architecture}
-        models = {by: (GroupModel(by, "", 0, 0, True), encode_model(each)) for by, each in artifacts.items()}
-        return cls(manifest, {"": recipe}, files, HeldGroups(models))
+        manifest: Any = {"version": 0, "model": name, "settings": {}, "backend": backend}
+        manifest["kinds"] = sorted({kind for model in models.values() for kind in model.kinds.split()})
+        files = {file: content for model in models.values() for file, content in model.networks}
+        groups = {by: (GroupModel(by, "", 0, 0, True), model.record) for by, model in models.items()}
+        return cls(manifest, {"": recipe}, files, HeldGroups(groups))
 
     def to_plain(self) -> dict[str, Any]:
         """In a store's own forms, and in none of our classes, so that a later release reads a pickle of it."""

@@ -94,6 +94,7 @@ def _columns(dataset: Dataset, examples: Sequence[FitResult]) -> pa.Schema:
         | ({"by": pa.string()} if schema.by else {})
         | {"row": pa.int64(), "target": pa.string(), "actual": value, "predicted": value}
         | dict.fromkeys(BOUNDS * has_bounds, pa.float64())
+        | dict.fromkeys(schema.quantile_names, pa.float64())
         | {f"proba_{label}": pa.float64() for label in schema.classes}
         | ({} if dataset.weights is None else {"weight": pa.float64()})
     )
@@ -125,6 +126,9 @@ def _predictions(dataset: Dataset, fits: Sequence[FitResult], layout: pa.Schema)
     if bounds := [fit.prediction.bounds for fit in fits if fit.prediction and fit.prediction.bounds is not None]:
         for name, ends in zip(BOUNDS, np.concatenate(bounds).swapaxes(0, 1), strict=True):
             columns[name] = pa.array(ends.ravel(), from_pandas=True)
+    if schema.quantiles:
+        quantiles = np.concatenate([fit.prediction.outputs["quantiles"] for fit in fits if fit.prediction])
+        columns |= dict(zip(schema.quantile_names, quantiles.T, strict=True))
     if dataset.weights is not None:
         columns["weight"] = np.repeat(dataset.weights[test], targets)
     return pa.table(columns, schema=layout)

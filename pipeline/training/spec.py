@@ -24,13 +24,14 @@ class Network:
     build: Callable[[], Any]  # returns a compiled model, or (model, callbacks)
     input_shape: tuple[int, ...]
     goal: Goal
-    n_outputs: int  # targets, or classes
+    n_outputs: int  # targets, classes, or quantiles of one target
     encodes: bool  # hands its encoding to a later stage, instead of predicting
     schedule: TrainingSettings
     # One model in one run. What another owner compiled is checked before it is used. Empty for a built-in.
     owner: str = ""
     inspected: "Footprint | None" = None  # by a worker of the CPU pool
     source: Any = None  # the user's function and its parameters, if they are all that `build` depends on
+    has_quantiles: bool = False
 
 
 @dataclass(frozen=True)

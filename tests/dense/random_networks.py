@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.training.boosting import grower
+from pipeline.training.boosting.losses import loss_for
 from pipeline.training.boosting.rounds import boost
 from pipeline.training.core import library
 from pipeline.training.dense import trainer
@@ -124,7 +125,7 @@ def random_boosting(seed):
         0.3, chance.choice(SIZES[1:]), chance.random() + 0.01, chance.choice([1e-9, 1]), 1e-9
     )
     replica = Replica(seed, table(chance.choice([*SIZES, 999])), chance.choice([None, table(chance.choice(SIZES))]))
-    return boost(classes, settings, 3, replica, lambda: None).rounds
+    return boost(loss_for(classes), settings, 3, replica, lambda: None).rounds
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from pipeline.models.portable.trees import BoostingClassifier, BoostingRegressor
 from pipeline.training.boosting import grower
 from pipeline.training.boosting.grower import TreeSettings
+from pipeline.training.boosting.losses import loss_for
 from pipeline.training.boosting.rounds import boost, suited_to
 from pipeline.training.core import library
 from pipeline.training.spec import Replica, Rows
@@ -30,7 +31,7 @@ def answers(boosted, x, classes=0):
 
 
 def boosted(rows, rounds, classes=0, held=None, settings=SETTINGS):
-    return boost(classes, settings, rounds, Replica(0, rows, held), lambda: None)
+    return boost(loss_for(classes), settings, rounds, Replica(0, rows, held), lambda: None)
 
 
 @pytest.mark.parametrize("core", library.cores().usable, ids=lambda core: core.name)
@@ -68,6 +69,6 @@ def test_a_rare_value_beside_a_common_one_keeps_its_bins():
 
 
 def test_a_million_rows_get_fewer_and_longer_rounds():
-    settings, rounds = suited_to((1_000_000, 20), 1, TreeSettings())
+    settings, rounds = suited_to((1_000_000, 20), 1)
     assert (rounds, settings.learning_rate) == (200, pytest.approx(0.15))
-    assert suited_to((5_000, 20), 1, TreeSettings()) == (TreeSettings(), 1_000)
+    assert suited_to((5_000, 20), 1) == (TreeSettings(), 1_000)

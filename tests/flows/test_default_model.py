@@ -168,7 +168,7 @@ def test_it_takes_weights_gaps_many_categories_several_targets_and_any_unit(mode
 
 
 @pytest.mark.parametrize("model", ["auto", "tabular", "mlp"])
-def test_it_fits_rows_that_cannot_be_cut(model):
+def test_it_fits_five_rows_of_one_group(model):
     table = regression_table(5).assign(day=1)
     fitted = pipeline.Regressor(model, group="day").fit(table.drop(columns="y"), table.y)
     assert np.abs(fitted.predict(table.drop(columns="y")) - table.y).mean() < np.abs(table.y - table.y.mean()).mean()
@@ -270,3 +270,60 @@ def test_a_length_that_was_chosen_is_not_reused_for_one_that_is_given(cli, table
         return cli("cv", "table.csv", "--target", "y", *flags).summary["models"]["mlp"]["reused"]
 
     assert [reused(), reused("--epochs", 100), reused()] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("model", ["auto", "tabular"])
+def test_one_mistyped_target_does_not_make_it_a_constant(model):
+    x, random = features()
+    y = 50 + 5 * x.x0 + 10 * x.x1 + random.normal(size=len(x))
+    y[0] = 99_999
+    assert pipeline.cross_validate(model, x, y, cv=SIDES, log_target=True).scores.mae.item() < 4
+
+
+def test_one_wild_cell_does_not_carry_it_away():
+    x, random = features(200)
+    fitted = pipeline.Regressor().fit(x, x.x0 + random.normal(0, 0.1, len(x)))
+    assert 2 < fitted.predict(x[:1].assign(x0=1e9)).item() < 10
+
+
+def test_it_carries_a_trend_on_and_bends_where_the_table_does(cli):
+    x, random = features(columns=1)
+    table = x.assign(day=x.index, y=0.05 * x.index + 3 * np.sin(2 * x.x0) + random.normal(size=len(x)))
+    table[:450].to_csv("table.csv", index=False)
+    cli(
+        "train",
+        "table.csv",
+        "--target",
+        "y",
+        "--time",
+        "day",
+        "--feature",
+        "day",
+        "--feature",
+        "x0",
+        "--store",
+        "store",
+    )
+    cli("models", "export", "--store", "store", "--out", "exported")
+    table[450:].to_csv("new.csv", index=False)
+    for found in (pipeline.load("store").predict(table[450:]), run_export("new.csv", "out.csv")):
+        assert np.sqrt(np.mean((found.predicted - found.y) ** 2)) < 1.4  # the noise is 1, and a line leaves 2.3
+
+
+def test_rows_of_one_group_are_still_blended_with_a_notice():
+    x, _ = features(500)
+    result = pipeline.cross_validate("auto", x.assign(site=x.index % 2), x.x0 * x.x1, group="site", folds=2)
+    assert against_the_baseline(result, "rmse") < 0.3
+    assert any("one group" in each for each in result.summary["notices"])
+
+
+def test_a_rate_that_is_given_is_used():
+    x, _ = features()
+    slow = {"auto.learner": "boosting", "auto.boosting.learning_rate": 0.001, "auto.boosting.rounds": 10}
+    assert against_the_baseline(pipeline.cross_validate("auto", x, 2 * x.x0, cv=SIDES, set=slow), "rmse") > 0.98
+
+
+def test_an_earlier_stage_does_not_learn_from_the_rows_that_weigh_the_blend():
+    x, random = features(columns=30)
+    result = pipeline.cross_validate("mlp+auto", x, random.normal(size=len(x)), cv=SIDES, epochs=40)
+    assert model_in(result, "mlp+auto")["blend"]["constant"] > 0.3

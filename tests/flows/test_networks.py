@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import pipeline
-from tests.flows.support import predictions_of
+from tests.flows.support import NETWORKS, predictions_of, regression_table
 
 MODELS = """
 import keras
@@ -85,7 +85,7 @@ def files(tmp_path):
     ("flags", "words"),
     [
         ("--model nets.py:takes_text", "Remove its StringLookup"),
-        ("--model nets.py:quantiles", "such as quantiles"),
+        ("--model nets.py:quantiles", "name them with --quantiles"),
         ("--model nets.py:quantiles --categorical code", "'code' became 10"),
         ("--model nets.py:looks_up --no-scale --set looks_up.codes=9", "codes 0 to 8"),
         ("--model nets.py:backs_up --no-scale", "another's weights"),
@@ -192,3 +192,13 @@ def test_an_export_rebuilds_a_network_whose_lambda_uses_globals(cli, table):
     cli("models", "export", "--store", "store", "--out", "exported", "--trust-code")
     subprocess.run([sys.executable, "exported/predict.py", "table.csv", "plain.csv"], check=True)
     np.testing.assert_allclose(pd.read_csv("plain.csv").predicted, pd.read_csv("out.csv").predicted, atol=1e-5)
+
+
+def test_a_replay_that_turns_out_wrong_ends_the_run(monkeypatch):
+    from pipeline.training.keras.engines import replay
+
+    foretells, checks = replay._Replay.foretells, iter([True, True, False])
+    monkeypatch.setattr(replay, "REPLAYS_BETWEEN_CHECKS", 2)
+    monkeypatch.setattr(replay._Replay, "foretells", lambda *given: foretells(*given) and next(checks))
+    with pytest.raises(pipeline.InputError, match="built another network"):
+        pipeline.cross_validate(f"{NETWORKS}:tiny", regression_table(), "y", splits=8, epochs=1, scale_target=True)

@@ -146,3 +146,12 @@ def clamped_classifier(n_features, n_outputs):
     """The native engine has no Hardtanh."""
     module, *rest = classifier(n_features, n_outputs)
     return module.append(nn.Hardtanh(-20, 20)), *rest
+
+
+def quantile_module(n_features, quantiles):
+    def pinball(output, target):
+        errors = [target - output[:, place] for place in range(len(quantiles))]  # for a flat target
+        return sum(torch.maximum(q * each, (q - 1) * each).mean() for q, each in zip(quantiles, errors, strict=True))
+
+    module = nn.Linear(n_features, len(quantiles))
+    return module, pinball, torch.optim.Adam(module.parameters(), 0.01)

@@ -68,3 +68,13 @@ def tunable(n_features, n_outputs, units=4):
     model = keras.Sequential([keras.Input((n_features,)), *layers])
     model.compile(keras.optimizers.Adam(0.03), "sparse_categorical_crossentropy")
     return model
+
+
+def quantile_network(n_features, quantiles):
+    def pinball(actual, predicted):
+        errors, levels = actual - predicted, keras.ops.convert_to_tensor(quantiles)
+        return keras.ops.mean(keras.ops.maximum(levels * errors, (levels - 1) * errors), axis=-1)
+
+    model = keras.Sequential([keras.Input((n_features,)), keras.layers.Dense(len(quantiles))])
+    model.compile(keras.optimizers.Adam(0.01), pinball)
+    return model

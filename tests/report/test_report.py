@@ -9,8 +9,10 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import average_precision_score, confusion_matrix
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import average_precision_score, confusion_matrix, precision_score, recall_score
 
+from pipeline.report import diagnostics
 from pipeline.report.diagnostics import confusion_counts, precision_recall, sample
 from pipeline.report.page import report_html
 from pipeline.report.plots import HEIGHT, WIDTH, Axis, Plot
@@ -204,3 +206,17 @@ def test_the_heading_names_the_target_and_the_positive_class(tmp_path):
     page, _ = report(tmp_path, dataset, fits(dataset, CLASSIFIERS, 2), columns={"age": "number", "churn": "target"})
     assert "classification of <b>churn</b>" in page.html
     assert "positive class <b>yes</b>" in page.html
+
+
+def test_reliability_and_the_threshold_plot_agree_with_scikit_learn(tmp_path):
+    random = np.random.default_rng(0)
+    claimed = random.random(5_000)
+    actual = random.random(5_000) < claimed**2
+    rows = {"model": "m", "actual": np.where(actual, "yes", "no"), "proba_yes": claimed}
+    pd.DataFrame(rows).to_parquet(path := tmp_path / "predictions.parquet")
+    shares, means = calibration_curve(actual, claimed, n_bins=10)
+    np.testing.assert_allclose(diagnostics.reliability(path, "m", "yes"), [means, shares], atol=5e-3)
+    plot = diagnostics.threshold_plot(path, "m", "yes")
+    for (_, line), score in zip(plot.paths, (precision_score, recall_score), strict=True):
+        down = float(line.split("L")[30].split()[1])  # at the threshold 0.3
+        assert 1 - down / HEIGHT == pytest.approx(plot.y.place(score(actual, claimed >= 0.3)), abs=5e-3)

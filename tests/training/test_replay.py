@@ -11,7 +11,7 @@ import pytest
 from keras import layers
 from keras.layers import Dense
 
-from pipeline.errors import RunError
+from pipeline.errors import SpoiltRun
 from pipeline.training.keras.build import build_model
 from pipeline.training.keras.engines import replay
 from pipeline.training.keras.introspection import read_state, variables_of
@@ -81,7 +81,7 @@ def test_a_later_build_that_differs_fails_every_further_fit(monkeypatch):
     assert [replay.origin_of(net, CHOICE, seed).is_replayed for seed in SEEDS[:3]] == [False, False, True]
     net = replace(net, build=lambda: dense(loss="mae"))
     for seed in SEEDS:
-        with pytest.raises(RunError, match="built another network"):
+        with pytest.raises(SpoiltRun, match="built another network"):
             replay.origin_of(net, CHOICE, seed)
 
 

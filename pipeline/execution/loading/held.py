@@ -20,6 +20,7 @@ from pipeline.data.memory import refusing_when_full
 from pipeline.data.named_inputs import by_position, inputs_of, side_by_side
 from pipeline.data.own_columns import TextForm, own_columns
 from pipeline.data.roles import NOT_FEATURES
+from pipeline.data.schemas import with_quantiles
 from pipeline.data.table import HeldTable
 from pipeline.data.weights import given_weights
 from pipeline.errors import InputError
@@ -213,7 +214,7 @@ def _from_arrays(x: Any, y: Any, settings: Fitting, warn: Warn, *, encoded: bool
     )
     if dataset.input_rows != x.shape[0]:
         raise InputError(f"X has {x.shape[0]:,} rows but y has {dataset.input_rows:,}. Give one y for each row.")
-    return dataset
+    return replace(dataset, schema=with_quantiles(dataset.schema, settings.quantiles))
 
 
 def _targets_in(frame: pd.DataFrame, settings: Fitting) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """Cross-validation: read, split, search, fit every model on every split, score, report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +25,7 @@ from pipeline.execution.metrics import metrics_for, packed_if_possible, suited_t
 from pipeline.execution.run_setup import setup_of
 from pipeline.execution.runner import Runner
 from pipeline.execution.session import Session
+from pipeline.flows.cv.fold_models import FoldModels
 from pipeline.flows.cv.plan import Fold, Folds, Validation
 from pipeline.flows.cv.pooling import pooled_experiment
 from pipeline.flows.cv.results import Entrants, Results
@@ -35,6 +36,7 @@ from pipeline.scoring.segments import worst_slices
 from pipeline.spec.arguments import Arguments
 from pipeline.spec.settings import FOLDS, Cv
 from pipeline.spec.summaries import CvSummary, Timings
+from pipeline.store.model_version import Version
 from pipeline.store.run_fits import RunFits
 from pipeline.store.run_folder import FORMAT, SCORES, SEGMENTS, TRIALS, RunFolder, check_inputs, open_run
 
@@ -45,10 +47,13 @@ class CvResult:
     tables: dict[str, pd.DataFrame]  # by the names of their files
     dataset: Dataset
     fits: RunFits
+    models: dict[str, dict[int, Version]]  # by name and split, if they were asked for
 
 
 def run(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Arguments) -> CvResult:
     experiment, table = open_table(settings, with_baseline(chains), arguments, session)
+    if arguments.returns_models and not table.whole:
+        raise InputError("return_models needs a table that fits in memory. Use train, which stores its models.")
     rows, fingerprints = table.outline(fingerprinted=bool(settings.out))
     given = table.given if isinstance(table, HeldTable) else None
     if rows.dataset.split_by.time:
@@ -65,7 +70,8 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Argu
 
     with _run_folder(settings, rows.dataset, session) as folder:
         session.observer.columns(len(rows.dataset), rows.dataset.schema.task, rows.dataset.roles)
-        entrants = [_start(session, experiment, table, splits, fingerprints)]
+        kept = range(len(chains) * arguments.returns_models)
+        entrants = [_start(session, experiment, table, splits, fingerprints, kept)]
         if pooled and pooled.chains:
             whole = HeldTable(pooled.shard, None, settings)
             own = whole.outline(fingerprinted=bool(settings.out)).fingerprints
@@ -77,8 +83,7 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Argu
         preflight.mind_idle_settings(session, experiment, runner.planner.plans.values())
         for each in entrants:
             _check(each)
-        for each in entrants:
-            _fit(each, metrics, results, folder)
+        models, *_ = [_fit(each, metrics, results, folder) for each in entrants]
 
         scores, tables = results.summarise(segments)
         asked = [scores["models"][chain.name] for chain in chains]
@@ -102,7 +107,7 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Argu
             summary["interval_level"] = settings.interval
         if folder:
             folder.finish(summary, tables, partial(report_html, summary, tables[SCORES], tables.get(TRIALS)))
-    return CvResult(summary, tables, rows.dataset, fits)
+    return CvResult(summary, tables, rows.dataset, fits, models.versions())
 
 
 def _timings(entrants: Sequence[Entrants]) -> Timings:
@@ -142,9 +147,16 @@ def _run_folder(settings: Cv, dataset: Dataset, session: Session) -> Iterator[Ru
             raise
 
 
-def _start(session: Session, experiment: Experiment, table: Table, splits: Splits, fingerprints: list[str]) -> Entrants:
+def _start(
+    session: Session,
+    experiment: Experiment,
+    table: Table,
+    splits: Splits,
+    fingerprints: list[str],
+    kept: Collection[int] = (),
+) -> Entrants:
     """Try the models on the largest group."""
-    folds = Folds(splits, sorted(splits.groups, key=table.home), experiment.settings.seed)
+    folds = Folds(splits, sorted(splits.groups, key=table.home), experiment.settings.seed, kept)
     largest = max(splits.groups, key=table.sizes.__getitem__)
     first = next(index for index in splits.indices if splits.has(largest, index))
     sent = table.whole or table.take([largest])
@@ -154,17 +166,23 @@ def _start(session: Session, experiment: Experiment, table: Table, splits: Split
     return Entrants(runner, folds, fingerprints)
 
 
-def _fit(entrants: Entrants, metrics: MetricSet, results: Results, folder: RunFolder | None) -> None:
+def _fit(entrants: Entrants, metrics: MetricSet, results: Results, folder: RunFolder | None) -> FoldModels:
     runner, folds, session = entrants.runner, entrants.folds, entrants.runner.session
     cache = FitCache(folder.checkpoints, entrants.experiment, entrants.fingerprints, session.notify) if folder else None
     validation = Validation(packed_if_possible(metrics, session), folds.splits.cutoffs)
+    models = FoldModels(runner, folds)
     for wave in runner.planner.waves():
         for plan in (plan for plan in wave if plan.trials):
             fits_of = partial(folds.fits, plan.chain)
             for split, found in search.run_searches(runner, plan, metrics, folds.splits.indices, fits_of, cache):
                 results.enter_search(entrants, plan.chain, split, found)
-        for records in runner.run((results.assignment(entrants, validation, plan) for plan in wave), cache):
+        assignments = [results.assignment(entrants, validation, plan) for plan in wave]
+        for assignment in (each for each in assignments if each.chains[0] in folds.kept):
+            models.make_room(assignment)
+        for records in runner.run(assignments, cache):
             results.enter(entrants, records)
+            models.enter(records)
+    return models
 
 
 def _check(entrants: Entrants) -> None:

@@ -1,6 +1,6 @@
 """The work of cross-validation: a fit for each model, split and group, which is scored and packed where it ran."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from pipeline.scoring.fit_scores import FitScores, scores_of
 from pipeline.scoring.metric_set import PackedMetrics
 from pipeline.spec.settings import Cv
 from pipeline.store.checkpoints import encode_fit
+from pipeline.store.group_records import PackedModel
 
 
 class Fold(NamedTuple):
@@ -31,11 +32,12 @@ class Fold(NamedTuple):
     members: Sequence[Params] = ()  # that a search chose
     sides: Sides | None = None  # in the table's positions, if no rule gives them
     tested: int = 0  # for --importance: the split's test rows in all groups
+    keep: bool = False
 
     def fit(self, seed: int, sides: Sides) -> Fit:
         seed = derive_seed(seed, "fit", self.split, self.by)
         shuffling = Shuffling.of(len(sides[1]), self.tested, derive_seed(seed, "shuffling")) if self.tested else None
-        return Fit(self.chain, self.split, self.by, seed, *sides, members=self.members, shuffling=shuffling)
+        return Fit(self.chain, self.split, self.by, seed, *sides, self.keep, self.members, shuffling=shuffling)
 
 
 class Scored(NamedTuple):
@@ -46,6 +48,7 @@ class Scored(NamedTuple):
     checkpoint: bytes
     shuffled: Prediction | None
     reused: bool
+    model: PackedModel | None = None  # for a fit that is kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,9 +80,10 @@ class Validation(Work):
             result = replace(
                 result, test=experiment.shard.in_table(result.test), shuffled=shuffled if is_saved else None
             )
-            return (
-                Scored(scores, result.key, encode_fit(result), shuffled, result.reused) if result.prediction else result
-            )
+            if not result.prediction:
+                return result
+            model = PackedModel.of(result.artifact) if result.artifact else None
+            return Scored(scores, result.key, encode_fit(result), shuffled, result.reused, model)
 
         return [record(own[""]) for own in results]
 
@@ -91,13 +95,14 @@ class Folds:
     splits: Splits
     groups: Sequence[str | None]
     seed: int
+    kept: Collection[int] = ()  # the chains whose models the caller gets
 
     def of(self, chain: int, members: Mapping[int, Sequence[Params]], tested: Mapping[int, int]) -> Iterator[Fold]:
         """For the splits that `members` has. Split by split, so that its groups finish together and can be pooled."""
         for split, by in product(members, self.groups):
             if self.splits.has(by, split):
                 sides = self.splits.get(by, split).sides if self.splits.are_listed else None
-                yield Fold(chain, split, by, members[split], sides, tested.get(split, 0))
+                yield Fold(chain, split, by, members[split], sides, tested.get(split, 0), chain in self.kept)
 
     def fit(self, fold: Fold) -> Fit:
         """In the table's positions."""

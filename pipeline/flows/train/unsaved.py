@@ -6,7 +6,6 @@ from cachetools import LRUCache
 
 from pipeline.base.hashing import digest
 from pipeline.data.dataset import SHUFFLED
-from pipeline.data.drift import ranges_of
 from pipeline.data.table import HeldTable
 from pipeline.data.usable_groups import skipped_groups, trainable_groups
 from pipeline.errors import InputError, RunError
@@ -19,10 +18,11 @@ from pipeline.execution.session import Session
 from pipeline.models.chain import Chain
 from pipeline.models.lengths import own_settings
 from pipeline.registry.hold_out import final_fit
-from pipeline.registry.recipes import recipe_of
+from pipeline.registry.recipes import held_recipe
 from pipeline.results import Curve
 from pipeline.spec.arguments import Arguments
 from pipeline.spec.settings import Fitting
+from pipeline.store.group_records import PackedModel
 from pipeline.store.model_version import Version
 
 _checked: LRUCache[str, ChainPlan] = LRUCache(64)  # checking an engine takes many times as long as a fit
@@ -32,7 +32,7 @@ def train_unsaved(
     settings: Fitting, chain: Chain, session: Session, arguments: Arguments
 ) -> tuple[Version, Curve | None]:
     """What `train` would store and, without --by, the loss curve of the chain's last network. It runs inline."""
-    chain = replace(chain, stages=tuple(replace(stage, in_process=True) for stage in chain.stages))
+    chain = chain.in_process
     stated = stated_split(settings, arguments)
     experiment, table = read_held(settings, [chain], arguments, session, stated or SHUFFLED)
     if stated is None:
@@ -51,15 +51,15 @@ def train_unsaved(
     _checked[key] = runner.planner.plans[0]
     results = runner.fit(fits)
 
-    artifacts = {}
+    models = {}
     for by, result in zip(groups, results, strict=True):
         if not result.artifact:
             raise RunError(f"The fit failed{f' for {by!r}' if by else ''}. {result.error.rstrip('.')}.")
-        artifacts[by] = result.artifact
-    [own] = experiment.inputs
-    recipe = recipe_of(experiment, ranges_of(own.x, own.schema), own.series, len(experiment.dataset))
+        models[by] = PackedModel.of(result.artifact)
     curves = [] if settings.by else list(results[0].curves.values())
-    return Version.unsaved(recipe, artifacts, settings.backend), curves[-1] if curves else None
+    return Version.unsaved(held_recipe(experiment), models, chain.name, settings.backend), curves[
+        -1
+    ] if curves else None
 
 
 def _with_found_split(experiment: Experiment, table: HeldTable, session: Session) -> Experiment:

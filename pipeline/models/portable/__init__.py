@@ -15,13 +15,13 @@ __all__ = ["Portable", "Unsupported", "from_arrays", "from_estimator"]
 
 
 class EachTarget(Portable):
-    """One model for each target."""
+    """One model for each target, or for each quantile."""
 
     name = "each target"
 
     def __init__(self, about: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
         super().__init__(about, arrays)
-        self._parts = [from_arrays(part, _under(f"{place}/", arrays)) for place, part in enumerate(about["parts"])]
+        self.parts = [from_arrays(part, _under(f"{place}/", arrays)) for place, part in enumerate(about["parts"])]
 
     @classmethod
     def parts_of(cls, estimator: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -30,12 +30,12 @@ class EachTarget(Portable):
         return {"parts": [part.about for part in parts]}, arrays
 
     def predict(self, x: np.ndarray) -> np.ndarray:
-        return np.column_stack([part.predict(x) for part in self._parts])
+        return np.column_stack([part.predict(x) for part in self.parts])
 
     def restore(self, blank: Any) -> Any:
         from sklearn.base import clone
 
-        blank.estimators_ = [part.restore(clone(blank.estimator)) for part in self._parts]
+        blank.estimators_ = [part.restore(clone(blank.estimator)) for part in self.parts]
         blank.n_features_in_ = self.about["features"]
         return blank
 
@@ -52,7 +52,7 @@ _BY_CLASS: dict[str, type[Portable]] = {
     "SVC": SvmClassifier,
     "KNeighborsRegressor": NeighboursRegressor,
     "KNeighborsClassifier": NeighboursClassifier,
-    "MultiOutputRegressor": EachTarget,
+    **dict.fromkeys(("MultiOutputRegressor", "EachQuantile"), EachTarget),
 }
 _BY_NAME = {form.name: form for form in _BY_CLASS.values()}
 

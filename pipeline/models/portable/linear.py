@@ -16,6 +16,7 @@ class Linear(Portable):
         return {}, {"coefficients": np.asarray(estimator.coef_), "intercept": np.asarray(estimator.intercept_)}
 
     def predict(self, x: np.ndarray) -> np.ndarray:
+        x = x.clip(*self.arrays["limits"]) if "limits" in self.arrays else x  # of a blend's member
         return x @ self.arrays["coefficients"].T + self.arrays["intercept"]
 
     def restore(self, blank: Any) -> Any:

@@ -34,6 +34,9 @@ INLINE Point unit_loss(const Head *head, Vector actual, Vector predicted, float 
         part = at_least(1 - side * predicted, 0);
         if (head->loss == HINGE) return (Point){part, where(part > 0, -side, all(0))};
         return (Point){part * part, -2 * side * part};
+    case PINBALL:
+        side = where(error > 0, all(1 - parameter), all(-parameter));
+        return (Point){side * error, side};
     case BINARY_LOGITS:
         actual = actual * (1 - parameter) + 0.5f * parameter;
         part = actual * softplus(-predicted) + (1 - actual) * softplus(predicted);

@@ -12,7 +12,7 @@ enum LayerKind {
 };
 enum Activation { RELU, ELU, SELU, TANH, SIGMOID, SOFTPLUS, SOFTSIGN, SILU, GELU, MISH, EXPONENTIAL, SOFTMAX };
 enum Loss {
-    MSE, MAE, MAPE, MSLE, HUBER, LOG_COSH, POISSON, HINGE, SQUARED_HINGE,
+    MSE, MAE, MAPE, MSLE, HUBER, LOG_COSH, POISSON, HINGE, SQUARED_HINGE, PINBALL,
     BINARY_LOGITS, BINARY_PROBABILITIES, BINARY_UNCLIPPED, CATEGORICAL_LOGITS, CATEGORICAL_PROBABILITIES,
 };
 enum OptimizerKind { SGD, RMSPROP, ADAM };
@@ -56,7 +56,7 @@ typedef struct {
     int64_t column; /* where its targets start in a row of `y` */
     int32_t layer, loss;
     int32_t summed; /* over the batch, rather than averaged */
-    float parameter; /* Huber's delta, Poisson's epsilon, or the label smoothing */
+    float parameter; /* Huber's delta, Poisson's epsilon, the quantile, or the label smoothing */
     float weight;
 } Head;
 

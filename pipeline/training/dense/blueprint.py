@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class Blueprint:
     blocks: tuple[Block, ...]
     learning_rate: float
     classifies: bool = False
+    quantiles: Sequence[float] = ()
     steps = None  # its learning rate is constant
 
     def __post_init__(self) -> None:
@@ -69,13 +70,25 @@ class Blueprint:
         if encodes and len(self.blocks) < 2:
             raise InputError("The network has no hidden layer to hand on to the next stage. Add one.")
         output = len(layers) - 1
+        whole = Architecture(tuple(layers), (output,), (named or last_input) if encodes else None)
         return DenseModel(
-            Architecture(tuple(layers), (output,), (named or last_input) if encodes else None),
-            (Head(output, "categorical_logits" if self.classifies else "mse"),),
+            *with_heads(whole, self.classifies, self.quantiles),
             (Optimizer("adam", float(np.float32(self.learning_rate)), momentum=0.9, rho=0.999, epsilon=1e-7),),
             dict.fromkeys(range(2 * len(self.blocks)), Trainable()),
             backend,
         )
+
+
+def with_heads(
+    architecture: Architecture, classifies: bool, quantiles: Sequence[float]
+) -> tuple[Architecture, tuple[Head, ...]]:
+    """Each quantile's loss reads a slice of the output."""
+    [output], count = architecture.outputs, len(architecture.layers)
+    if not quantiles:
+        return architecture, (Head(output, "categorical_logits" if classifies else "mse"),)
+    slices = [Layer("slice", output, 1, start=place) for place in range(len(quantiles))]
+    heads = tuple(Head(count + place, "pinball", level, 1 / len(quantiles)) for place, level in enumerate(quantiles))
+    return replace(architecture, layers=(*architecture.layers, *slices)), heads
 
 
 def widths_of(hidden: int | Sequence[int]) -> list[int]:

@@ -18,10 +18,13 @@ def mlp(
     activation: str = "relu",
     dropout: float = 0.0,
     learning_rate: float = 0.001,
+    quantiles: Sequence[float] = (),
 ) -> Blueprint:
     """Dense layers under a linear or softmax head."""
     body = [Block(width, activation, dropout or 0.0) for width in widths_of(hidden)]
-    return Blueprint(tuple(input_shape), (*body, Block(n_outputs)), float(learning_rate), task != "regression")
+    return Blueprint(
+        tuple(input_shape), (*body, Block(n_outputs)), float(learning_rate), task != "regression", quantiles
+    )
 
 
 def autoencoder(

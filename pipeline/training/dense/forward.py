@@ -105,7 +105,7 @@ class DenseNetwork:
             case "multiply":
                 return x * others[0]
             case "squash":
-                return squashed(x, self._weight(layer, 0), self._weight(layer, 1))
+                return squashed(x, *(self._weight(layer, number) for number in range(3)))
             case "affine":
                 shift, scale, offset = map(np.array, layer.constants)
                 return (x - shift) * scale + offset
@@ -120,9 +120,9 @@ class DenseNetwork:
         return np.asarray(absent if place is None else self.weights[place], np.float64)
 
 
-def squashed(x: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
+def squashed(x: np.ndarray, centre: np.ndarray, spread: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """Scaled, and then bent smoothly so as to stay within 3."""
-    scaled = (x - centre) / spread
+    scaled = (x.clip(*limits) - centre) / spread
     return scaled / np.sqrt(1 + np.square(scaled / 3))
 
 

@@ -1,7 +1,7 @@
 """A dense network as plain data. Stores keep its architecture as JSON."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
@@ -16,7 +16,7 @@ ACTIVATIONS = (
     *("exponential", "softmax"),
 )
 LOSSES = (
-    *("mse", "mae", "mape", "msle", "huber", "log_cosh", "poisson", "hinge", "squared_hinge"),
+    *("mse", "mae", "mape", "msle", "huber", "log_cosh", "poisson", "hinge", "squared_hinge", "pinball"),
     *("binary_logits", "binary_probabilities", "binary_unclipped", "categorical_logits", "categorical_probabilities"),
 )
 OPTIMIZERS = ("sgd", "rmsprop", "adam")
@@ -35,7 +35,7 @@ class Layer:
     units: int
     # Places among the weights, None for one that it lacks: kernel and bias; gamma, beta and any mean and variance;
     # PReLU's slopes; an embedding's table; the frequencies, phases and mixes of a periodic one, each flat;
-    # the centres and spreads by which `squash` scales.
+    # the centres, spreads and limits of `squash`.
     weights: tuple[int | None, ...] = ()
     activation: str = ""
     parameter: float = 0.0  # the activation's, the dropout rate, BatchNorm's momentum, or the factor of what is added
@@ -71,13 +71,6 @@ class Architecture:
         whole = self.columns_of(layer.source) if layer.kind == "slice" else None
         return whole and whole[layer.start : layer.start + layer.units]
 
-    def after_squashing(self, place: int) -> "Architecture":
-        """With such a layer on its input, whose two weights start at this place."""
-        first, *rest = self.layers
-        squash = Layer("squash", 0, first.units, (place, place + 1))
-        moved = [replace(each, source=each.source + 1, others=tuple(n + 1 for n in each.others)) for each in rest]
-        return Architecture((first, squash, *moved), tuple(each + 1 for each in self.outputs))
-
     def with_kernels_transposed(self, weights: Sequence[Any]) -> list[Any]:
         """Between our shapes, which are Keras's, and PyTorch's."""
         kernels = {layer.weights[0] for layer in self.layers if layer.kind == "dense"}
@@ -98,7 +91,7 @@ class Head:
 
     layer: int
     loss: str
-    parameter: float = 0.0  # Huber's delta, Poisson's epsilon, or the label smoothing
+    parameter: float = 0.0  # Huber's delta, Poisson's epsilon, the quantile, or the label smoothing
     weight: float = 1.0
     summed: bool = False  # over a batch, rather than averaged
 

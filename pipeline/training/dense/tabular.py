@@ -16,9 +16,9 @@ import numpy as np
 
 from pipeline.base.messages import plain_list
 from pipeline.errors import InputError
-from pipeline.training.dense.blueprint import Start, require_widths, widths_of
+from pipeline.training.dense.blueprint import Start, require_widths, widths_of, with_heads
 from pipeline.training.dense.graph import Graph
-from pipeline.training.dense.model import KERAS_ACTIVATIONS, Architecture, DenseModel, Head, Optimizer, Trainable
+from pipeline.training.dense.model import KERAS_ACTIVATIONS, Architecture, DenseModel, Optimizer, Trainable
 from pipeline.training.dense.trainer import Steps
 
 WAVES, MIXES = 16, 3  # for each number
@@ -50,6 +50,7 @@ class TabularBlueprint:
     l1: float
     total_steps: int
     classifies: bool
+    quantiles: Sequence[float] = ()
     is_dense = True
 
     @property
@@ -110,12 +111,13 @@ class TabularBlueprint:
         return self._as_the_core_has([each * gain for each, (_, gain) in zip(variables, self.weights, strict=True)])
 
     def dense_model(self, backend: str, *, encodes: bool) -> DenseModel:
-        head = Head(self.architecture.outputs[0], "categorical_logits" if self.classifies else "mse")
         optimizers = tuple(Optimizer("adam", 0.0, *BETAS, EPSILON / gain) for _, gain in self.weights)
         trainable = {
             place: Trainable(l1=self.l1 * (place == self._scales), group=place) for place in range(len(optimizers))
         }
-        return DenseModel(self.architecture, (head,), optimizers, trainable, backend)
+        return DenseModel(
+            *with_heads(self.architecture, self.classifies, self.quantiles), optimizers, trainable, backend
+        )
 
     @property
     def _scales(self) -> int:
@@ -140,6 +142,7 @@ def tabular(
     learning_rate: float = 0.07,
     frequency: float | None = None,
     sparsity: float | None = None,
+    quantiles: Sequence[float] = (),
 ) -> TabularBlueprint:
     """What is not given suits the rows and the task. `sparsity` is the L1 penalty times the rows."""
     classifies = task != "regression"
@@ -156,12 +159,6 @@ def tabular(
         raise InputError("its learning_rate and frequency must be above 0, and its sparsity not below.")
     embedded = numbers if numbers <= _MOST_EMBEDDED else 0
     sizes = tuple(input_shape), embedded, (*widths, n_outputs)
-    return TabularBlueprint(*sizes, activation, learning_rate, frequency, sparsity / rows, total_steps, classifies)
-
-
-def scaling_of(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's centre and spread. One of two values becomes 0 and 1, so that a rare category stays small."""
-    low, high = x.min(axis=0), x.max(axis=0)
-    has_two = ((x == low) | (x == high)).all(axis=0)
-    spread = np.where(has_two, high - low, x.std(axis=0))
-    return np.where(has_two, low, x.mean(axis=0)), np.where(spread > 0, spread, np.inf)
+    return TabularBlueprint(
+        *sizes, activation, learning_rate, frequency, sparsity / rows, total_steps, classifies, quantiles
+    )

@@ -53,7 +53,8 @@ class _CoreRows:
             self._arrays["classes"] = np.ascontiguousarray(rows.y, np.int32).reshape(count)
         else:
             y = x if goal == "reconstruction" else rows.y
-            self._arrays["y"] = np.ascontiguousarray(y, np.float32).reshape(count, columns)
+            self._arrays["y"] = np.empty((count, columns), np.float32)
+            self._arrays["y"][:] = y.reshape(count, -1)  # the quantiles of one target share it
         if rows.weights is not None:
             self._arrays["weights"] = np.ascontiguousarray(rows.weights, np.float32).reshape(count)
         self.structure = structures.Table(y_columns=columns, **{k: v.ctypes.data for k, v in self._arrays.items()})

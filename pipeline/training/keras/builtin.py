@@ -1,8 +1,11 @@
 """A built-in network as a Keras model, for the other engines and for exports."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
 from pipeline.training.dense import tabular
@@ -13,8 +16,18 @@ from pipeline.training.dense.builtin import AnyBlueprint
 def keras_model(blueprint: AnyBlueprint) -> keras.Model:
     model, optimizer = _stack(blueprint) if isinstance(blueprint, Blueprint) else _tabular(blueprint)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True) if blueprint.classifies else "mse"
-    model.compile(optimizer, loss)
+    model.compile(optimizer, _pinball(blueprint.quantiles) if blueprint.quantiles else loss)
     return model
+
+
+def _pinball(quantiles: Sequence[float]) -> Callable[[Any, Any], Any]:
+    levels = np.array(quantiles, np.float32)
+
+    def pinball(actual: Any, predicted: Any) -> Any:
+        errors = predicted - actual
+        return keras.ops.mean(errors * keras.ops.where(errors > 0, 1 - levels, -levels), axis=-1)
+
+    return pinball
 
 
 def _stack(blueprint: Blueprint) -> tuple[keras.Model, keras.Optimizer]:

@@ -78,6 +78,8 @@ def columns_for(network: Network, model: keras.Model, outputs: Any, rows: Rows) 
     floats = keras.config.floatx()
     if network.goal == "classification" and "sparse" in loss_name(model):
         parts = [np.asarray(rows.y, "int32").reshape(-1)]
+    elif network.has_quantiles and network.goal == "regression":
+        parts = [np.asarray(rows.y, floats).reshape(-1, *[1] * len(shape)) for shape in shapes]
     else:
         if network.goal == "reconstruction":
             flat = x

@@ -225,8 +225,8 @@ def _goal(
     ):
         return "reconstruction"
     if not fits:
-        wanted = f"{n_outputs} classes" if task == "classification" else f"{n_outputs} target column(s)"
-        limit = " Several outputs for one target, such as quantiles or a mean and a variance, cannot be scored."
+        wanted = f"{n_outputs} classes" if task == "classification" else f"{n_outputs} target column(s) or quantile(s)"
+        limit = " If its outputs are quantiles of one target, name them with --quantiles."
         raise InputError(
             f"The network's output has shape {' and '.join(map(str, shapes))} for each row, but there are {wanted}. "
             f"End it with `Dense(n_outputs)`, taking `n_outputs` as a parameter.{limit * (task == 'regression')}"

@@ -45,6 +45,7 @@ class Objective:
     reduction: Literal["mean", "sum", ""] = ""  # by which the loss is made of its rows' losses, if it is
     signs: bool = False  # the loss wants two classes as -1 and 1
     smallest_batch: int = 1  # BatchNorm refuses a single row
+    has_quantiles: bool = False  # all outputs are about one target
 
     @property
     def about(self) -> dict[str, Any]:
@@ -63,6 +64,7 @@ class Objective:
         if self.target == "codes":
             return torch.tensor(y, dtype=torch.int64)
         y = y[:, None] == np.arange(self.n_outputs) if self.target == "one-hot" else y.reshape(len(y), -1)
+        y = y[:, :1] if self.has_quantiles else y
         return torch.tensor(y[:, 0] if self.target == "flat" else y, dtype=self.output_type)
 
     def loss(self, built: Built, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
@@ -89,7 +91,9 @@ class Objective:
 def examine(built: Built, network: Network, x: np.ndarray) -> Objective:
     """Try a build, which this uses up, on some rows. Raises an InputError if it cannot be fitted to such data."""
     rows, output = first_output(built.module, x[np.arange(_TRIAL_ROWS) % len(x)])
-    objective = Objective(network.goal, network.n_outputs, rows.dtype, output.dtype)
+    objective = Objective(
+        network.goal, network.n_outputs, rows.dtype, output.dtype, has_quantiles=network.has_quantiles
+    )
     if network.encodes and not built.is_trainable:
         return replace(objective, form="encoding" if hasattr(built.module, "encoding") else "output")
     widths = (
@@ -99,7 +103,8 @@ def examine(built: Built, network: Network, x: np.ndarray) -> Objective:
         if not (network.encodes and output.shape == rows.shape):
             raise InputError(
                 f"The module's output has shape {tuple(output.shape[1:])} for each row, and the target needs "
-                f"({network.n_outputs},). End it with `nn.Linear(..., n_outputs)`, taking `n_outputs` as a parameter."
+                f"({network.n_outputs},). End it with `nn.Linear(..., n_outputs)`, taking `n_outputs` as a parameter. "
+                "If its outputs are quantiles of one target, name them with --quantiles."
             )
         objective = replace(objective, goal="reconstruction", target="input")
     if objective.goal == "classification":
@@ -187,7 +192,7 @@ def _forms(objective: Objective, output: Tensor) -> Iterator[Objective]:
         "input": objective.goal == "reconstruction",
         "codes": objective.goal == "classification",
         "columns": objective.goal == "regression" or is_single,
-        "flat": is_single,
+        "flat": is_single or objective.has_quantiles,
         "one-hot": objective.goal == "classification" and not is_single,
     }
     return (replace(objective, target=form) for form, suits in forms.items() if suits)

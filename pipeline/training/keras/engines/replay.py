@@ -14,7 +14,7 @@ import keras
 import numpy as np
 from cachetools import LRUCache
 
-from pipeline.errors import RunError
+from pipeline.errors import SpoiltRun
 from pipeline.training.keras.backends import backend
 from pipeline.training.keras.build import Built, build_for_xla
 from pipeline.training.keras.introspection import State, is_stock, layers_of, read_state, variables_of
@@ -111,9 +111,9 @@ class _History:
 
     def _require_sound_replays(self) -> None:
         if self._is_ruled_out and self._replays:
-            raise RunError(
+            raise SpoiltRun(
                 "Its function has built another network than before, so this run's earlier fits may have started from "
-                "the wrong one. Let it draw what varies from `random`, or use --engine keras, and run it afresh."
+                "the wrong one. Let it draw what varies from `random`, or use --engine keras. Then run it with --fresh."
             )
 
 
