@@ -112,8 +112,8 @@ def _doubt(experiment: Experiment, folds: Sequence[Sides], prediction: Predictio
 def _gain_in_ranks(actual: np.ndarray, predicted: np.ndarray) -> float:
     if not (np.ptp(actual) and np.ptp(predicted)):
         return 0.0
-    ranks = [np.sort(each).searchsorted(each) for each in (actual, predicted)]
-    return -math.log1p(-(np.clip(np.corrcoef(*ranks)[0, 1], 0, 0.999) ** 2)) / 2
+    one, other = (np.sort(each).searchsorted(each) for each in (actual, predicted))
+    return -math.log1p(-(np.clip(np.corrcoef(one, other)[0, 1], 0, 0.999) ** 2)) / 2
 
 
 def _constant(experiment: Experiment, rows: np.ndarray) -> Prediction:

@@ -43,7 +43,8 @@ def calibrate(
     ages = np.repeat(np.arange(len(folds)), [len(fold.test) for fold in folds])
     prediction, held = combined([fold.prediction for fold in folds], np.concatenate), traits(rows)
     floor = np.where(dataset.y[train].min(axis=0) >= 0, 0, -np.inf)
-    calibration = Calibration(np.zeros(0), log, floor, _known(traits(train)))
+    seen = traits(train)
+    calibration = Calibration(np.zeros(0), log, floor, _known(seen), ~np.isnan(seen.numbers).any(axis=0))
     if prediction.quantiles is not None:
         half = np.ptp(calibration.scaled(prediction.quantiles), axis=1).mean() / 2
         calibration = replace(calibration, least_spread=np.array([_LEAST_SPREAD * half or 1.0]))
@@ -63,8 +64,7 @@ def calibrate(
     coverage = min(_backtest(column, ages[is_usual], level) for column in errors[is_usual].T)
     if coverage < level:
         return Calibration(np.full(errors.shape[1], np.nan), log, backtest=np.array(coverage))
-    strangers = None if calibration.known is None else radius(is_stranger)
-    return replace(calibration, radius=radius(is_usual), strangers_radius=strangers)
+    return replace(calibration, radius=radius(is_usual), strangers_radius=radius(is_stranger))
 
 
 def conformal_radius(errors: np.ndarray, level: float) -> float:

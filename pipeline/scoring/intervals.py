@@ -23,9 +23,9 @@ WITHHELD = Caution(
     "Bounds are withheld: made in the same way for the latest training rows, they missed far too many. The errors "
     "change faster than an interval can follow. Give the model what changes them, such as a lag of the target.",
 )
-_NEW_CATEGORIES = Caution(
-    "no-bounds-for-new-categories",
-    "Rows with a category that training lacked get no bounds, since too few such rows could be held out.",
+_UNLIKE_TRAINING = Caution(
+    "no-bounds-for-some-rows",
+    "Rows with a category or a gap that training lacked get no bounds, since too few such rows could be held out.",
 )
 
 
@@ -37,7 +37,8 @@ class Calibration:
     log: bool | np.ndarray  # that scale is log(1 + y)
     floor: np.ndarray | None = None  # below which no bound goes
     known: np.ndarray | None = None  # the keys of training's categories. A row with another is a *stranger*
-    strangers_radius: np.ndarray | None = None
+    complete: np.ndarray | None = None  # the columns of numbers that had no gap. One in those gets no bounds
+    strangers_radius: np.ndarray | float = math.nan
     least_spread: np.ndarray | None = None  # if the outer quantiles give the centre and the difficulty
     backtest: np.ndarray | None = None  # the coverage for which the bounds are withheld
     trees: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the difficulty's logarithm
@@ -57,13 +58,13 @@ class Calibration:
         """`traits` are those of its rows."""
         centre, spread = self.centre_and_spread(prediction)
         radius = np.broadcast_to(self.radius, centre.shape)
-        if self.trees or self.known is not None:
+        if self.complete is not None:
             own = traits()
             spread = spread * self._difficulty(own, centre)
-            if self.strangers_radius is not None and (is_stranger := are_strangers(own, self.known)).any():
-                radius = np.where(is_stranger[:, None], self.strangers_radius, radius)
-                if np.isnan(self.strangers_radius).any():
-                    warn(_NEW_CATEGORIES)
+            radius = np.where(are_strangers(own, self.known)[:, None], self.strangers_radius, radius)
+            radius[np.isnan(own.numbers[:, self.complete]).any(axis=1)] = np.nan
+            if np.isnan(radius).any():
+                warn(_UNLIKE_TRAINING)
         if self.backtest is not None:
             warn(WITHHELD)
         ends = np.stack([centre - radius * spread, centre + radius * spread], axis=1)

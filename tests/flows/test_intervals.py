@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -33,9 +34,8 @@ def judged(predictions, actual=None):
 
 
 def own_columns():
-    return make_pipeline(
-        make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["kind"]), remainder="passthrough"), Ridge()
-    )
+    columns = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["kind"]), remainder=SimpleImputer())
+    return make_pipeline(columns, Ridge())
 
 
 @pytest.mark.parametrize("form", ["encoded", "frame", "array"])
@@ -119,14 +119,17 @@ def test_bounds_that_fail_their_backtest_are_withheld_with_the_reason(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["ridge", own_columns()], ids=["encoded", "frame"])
-def test_a_new_category_gets_no_bounds_from_a_store_or_its_export(cli, model):
-    table, rows = uneven_table(600), pd.DataFrame({"x": 0.0, "kind": ["easy", "hard", "hadr", None]})
+def test_a_new_category_or_gap_gets_no_bounds_from_a_store_or_its_export(cli, model):
+    table, rows = (
+        uneven_table(600),
+        pd.DataFrame({"x": [0, 0, 0, 0, np.nan], "kind": ["easy", "hard", "hadr", None, "easy"]}),
+    )
     pipeline.train(model, table, "y", store="store", interval=0.9)
     cli("models", "export", "--store", "store", "--out", "exported")
     with pytest.warns(UserWarning, match="get no bounds"):
         served, exported = pipeline.load("store").predict(rows), runpy.run_path("exported/predict.py")["predict"](rows)
     widths = served.predicted_high - served.predicted_low
-    assert widths.isna().tolist() == [False, False, True, True]
+    assert widths.isna().tolist() == [False, False, True, True, True]
     assert widths[1] > 4 * widths[0]
     pd.testing.assert_frame_equal(exported, served[exported.columns])
 

@@ -59,7 +59,7 @@ def test_each_model_finds_the_true_quantiles_and_is_scored_as_scikit_learn_would
     result = pipeline.cross_validate(model, table, "y", cv=SIDES, quantiles=LEVELS, **settings)
     rows, x = result.predictions, table.x[1_200:].to_numpy()[:, None]
     true = 50 + 10 * x + (1 + 6 * x) * norm.ppf(LEVELS)
-    assert np.abs(rows[COLUMNS] - true).mean().max() < 0.9
+    assert pinball(rows) < 1.08 * pinball(rows.assign(**dict(zip(COLUMNS, true.T, strict=True))))
     assert (np.diff(rows[COLUMNS]) >= 0).all()
     assert (rows.predicted == rows["quantile_0.5"]).all()
     own, baseline = result.summary["models"].values()
