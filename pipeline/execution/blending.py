@@ -1,4 +1,4 @@
-"""Bagged models: their single fits on shared inner folds, and the share that each gets in their mean."""
+"""The share that each single fit of a bagged model gets in their mean, and that which a constant gets."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,16 +10,14 @@ import numpy as np
 from pipeline.base.messages import ignore
 from pipeline.data.splits import Sides
 from pipeline.data.target_transform import balanced_weights
+from pipeline.execution.bagging import Member
 from pipeline.execution.experiment import Experiment
-from pipeline.execution.fit import Fit, Params
-from pipeline.execution.folds import bagging_folds
+from pipeline.execution.fit import Fit
 from pipeline.models.blends import LEARNER, LEARNERS
-from pipeline.models.chain import BLEND, Stage
 from pipeline.results import FitResult, Prediction, combined
 from pipeline.scoring.constants import best_constant, constant_quantiles, suits_the_mean
 from pipeline.scoring.ensembles import choose_members, mean_prediction
 from pipeline.scoring.metrics import Tested, plain_loss
-from pipeline.training.core.library import why_no_core
 
 _PICKS = 12
 _PRIOR_ROWS = 2
@@ -28,28 +26,9 @@ _FLATTERY = 0.7  # in nats, for each fold
 _SUREST = 3.0  # of a constant, in log-odds, so that the rows keep an order
 
 
-class Member(NamedTuple):
-    """One single fit of an ensemble."""
-
-    params: Params
-    origin: int = 0  # the place, among those that were asked for, of the member whose parameters it has
-    inner: Sides | None = None
-
-
 class Blend(NamedTuple):
     shares: np.ndarray  # of the members. What they leave of 1 is a constant's
     prior: np.ndarray  # that constant, times its share
-
-
-def bagged(experiment: Experiment, fit: Fit, members: Sequence[Params]) -> list[Member]:
-    """Each candidate on each inner fold. A fit that is not bagged stays whole, if it has only one."""
-    chain = experiment.chains[fit.chain]
-    candidates = _candidates(chain.stages[-1], members)
-    if not (chain.is_bagged and (fit.is_bagged or len(candidates) > 1)):
-        return candidates
-    if folds := bagging_folds(experiment, fit):
-        return [each._replace(inner=fold) for each in candidates for fold in folds]
-    return [each for each in candidates if each.params.get(LEARNER) == "linear"] or candidates
 
 
 def blend_of(experiment: Experiment, fit: Fit, members: Sequence[Member], results: Sequence[FitResult]) -> Blend:
@@ -78,9 +57,8 @@ def by_learner(members: Sequence[Member], shares: np.ndarray) -> dict[str, float
     if LEARNER not in members[0].params:
         return {}
     learners = np.array([each.params[LEARNER] for each in members])
-    return {name: float(shares[learners == name].sum()) for name in LEARNERS} | {
-        "constant": max(0.0, float(1 - shares.sum()))
-    }
+    found = {name: float(shares[learners == name].sum()) for name in LEARNERS}
+    return found | {"constant": max(0.0, 1 - sum(found.values()))}
 
 
 def _held_out(members: Sequence[Member], results: Sequence[FitResult], classes: int) -> list[Prediction]:
@@ -125,19 +103,6 @@ def _constant(experiment: Experiment, rows: np.ndarray) -> Prediction:
         return Prediction(np.average(y, axis=0, weights=weights)[None])
     sizes = np.bincount(y, None if weights is None else weights / weights.mean(), classes)[None] + 0.5
     return Prediction(sizes.argmax(axis=1), sizes / sizes.sum())
-
-
-def _candidates(stage: Stage, members: Sequence[Params]) -> list[Member]:
-    """A member of `auto` is all three learners. One that a search chose is a single learner, beside those three."""
-    if not stage.is_builtin(BLEND) or (len(members) == 1 and LEARNER in members[0]):
-        return [Member(params, place) for place, params in enumerate(members)]
-    chosen = {repr(params): Member(params, place) for place, params in enumerate(members) if LEARNER in params}
-    if chosen:
-        members = [{name: value for name, value in members[0].items() if not name.startswith(f"{BLEND}.")}]
-    usable = [name for name in LEARNERS if name != "boosting" or not why_no_core()]
-    usable = [stage.params["learner"]] if "learner" in stage.params else usable
-    untuned = [Member({**params, LEARNER: name}, place) for place, params in enumerate(members) for name in usable]
-    return [*untuned, *chosen.values()]
 
 
 def _loss_on(experiment: Experiment, rows: np.ndarray) -> Callable[[Prediction], tuple[float, float]]:

@@ -10,7 +10,8 @@ import numpy as np
 from pipeline.base.hashing import digest
 from pipeline.base.messages import Caution, Notice, Warn
 from pipeline.base.seeds import derive_seed
-from pipeline.execution.blending import Member, bagged, blend_of, by_learner
+from pipeline.execution.bagging import Member, bagged
+from pipeline.execution.blending import blend_of, by_learner
 from pipeline.execution.calibrating import Interval, Uncalibrated, interval_of
 from pipeline.execution.experiment import ChainPlan, Experiment, Plans
 from pipeline.execution.fit import Fit
@@ -60,9 +61,8 @@ class Ensembles:
                 found[fit] = result.failed(f"in a fold for --interval, {errors[0]}")
             elif not result.error and experiment.settings.interval and fit.is_calibrated:
                 waiting.append(Uncalibrated(fit, result.prediction, list(map(_held_fold, parts[1:], folds))))
-        answers = (
-            intervals(waiting) if intervals and waiting else [interval_of(experiment, each, warn) for each in waiting]
-        )
+        found_here = (interval_of(experiment, each, warn) for each in waiting)
+        answers = intervals(waiting) if intervals and waiting else found_here
         for item, answer in zip(waiting, answers, strict=True):
             result = found[item.fit]
             found[item.fit] = result.failed(answer) if isinstance(answer, str) else answer.added_to(result)

@@ -1,4 +1,4 @@
-"""`auto`: each single fit is one of its learners. `execution/blending.py` plans them, and weighs them."""
+"""`auto`: each single fit is one of its learners. `execution/bagging.py` plans them."""
 
 import warnings
 from collections.abc import Callable, Sequence

@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss
 
 import pipeline
 from pipeline.base.seeds import derive_seed
-from pipeline.execution import blending
+from pipeline.execution import bagging
 from pipeline.registry import hold_out
 from pipeline.stages import blend
 from tests.flows.support import (
@@ -42,7 +42,7 @@ def against_the_baseline(result, metric, name="auto"):
 @pytest.fixture
 def inner_folds(monkeypatch):
     """Those of every bagged fit: its training rows, and each fold's two sides."""
-    seen, folds_of = [], blending.bagging_folds
+    seen, folds_of = [], bagging.bagging_folds
 
     def spy(experiment, fit):
         folds = folds_of(experiment, fit)
@@ -50,7 +50,7 @@ def inner_folds(monkeypatch):
             seen.append((experiment.dataset, fit.train, folds))
         return folds
 
-    monkeypatch.setattr(blending, "bagging_folds", spy)
+    monkeypatch.setattr(bagging, "bagging_folds", spy)
     return seen
 
 
