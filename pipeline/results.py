@@ -9,11 +9,7 @@ import numpy as np
 from pipeline.base.redaction import holds_secret
 
 # Every output is an array with a row for each row. These tables say what else is to be known of one.
-IN_TARGET_UNITS = (
-    "values",
-    "bounds",
-    "quantiles",
-)  # for regression, with the targets, or one target's, on the last axis
+IN_TARGET_UNITS = ("values", "bounds")  # for regression, with the targets on the last axis
 PER_CLASS = {"probabilities": 0.0, "decisions": -np.inf}  # with what a class gets that the model does not know
 
 
@@ -26,6 +22,11 @@ class Prediction:
     decisions: np.ndarray | None = None  # (rows, classes): confidence on any scale, where it ranks better than those
     bounds: np.ndarray | None = None  # (rows, 2, targets): the ends of a prediction interval, or NaN for none
     quantiles: np.ndarray | None = None  # (rows, quantiles) of the one target, in ascending order
+
+    @classmethod
+    def of_quantiles(cls, quantiles: np.ndarray) -> "Prediction":
+        """Sorting is the least change after which they do not cross."""
+        return cls(np.median(quantiles, axis=1, keepdims=True), quantiles=np.sort(quantiles))
 
     @property
     def outputs(self) -> dict[str, np.ndarray]:

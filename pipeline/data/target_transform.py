@@ -17,6 +17,7 @@ class TargetTransform:
     mean: np.ndarray  # (targets,)
     scale: np.ndarray
     quantiles: int | np.ndarray = 0  # how many the model predicts
+    is_floored: bool | np.ndarray = False  # none of those is negative
 
     @classmethod
     def learn(cls, y: np.ndarray, *, log: bool, standardise: bool) -> Self:
@@ -33,13 +34,13 @@ class TargetTransform:
         if given.shape[1] != (self.quantiles or len(self.mean)):
             raise InputError(_wrong_width(given.shape[1], int(self.quantiles), len(self.mean)))
         outputs = prediction.outputs | {"values": given}
-        if self.quantiles:  # sorting is the least change after which they do not cross
-            outputs |= {"quantiles": np.sort(given), "values": np.median(given, axis=1, keepdims=True)}
         for name in outputs.keys() & IN_TARGET_UNITS:
             unscaled = np.asarray(outputs[name], np.float64) * self.scale + self.mean
             with np.errstate(over="ignore"):
                 outputs[name] = np.expm1(unscaled) if self.log else unscaled
-        require_finite(outputs.get("quantiles", outputs["values"]))
+        require_finite(outputs["values"])
+        if self.quantiles:
+            return Prediction.of_quantiles(outputs["values"].clip(0 if self.is_floored else -np.inf))
         return Prediction(**outputs)
 
 

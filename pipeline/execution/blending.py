@@ -106,14 +106,14 @@ def _constant(experiment: Experiment, rows: np.ndarray) -> Prediction:
 
 
 def _loss_on(experiment: Experiment, rows: np.ndarray) -> Callable[[Prediction], tuple[float, float]]:
-    """The headline, and then the loss that they trained on. Classes go by the latter unless a metric was asked for."""
+    """The headline, and then the loss that they trained on. Only numbers go by a headline that nobody asked for."""
     dataset = experiment.dataset
     metrics = experiment.metrics and experiment.metrics.on(dataset, ignore)
     actual, weights = dataset.y[rows], _training_weights(experiment, rows)
 
     def loss(prediction: Prediction) -> tuple[float, float]:
         plain = plain_loss(dataset.schema, Tested(actual, prediction, weights))
-        if not metrics or (dataset.schema.classes and not metrics.is_chosen):
+        if not metrics or ((dataset.schema.classes or dataset.schema.quantiles) and not metrics.is_chosen):
             return plain, plain
         score = metrics.headline_score(rows, prediction)
         return (-score if metrics.higher_is_better else score) if math.isfinite(score) else math.inf, plain

@@ -49,7 +49,7 @@ class Candidate:
         theirs = [recipe.identifying for recipe in champion.recipes.values()] if champion else []
         self.inventory = self.table.inventory([identifying_columns(experiment), *theirs], keeps_given=bool(champion))
         self.rows = sum(self.table.sizes.values())
-        headline = champion.manifest["metric"] if champion else None
+        headline = _headline_beside(champion, self.schema.quantiles) if champion else None
         self.metrics = metrics_for(
             self.settings, experiment.dataset, arguments.metrics, session, self.inventory.targets, headline
         )
@@ -157,6 +157,13 @@ class Candidate:
         assignment = Assignment(work, chains, lambda: map(item, ordered), len(ordered), label, fits_each)
         for records in self.start(engines=False).run([assignment]):
             yield from ((own.by, record) for own, record in records)
+
+
+def _headline_beside(champion: Version, quantiles: tuple[float, ...]) -> str:
+    """A model that lacks tonight's quantiles can be compared only by its prediction."""
+    if not quantiles:
+        return champion.manifest["metric"]
+    return "pinball" if all(each.schema.quantiles == quantiles for each in champion.recipes.values()) else "mae"
 
 
 def _precedent(champion: Version, settings: Train, chain: Chain) -> Precedent:

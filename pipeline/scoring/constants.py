@@ -43,8 +43,7 @@ def best_constant(dataset: Dataset, rows: np.ndarray, metrics: MetricSet | None)
 
 def constant_quantiles(y: np.ndarray, weights: np.ndarray | None, levels: Sequence[float]) -> Prediction:
     """Those with the least pinball loss."""
-    quantiles = np.quantile(y[:, 0], levels, weights=weights, method="inverted_cdf")[None]
-    return Prediction(np.median(quantiles, axis=1, keepdims=True), quantiles=quantiles)
+    return Prediction.of_quantiles(np.quantile(y[:, 0], levels, weights=weights, method="inverted_cdf")[None])
 
 
 def _loss_on(rows: np.ndarray, metrics: MetricSet) -> Callable[[Prediction], float]:

@@ -34,8 +34,7 @@ def blended(members: Sequence[Prediction], classes: int, blend: Mapping[str, Any
     """Their sum under the blend's `shares`, and its `prior`."""
     mean, total = mean_prediction(members, classes, blend["shares"]), np.sum(blend["shares"])
     if mean.quantiles is not None:
-        quantiles = total * mean.quantiles + blend["prior"]
-        return Prediction(np.median(quantiles, axis=1, keepdims=True), quantiles=quantiles)
+        return Prediction.of_quantiles(total * mean.quantiles + blend["prior"])
     if mean.probabilities is None:
         return Prediction(total * mean.values + blend["prior"])
     probabilities = total * mean.probabilities + blend["prior"]

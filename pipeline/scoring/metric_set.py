@@ -50,8 +50,8 @@ class MetricSet:
             raise InputError(f"The scores already have a column {taken[0]!r}. Give your metric another name.")
         self._own = {name: OwnMetric(name, each, _labels(dataset, from_file)) for name, each in own.items()}
         scorer = next((name for name, each in self._own.items() if each.ranks), None)
-        default = stored if stored and stored in (*self._ours, *self._on_request) else tally.default_metric
-        default = "pinball" if dataset.schema.quantiles else default
+        default = "pinball" if dataset.schema.quantiles else tally.default_metric
+        default = stored if stored and stored in (*self._ours, *self._on_request) else default
         self.headline = scorer or (self._find(requested) if requested is not None else default)
         self.is_chosen = bool(scorer or requested)  # by the user
         self.names = list(dict.fromkeys([*self._ours, *self._of_intervals, *self._own, self.headline]))

@@ -301,7 +301,10 @@ class StageKind(Protocol):
         counted = y if weights is None else y[weights > 0]
         if context.schema.classes:
             return FitData(x, y, rows, seed, weights), None
-        transform = replace(self.target_transform(context, counted), quantiles=len(context.schema.quantiles))
+        transform = self.target_transform(context, counted)
+        if quantiles := len(context.schema.quantiles):
+            is_floored = context.stage.source == "builtin" and counted.min() >= 0
+            transform = replace(transform, quantiles=quantiles, is_floored=is_floored)
         return FitData(x, transform.apply(y), rows, seed, weights), transform
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:

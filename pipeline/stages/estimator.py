@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.base.messages import Caution
+from pipeline.base.messages import Caution, plain_list
 from pipeline.base.threads import undisturbed
+from pipeline.data.dataset import take
 from pipeline.data.own_columns import TextForm
 from pipeline.errors import InputError, describe, is_out_of_memory
 from pipeline.models import estimator_checks, rapids
@@ -42,6 +43,8 @@ from pipeline.stages.estimator_files import read_estimator
 from pipeline.stages.factory import given_object
 from pipeline.stages.fitted_estimator import FittedEstimator, as_taken, dense, taken_polars_types
 from pipeline.stages.sample import Sample
+
+_ALIKE_ROWS, _QUANTILE_TOLERANCE = 201, 0.04
 
 
 class EstimatorKind(StageKind):
@@ -88,6 +91,8 @@ class EstimatorKind(StageKind):
             context, copy.deepcopy(built) if shares else built, self.training_data(context, sample.x, sample.rows, 0)[0]
         )
         if stage.source != "builtin":
+            if schema.quantiles and not (has_own_code(built) or uses_cuml):
+                self._check_quantiles(replace(context, plan=plan), sample)
             ranks = hasattr(built, "predict_proba") or hasattr(built, "decision_function")
             return replace(plan, ranks=ranks, stops_early=stops_early(stage.name, built, context.settings.patience))
         built = context.with_encoded_columns().builder(sample.x.shape[1:])()
@@ -96,6 +101,21 @@ class EstimatorKind(StageKind):
         obstacle = gpu_obstacle(stage.name, stage.params, schema.task, schema.n_outputs)
         cost = EstimatorCost(stage.name, math.prod(sample.x.shape[1:]))
         return replace(plan, wants_gpu=not obstacle, gpu_obstacle=obstacle, cost=cost)
+
+    def _check_quantiles(self, context: FitContext, sample: Sample) -> None:
+        """On rows that are all alike, with targets from 0 to 1, each quantile is its own level."""
+        first, levels = np.zeros(_ALIKE_ROWS, int), context.schema.quantiles
+        data = FitData(take(sample.x, first), np.linspace(0, 1, _ALIKE_ROWS)[:, None], sample.rows[first], 0)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found = np.sort(np.ravel(self.fit(context, data).predict(take(sample.x, first[:1])).values))
+        except Exception:  # some refuse such rows, and then only its scores can tell
+            return
+        if len(found) == len(levels) and np.abs(found - levels).max() > _QUANTILE_TOLERANCE:
+            raise InputError(
+                f"{context.stage.name} aims at about {plain_list([f'{each:.2f}' for each in found])}, and not at "
+                "--quantiles. Give it a quantile loss with those levels."
+            )
 
     def check_on_gpu(self, context: FitContext, data: FitData) -> str:
         parts = estimator_checks.parts_of(_new_estimator(context, data))

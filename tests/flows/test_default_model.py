@@ -327,3 +327,9 @@ def test_an_earlier_stage_does_not_learn_from_the_rows_that_weigh_the_blend():
     x, random = features(columns=30)
     result = pipeline.cross_validate("mlp+auto", x, random.normal(size=len(x)), cv=SIDES, epochs=40)
     assert model_in(result, "mlp+auto")["blend"]["constant"] > 0.3
+
+
+def test_a_trend_that_has_levelled_off_is_not_carried_on():
+    x, random = features(columns=1)
+    table = x.assign(t=x.index, day=x.index, y=100 * np.exp(-x.index / 50) + 2 * x.x0 + random.normal(size=len(x)))
+    assert pipeline.cross_validate("tabular", table, "y", time="day", folds=2).scores.rmse.iloc[-1] < 2

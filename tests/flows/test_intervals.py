@@ -183,3 +183,9 @@ def test_the_console_a_printed_result_and_the_report_show_the_fifths(cli):
     for text in shown:
         assert "hardest fifth" in text
         assert f"{result.scores.width_hardest.mean():.4g}" in text
+
+
+def test_cv_warns_of_a_coverage_that_falls_far_short():
+    table = uneven_table(600).sort_values("kind").drop(columns="kind")
+    result = pipeline.cross_validate("ridge", table, "y", cv=[(np.arange(400), np.arange(500, 600))], interval=0.9)
+    assert f"held only {result.scores.coverage.item():.0%}" in " ".join(result.summary["warnings"])

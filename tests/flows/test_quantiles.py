@@ -51,6 +51,7 @@ def booster(quantiles):
         ("xgboost", {"set": {"xgboost.max_depth": 2, "xgboost.n_estimators": 30}}, None),
         (booster, {}, None),
         (f"{NETWORKS}:quantile_network", {"scale_target": True, "epochs": 20}, "compiled"),
+        (f"{NETWORKS}:flat_quantile_network", {"scale_target": True, "epochs": 20}, "compiled"),
         pytest.param(f"{MODULES}:quantile_module", {"scale_target": True, "epochs": 20}, None, marks=pytest.mark.slow),
     ],
 )
@@ -112,6 +113,8 @@ def test_with_an_interval_the_outer_pair_is_conformalised():
         ("boosting", {"quantiles": LEVELS, "set": {"boosting.loss": "gamma"}}, "sets boosting.loss"),
         (f"{NETWORKS}:tiny", {"quantiles": 0.9}, "give it a pinball loss"),
         (Ridge(), {"quantiles": LEVELS}, "predicts 1 number for each row, and .*quantiles.* names 3"),
+        (Ridge(), {"quantiles": 0.9}, "aims at about 0.50"),
+        (booster([0.25, 0.5, 0.75]), {"quantiles": LEVELS}, "aims at about 0.25, 0.50 and 0.75"),
         (booster(LEVELS), {}, "predicts 3 numbers for each row.*name them with .*quantiles"),
     ],
 )
@@ -145,6 +148,23 @@ def test_they_survive_groups_a_store_a_retraining_and_an_export(cli, flags):
     served = pd.read_csv("served.csv")
     pd.testing.assert_frame_equal(exported, served.drop(columns="version"), rtol=1e-5)
     assert 0.5 < served.y.between(served["quantile_0.1"], served["quantile_0.9"]).mean() < 0.98
+
+
+def test_a_built_in_gives_no_negative_quantile_of_a_target_that_has_none():
+    table = fanning_table().assign(y=lambda frame: (frame.y - 58).clip(0))
+    assert pipeline.cross_validate("mlp", table, "y", cv=SIDES, quantiles=LEVELS).predictions["quantile_0.1"].min() == 0
+
+
+def test_adding_them_does_not_let_a_worse_model_through_the_gate(tmp_path):
+    table = fanning_table(2_000).assign(day=range(2_000), y=lambda frame: 3 * frame.x + 1.2 * frame.other + frame.y / 5)
+    pipeline.train("boosting", table[:1_400], "y", store=tmp_path, time="day", set={"boosting.max_iter": 40})
+
+    def night(rows, **settings):
+        summary = pipeline.retrain(None, table[:rows], store=tmp_path, quantiles=[0.05, 0.5, 0.95], **settings)
+        return summary["status"], summary["metric"]
+
+    assert night(1_800, drop="other", dry_run=True) == ("kept", "mae")
+    assert [night(1_800), night(2_000)] == [("promoted", "mae"), ("promoted", "pinball")]
 
 
 def assert_reproduces(result, name, table):

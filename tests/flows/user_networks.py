@@ -78,3 +78,13 @@ def quantile_network(n_features, quantiles):
     model = keras.Sequential([keras.Input((n_features,)), keras.layers.Dense(len(quantiles))])
     model.compile(keras.optimizers.Adam(0.01), pinball)
     return model
+
+
+def flat_quantile_network(n_features, quantiles):
+    def pinball(actual, predicted):
+        errors = {level: actual - predicted[:, place] for place, level in enumerate(quantiles)}
+        return sum(keras.ops.mean(keras.ops.maximum(q * each, (q - 1) * each)) for q, each in errors.items())
+
+    model = quantile_network(n_features, quantiles)
+    model.compile(keras.optimizers.Adam(0.01), pinball)
+    return model

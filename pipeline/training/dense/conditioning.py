@@ -30,8 +30,7 @@ class Conditioning:
         centre, spread = np.where(has_two, low, x.mean(axis=0)), np.where(has_two, high - low, x.std(axis=0))
         is_clock, slopes = np.arange(x.shape[1]) == clock, None
         if clock is not None and rows.y.ndim == 2 and spread[clock]:
-            weights = None if rows.weights is None else np.sqrt(rows.weights)
-            slopes = np.outer(is_clock, np.polyfit(x[:, clock] - centre[clock], rows.y, 1, w=weights)[0])
+            slopes = np.outer(is_clock, _lasting_slopes(rows, x[:, clock] - centre[clock]))
         limits = np.where(is_clock, [low, high], [[-np.inf], [np.inf]])
         return cls(centre, np.where(spread > 0, spread, np.inf), limits, slopes)
 
@@ -54,10 +53,23 @@ class Conditioning:
         return DenseNetwork(Architecture(tuple(layers), (output,)), weights, network.form)
 
 
+def _lasting_slopes(rows: Rows, times: np.ndarray) -> np.ndarray:
+    """For each target, the gentler of that of all rows and that of the latest third, or none if they disagree."""
+
+    def slopes(chosen: np.ndarray) -> np.ndarray:
+        weights = np.ones(len(times)) if rows.weights is None else rows.weights
+        when, weights = times[chosen], weights[chosen] + 1e-12
+        when = when - np.average(when, weights=weights)
+        return (weights * when) @ rows.y[chosen] / ((weights * when) @ when or np.inf)
+
+    overall, latest = slopes(np.isfinite(times)), slopes(times >= np.quantile(times, 2 / 3))
+    return np.where(np.abs(latest) < np.abs(overall), latest, overall) * (latest * overall > 0)
+
+
 def clock_among(x: np.ndarray, times: np.ndarray | None) -> int | None:
-    """The column that is the time, if one is."""
+    """The column that rises with the time, if one does."""
     if times is None or not np.ptp(times):
         return None
     centred, when = x - x.mean(axis=0), (times - times.mean()) / times.std()
-    likeness = np.abs(when @ centred) / (len(x) * centred.std(axis=0)).clip(1e-300)
+    likeness = when @ centred / (len(x) * centred.std(axis=0)).clip(1e-300)
     return int(likeness.argmax()) if likeness.max() > _FOLLOWS_TIME else None

@@ -1,6 +1,7 @@
 """What a network's output means, and the form in which its loss expects the target."""
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import keras
@@ -79,7 +80,7 @@ def columns_for(network: Network, model: keras.Model, outputs: Any, rows: Rows) 
     if network.goal == "classification" and "sparse" in loss_name(model):
         parts = [np.asarray(rows.y, "int32").reshape(-1)]
     elif network.has_quantiles and network.goal == "regression":
-        parts = [np.asarray(rows.y, floats).reshape(-1, *[1] * len(shape)) for shape in shapes]
+        parts = [np.asarray(rows.y, floats).reshape(-1, *_one_targets_shape(model, shape)) for shape in shapes]
     else:
         if network.goal == "reconstruction":
             flat = x
@@ -99,6 +100,25 @@ def columns_for(network: Network, model: keras.Model, outputs: Any, rows: Rows) 
     if weights is not None:
         weights = np.asarray(weights, floats).reshape(len(x), *[1] * (len(shapes[0]) - 1))
     return ModelRows(as_input(model, x), keras.tree.pack_sequence_as(outputs, parts), weights)
+
+
+def _one_targets_shape(model: keras.Model, output: tuple[int, ...]) -> tuple[int, ...]:
+    """For an output of several quantiles: a column, or flat if only that pairs each row with its own target.
+
+    A loss that compares every row with every other stays the same when the targets change places.
+    """
+    column = (1,) * len(output)
+    if math.prod(output) == 1 or not (losses := losses_of(model)):
+        return column
+    y = np.linspace(0.1, 0.9, math.prod(output) + 2, dtype="float32")
+    predicted = keras.ops.convert_to_tensor(np.multiply.outer(y, np.ones(output, "float32")))
+    for shape in (column, ()):
+        with suppress(Exception), keras.StatelessScope():  # it may not take this shape at all
+            targets = (keras.ops.convert_to_tensor(each.reshape(-1, *shape)) for each in (y, y[::-1].copy()))
+            paired, swapped = (float(keras.ops.mean(losses[0](each, predicted))) for each in targets)
+            if not math.isclose(paired, swapped, rel_tol=1e-4):
+                return shape
+    raise InputError("The loss does not pair each row's quantiles with its own target, which is given as one column.")
 
 
 def output_form(model: keras.Model, goal: Goal, encodes: bool) -> str:
