@@ -15,7 +15,7 @@ from pipeline.execution.experiment import Experiment
 from pipeline.execution.fit import Fit
 from pipeline.models.blends import LEARNER, LEARNERS
 from pipeline.results import FitResult, Prediction, combined
-from pipeline.scoring.constants import best_constant, constant_quantiles, suits_the_mean
+from pipeline.scoring.constants import best_constant, constant_quantiles, unless_the_mean_suits
 from pipeline.scoring.ensembles import choose_members, mean_prediction
 from pipeline.scoring.metrics import Tested, plain_loss
 
@@ -43,10 +43,10 @@ def blend_of(experiment: Experiment, fit: Fit, members: Sequence[Member], result
             picks = Counter(list(sizes)[place] for place in choose_members(held_out, _PICKS, classes, loss))
         shares = np.array([picks[name] / sizes[name] for name in names]) / sum(picks.values())
         doubt = _doubt(experiment, folds, mean_prediction(held_out, classes, [picks[name] for name in sizes]))
-    constant, metrics = _constant(experiment, fit.train), experiment.metrics
+    constant = _constant(experiment, fit.train)
     if constant.probabilities is not None:
         doubt = max(doubt, _PRIOR_ROWS / (len(fit.train) + _PRIOR_ROWS))  # Laplace's rule
-    elif doubt and metrics and not suits_the_mean(metrics.unpacked.headline):
+    elif doubt and (metrics := unless_the_mean_suits(experiment.metrics)):
         constant = best_constant(experiment.dataset, fit.train, metrics.on(experiment.dataset, ignore))
     finest = next(each for each in (constant.probabilities, constant.quantiles, constant.values) if each is not None)
     return Blend(shares * (1 - doubt), doubt * finest[0])

@@ -12,7 +12,7 @@ from pipeline.execution.repetition import Answer, agree, answer_of, why_unlike
 from pipeline.models.chain import Chain
 from pipeline.models.lengths import own_settings
 from pipeline.results import FitResult
-from pipeline.scoring.constants import suits_the_mean
+from pipeline.scoring.constants import unless_the_mean_suits
 from pipeline.spec.settings import Fitting
 from pipeline.store.checkpoints import Checkpoints
 from pipeline.training.core.builds import source_digest
@@ -99,8 +99,7 @@ class FitCache:
         """All that is known to shape its fits. The libraries include our own release."""
         chain = self._experiment.chains[plan.chain]
         recipe = model_digest(chain, self._experiment.settings, network=plan.can_stop_early)
-        metrics = self._experiment.metrics
-        if chain.is_baseline and metrics and not suits_the_mean(metrics.unpacked.headline):
+        if chain.is_baseline and (metrics := unless_the_mean_suits(self._experiment.metrics)):
             recipe = digest(recipe, metrics.digest)
         devices = [stage.device for stage in plan.stages]
         return digest(recipe, self._fingerprints[plan.chain], devices, plan.engine, plan.libraries, source_digest())

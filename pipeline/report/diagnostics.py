@@ -56,7 +56,7 @@ def confusion(path: Path, model: str, positive: str | None) -> dict[str, Any]:
 
 def precision_recall_plot(path: Path, models: Sequence[str], labels: Sequence[str]) -> Plot | None:
     about, lines = _lines(models, labels)
-    axes = Axis("recall", -0.02, 1.02), Axis("precision", -0.02, 1.02)
+    axes = _axes_of_shares("recall", "precision")
     plot = Plot(f"Precision and recall {about}", *axes, "All splits together")
     for colour, name in enumerate(lines):
         if curve := precision_recall(path, *lines[name]):
@@ -70,7 +70,7 @@ def precision_recall_plot(path: Path, models: Sequence[str], labels: Sequence[st
 
 def reliability_plot(path: Path, models: Sequence[str], labels: Sequence[str]) -> Plot | None:
     about, lines = _lines(models, labels)
-    axes = Axis("predicted probability", -0.02, 1.02), Axis("share that it was", -0.02, 1.02)
+    axes = _axes_of_shares("predicted probability", "share that it was")
     plot = Plot(f"Reliability {about}", *axes, "Probabilities can be acted on where they follow the diagonal")
     for colour, name in enumerate(lines):
         if points := reliability(path, *lines[name]):
@@ -85,7 +85,7 @@ def threshold_plot(path: Path, model: str, label: str) -> Plot | None:
     claimed, caught, _ = _by_probability(path, model, label)
     if not caught.any():
         return None
-    axes = Axis(f"threshold for {label}", -0.02, 1.02), Axis("share", -0.02, 1.02)
+    axes = _axes_of_shares(f"threshold for {label}", "share")
     plot = Plot(f"{model} against the threshold", *axes, "All splits together")
     thresholds = np.linspace(0, 1, _POINTS + 1)
     above = (len(_THRESHOLDS) - _THRESHOLDS.searchsorted(thresholds)).clip(0)
@@ -95,6 +95,10 @@ def threshold_plot(path: Path, model: str, label: str) -> Plot | None:
         plot.line(thresholds, each, f"c{colour}")
         plot.legend[name] = f"c{colour}"
     return plot
+
+
+def _axes_of_shares(across: str, up: str) -> tuple[Axis, Axis]:
+    return Axis(across, -0.02, 1.02), Axis(up, -0.02, 1.02)
 
 
 def _lines(models: Sequence[str], labels: Sequence[str]) -> tuple[str, dict[str, tuple[str, str]]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.data.dataset import Dataset
 from pipeline.results import Prediction
-from pipeline.scoring.metric_set import MetricSet
+from pipeline.scoring.metric_set import MetricSet, PackedMetrics
 
 _OF_THE_MEAN = {"mse", "rmse", "r2", "poisson_deviance", "accuracy", "balanced_accuracy", "log_loss", "brier"}
 _OF_THE_MEAN |= {"roc_auc", "average_precision"}
@@ -20,6 +20,11 @@ _MOST_CLASSES = 20
 def suits_the_mean(metric: str) -> bool:
     """Whether no constant is better than the mean, or than the classes' shares and the commonest."""
     return metric.partition(":")[0] in _OF_THE_MEAN
+
+
+def unless_the_mean_suits(metrics: PackedMetrics | None) -> PackedMetrics | None:
+    """The metrics by which a constant must be chosen, if any."""
+    return None if not metrics or suits_the_mean(metrics.unpacked.headline) else metrics
 
 
 def best_constant(dataset: Dataset, rows: np.ndarray, metrics: MetricSet | None) -> Prediction:

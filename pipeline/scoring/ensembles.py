@@ -41,6 +41,11 @@ def blended(members: Sequence[Prediction], classes: int, blend: Mapping[str, Any
     return Prediction(probabilities.argmax(axis=1), probabilities)
 
 
+def stored_mean(members: Sequence[Prediction], classes: int, blend: Mapping[str, Any], *, votes: bool) -> Prediction:
+    """Of a stored or exported model, whose `blend` is empty unless it is bagged."""
+    return blended(members, classes, blend) if blend else mean_prediction(members, classes, votes=votes)
+
+
 def _chooses_the_likeliest(member: Prediction) -> np.ndarray:
     assert member.probabilities is not None
     chosen = np.take_along_axis(member.probabilities, member.values[:, None], axis=1)[:, 0]

@@ -44,7 +44,7 @@ from pipeline.data.traits import traits_of
 from pipeline.errors import InputError
 from pipeline.models import portable
 from pipeline.results import Prediction
-from pipeline.scoring.ensembles import blended, mean_prediction
+from pipeline.scoring.ensembles import stored_mean
 from pipeline.scoring.intervals import Calibration
 from pipeline.serving.rows import columns_of, first_unknown, groups_in, input_from, rows_from
 from pipeline.serving.writer import holds_predictions, is_in_table, kept_names
@@ -112,8 +112,7 @@ def predict_group(model: Spec, source: Input, rows: np.ndarray, warn: Warn) -> p
     members = [
         member_prediction(model, stages[start : start + length], x.copy()) for start in range(0, len(stages), length)
     ]
-    mean = partial(blended, blend=model["blend"]) if model["blend"] else partial(mean_prediction, votes=model["votes"])
-    prediction = mean(members, len(schema.classes))
+    prediction = stored_mean(members, len(schema.classes), model["blend"], votes=model["votes"])
     if "interval" in model:
         calibration = Calibration.from_arrays(dict(np.load(model["folder"] / model["interval"]["file"])))
         prediction = calibration.around(prediction, partial(traits_of, source.x, rows), warn)

@@ -19,7 +19,7 @@ from pipeline.data.target_transform import TargetTransform
 from pipeline.data.traits import traits_of
 from pipeline.errors import InputError, describe
 from pipeline.results import Prediction, SavedStage
-from pipeline.scoring.ensembles import blended, mean_prediction
+from pipeline.scoring.ensembles import stored_mean
 from pipeline.scoring.intervals import Calibration
 from pipeline.stages import kind_named
 from pipeline.stages.base import FittedStage, LoadContext, StageKind
@@ -78,8 +78,7 @@ class StoredChain:
     def predict(self, source: Input, rows: np.ndarray, warn: Warn) -> Prediction:
         members = list(self._members_predictions(source.prepared(self.statistics, rows)))
         classes, blend = len(self.recipe.schema.classes), self._artifact.blend
-        mean = partial(blended, blend=blend) if blend else partial(mean_prediction, votes=self.recipe.votes)
-        prediction = mean(members, classes)
+        prediction = stored_mean(members, classes, blend, votes=self.recipe.votes)
         if not self._calibration:
             return prediction
         return self._calibration.around(prediction, partial(traits_of, source.x, rows), warn)

@@ -335,3 +335,11 @@ def exported_with(
     source = inspect.getsource(loader).replace(f"def {loader.__name__}(", "def load(", 1)
     source = "\n\n".join([source, *map(inspect.getsource, helpers)])
     return {"file": file, "output": output, "loader": f"from __future__ import annotations\n\n\n{source}", **about}
+
+
+def fit_alone(kind: StageKind, context: FitContext, data: FitData) -> FittedStage:
+    """`fit`, for a kind whose work is in its own `fit_many`."""
+    [fitted] = kind.fit_many(context, [data])
+    if isinstance(fitted, Exception):
+        raise fitted
+    return fitted

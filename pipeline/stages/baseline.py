@@ -10,7 +10,7 @@ from pipeline.base.messages import ignore
 from pipeline.data.target_transform import TargetTransform
 from pipeline.models.chain import Stage
 from pipeline.results import Prediction, SavedStage
-from pipeline.scoring.constants import best_constant, suits_the_mean
+from pipeline.scoring.constants import best_constant, unless_the_mean_suits
 from pipeline.stages import kind_named
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageKind, StagePlan
 from pipeline.stages.sample import Sample
@@ -30,7 +30,8 @@ class FittedBaseline(FittedStage):
     def save(self) -> SavedStage:
         """Through scikit-learn's own dummy, which an export becomes again."""
         data, shares = self.data, self.constant.probabilities
-        if _may_not_be_the_mean(self.context) and (shares is None or shares.argmax() != self.constant.values[0]):
+        may_not_be_the_mean = unless_the_mean_suits(self.context.metrics) or self.context.schema.quantiles
+        if may_not_be_the_mean and (shares is None or shares.argmax() != self.constant.values[0]):
             data = replace(data, y=self.predict(data.y).values)
         return kind_named("estimator").fit(self.context, data).save()
 
@@ -46,9 +47,8 @@ class BaselineKind(StageKind):
         return StagePlan("ESTIMATE")
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
-        metrics = (
-            context.metrics.on(context.dataset, ignore) if context.metrics and _may_not_be_the_mean(context) else None
-        )
+        packed = unless_the_mean_suits(context.metrics)
+        metrics = packed.on(context.dataset, ignore) if packed else None
         return FittedBaseline(context, data, best_constant(context.dataset, data.rows, metrics))
 
     def target_transform(self, context: FitContext, y: np.ndarray) -> TargetTransform:
@@ -56,11 +56,6 @@ class BaselineKind(StageKind):
 
     def load(self, context: LoadContext, saved: SavedStage) -> FittedStage:
         return kind_named("estimator").load(context, saved)
-
-
-def _may_not_be_the_mean(context: FitContext) -> bool:
-    is_other = context.metrics and not suits_the_mean(context.metrics.unpacked.headline)
-    return bool(is_other or context.schema.quantiles)
 
 
 KIND = BaselineKind()

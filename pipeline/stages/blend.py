@@ -15,7 +15,7 @@ from pipeline.models.blends import LEARNERS
 from pipeline.models.chain import BLEND, Stage
 from pipeline.models.portable.trees import BoostingClassifier, BoostingRegressor
 from pipeline.scoring.constants import constant_quantiles
-from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageKind, StagePlan
+from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageKind, StagePlan, fit_alone
 from pipeline.stages.dense import fitting_threads
 from pipeline.stages.fitted_estimator import FittedEstimator
 from pipeline.stages.neural import network_input
@@ -65,9 +65,7 @@ class BlendKind(StageKind):
         return TABULAR.select_engine(_as_learner(context, "tabular"), data)
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
-        if isinstance(fitted := self.fit_many(context, [data])[0], Exception):
-            raise fitted
-        return fitted
+        return fit_alone(self, context, data)
 
     def fit_many(self, context: FitContext, fits: Sequence[FitData]) -> Sequence[FittedStage | Exception]:
         context = _as_learner(context, context.stage.params["learner"])

@@ -24,6 +24,7 @@ from pipeline.stages.base import (
     StageContext,
     StageKind,
     StagePlan,
+    fit_alone,
     scaling_question,
 )
 from pipeline.stages.factory import function_of
@@ -84,9 +85,7 @@ class NeuralKind(StageKind):
         return choose_engine(self.engines(context, network), network.name, context.settings.engine, replica)
 
     def fit(self, context: FitContext, data: FitData) -> FittedStage:
-        if isinstance(fitted := self.fit_many(context, [data])[0], Exception):
-            raise fitted
-        return fitted
+        return fit_alone(self, context, data)
 
     def fit_many(self, context: FitContext, fits: Sequence[FitData]) -> list[FittedStage | Exception]:
         replicas: list[Replica | Exception] = []

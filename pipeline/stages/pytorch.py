@@ -1,7 +1,6 @@
 """Stages that are PyTorch modules. `pipeline.training.pytorch` does the work, and is imported when one is met."""
 
 import copy
-import io
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -33,6 +32,7 @@ from pipeline.stages.neural import (
 )
 from pipeline.stages.probes import warn_of_no_probe
 from pipeline.stages.sample import Sample
+from pipeline.store.arrays import as_npz
 from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.engine import Engine
 from pipeline.training.forms import agree, probe_rows
@@ -161,9 +161,8 @@ class PyTorchKind(NeuralKind):
 
     def export(self, context: LoadContext, saved: SavedStage) -> tuple[dict[str, Any], bytes]:
         state: dict[str, Any] = _state_in(saved)
-        np.savez(file := io.BytesIO(), **state)
         entry = exported_with(load_module, f"{context.index}.npz", saved.about["form"], [give_inputs], **saved.about)
-        return entry | {"inputs": context.inputs, "rebuild": rebuilding(context, saved)}, file.getvalue()
+        return entry | {"inputs": context.inputs, "rebuild": rebuilding(context, saved)}, as_npz(state)
 
 
 class _Trained(AppliedNetwork):

@@ -57,9 +57,8 @@ def train_unsaved(
             raise RunError(f"The fit failed{f' for {by!r}' if by else ''}. {result.error.rstrip('.')}.")
         models[by] = PackedModel.of(result.artifact)
     curves = [] if settings.by else list(results[0].curves.values())
-    return Version.unsaved(held_recipe(experiment), models, chain.name, settings.backend), curves[
-        -1
-    ] if curves else None
+    version = Version.unsaved(held_recipe(experiment), models, chain.name, settings.backend)
+    return version, curves[-1] if curves else None
 
 
 def _with_found_split(experiment: Experiment, table: HeldTable, session: Session) -> Experiment:
