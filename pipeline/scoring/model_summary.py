@@ -1,10 +1,14 @@
 """A model's entry in the summary of any flow."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 
+from pipeline.base.messages import Caution
+from pipeline.scoring.metrics import BASELINE
 from pipeline.spec.summaries import Figures, ModelSummary
+
+_SHORTFALL = 0.1  # of coverage
 
 
 def model_summary(
@@ -26,6 +30,17 @@ def mean_shares(blends: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """Of each learner, over the fits that are blends."""
     blends = list(filter(None, blends))
     return {name: round(fmean(each[name] for each in blends), 4) for name in (blends[0] if blends else ())}
+
+
+def coverage_warnings(models: Mapping[str, ModelSummary], level: float) -> Iterator[Caution]:
+    for name, model in models.items():
+        covered = model["metrics"]["coverage"]
+        if name != BASELINE and covered["mean"] is not None and covered["mean"] < level - _SHORTFALL:
+            text = (
+                f"The intervals of {name} held only {covered['mean']:.0%} of the test rows. Those differ from the "
+                "training rows, or lie too far ahead of them."
+            )
+            yield Caution("low-coverage", text, name)
 
 
 def _commonest_first(counts: Counter[str]) -> list[tuple[str, int]]:

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -284,3 +286,8 @@ def test_what_dask_draws_from_random_meanwhile_changes_no_fit(cli, cluster, tabl
     finally:
         cluster.client.run(lambda dask_worker: dask_worker.periodic_callbacks.pop("draw").stop())
     assert Path(noisy, "scores.csv").read_text() == Path(quiet, "scores.csv").read_text()
+
+
+def test_the_command_imports_no_numpy_before_it_can_start_workers():
+    code = "import sys, pipeline.cli.app; print('numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

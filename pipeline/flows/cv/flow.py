@@ -30,9 +30,9 @@ from pipeline.flows.cv.plan import Fold, Folds, Validation
 from pipeline.flows.cv.pooling import pooled_experiment
 from pipeline.flows.cv.results import Entrants, Results
 from pipeline.models.chain import Chain, with_baseline
-from pipeline.report.coverage import shortfalls
 from pipeline.report.page import report_html
 from pipeline.scoring.metric_set import MetricSet
+from pipeline.scoring.model_summary import coverage_warnings
 from pipeline.scoring.segments import worst_slices
 from pipeline.spec.arguments import Arguments
 from pipeline.spec.settings import FOLDS, Cv
@@ -87,7 +87,7 @@ def run(settings: Cv, chains: Sequence[Chain], session: Session, arguments: Argu
         models, *_ = [_fit(each, metrics, results, folder) for each in entrants]
 
         scores, tables = results.summarise(segments)
-        for warning in shortfalls(scores["models"], settings.interval) if settings.interval else ():
+        for warning in coverage_warnings(scores["models"], settings.interval) if settings.interval else ():
             session.warn(warning)
         asked = [scores["models"][chain.name] for chain in chains]
         if folder and folder.has_results and all(model["failed"] == model["fits"] for model in asked):
