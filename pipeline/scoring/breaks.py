@@ -1,4 +1,4 @@
-"""Whether a serving model's errors on some rows are a break, or only a season or slow drift. See docs/retraining.md."""
+"""Whether a serving model's errors on some rows are a break, or only a season or slow drift."""
 
 import math
 from collections.abc import Sequence
@@ -54,14 +54,17 @@ class Errors:
         far: float,
     ) -> Self:  # fmt: skip
         """`old` rows are as the model saw them. If they are few, and it predicts most others well, those stand in."""
+        times = dataset.times
+        order = slice(None) if times is None else np.argsort(times[rows], kind="stable")
+        rows = rows[order]
         with np.errstate(divide="ignore", invalid="ignore"):
-            multiples = np.nan_to_num(residuals.losses / usual["loss"], posinf=1e99)
+            multiples = np.nan_to_num(residuals.losses[order] / usual["loss"], posinf=1e99)
         is_far = multiples > far
         stands_in = len(old) < max(FEWEST_ROWS, len(rows) / 2) and is_far.mean() < 0.5
         like = np.union1d(old, rows[~is_far]) if stands_in else old
-        times = dataset.times
         like = like if times is None else like[np.argsort(times[like], kind="stable")]
         beside = Beside(values.names, values.at(like), values.at(rows))
+        is_feature = np.arange(len(values.names)) < values.features  # a label's jump may be a holiday
         is_passing = False
         if times is not None and is_far.any():
             periods = np.unique(times[rows], return_inverse=True)[1]
@@ -76,7 +79,7 @@ class Errors:
             lead=residuals.lead,
             before=SkillScore(**usual["lead"]) if usual["lead"] else None,
             correlation=residuals.correlation,
-            oddities=beside.oddities(multiples > _MISSED * far),
+            oddities=beside.oddities(multiples > _MISSED * far, is_feature & beside.moved(multiples)),
             example=beside.example(int(multiples.argmax())) if is_far.any() and not stands_in else "",
             is_all_zero=not dataset.schema.classes and _is_newly_zero(dataset.y[rows], dataset.y[old]),
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtr, pdtr
 
-from pipeline.scoring.comparisons import SURELY
+from pipeline.scoring.comparisons import HARMED, SURELY
 
 FEWEST_ROWS = 10  # to compare two models on
 _STRANGE, _ODD, _WILD = 0.1, 0.5, 5  # in ranges of the old values, from their nearer end
@@ -25,7 +25,7 @@ class Oddity(NamedTuple):
 
 
 class Beside:
-    """Some rows' numbers beside those of `old` ones. Both are (rows, columns), and the old are in order of time."""
+    """Some rows' numbers beside those of `old` ones. Both are (rows, columns), and in order of time."""
 
     def __init__(self, names: Sequence[str], old: np.ndarray, new: np.ndarray) -> None:
         self._names, self._old, self._new = names, old, new
@@ -39,11 +39,26 @@ class Beside:
         is_strange = (self._outside > _STRANGE) | (has_jumped & (longest > 0))
         return bool(is_strange[chosen].any(axis=1).mean() <= 0.5)
 
-    def oddities(self, is_missed: np.ndarray) -> list[Oddity]:
-        """Of rows with a wild value, and of those with an odd one whose target the model has badly `missed`."""
+    def moved(self, multiples: np.ndarray) -> np.ndarray:
+        """The columns that have jumped to odd values and stayed there, where the loss has these `multiples`.
+
+        Trees and `tabular` do not extrapolate, so another unit harms them without making them miss badly. A season or
+        a trend differs by the many rows that lead there.
+        """
+        if len(self._old) < _FEWEST_OLD:
+            return np.zeros(len(self._names), bool)
+        is_odd = self._outside > _ODD
+        is_since = np.logical_or.accumulate(is_odd)
+        leading = ((self._outside > _STRANGE) & ~is_since).sum(axis=0)
+        has_jumped = leading <= _STRANGE * len(self._old)
+        has_stayed = is_odd.sum(axis=0) > is_since.sum(axis=0) / 2
+        return has_jumped & has_stayed & (multiples @ is_odd > HARMED * is_odd.sum(axis=0))
+
+    def oddities(self, is_missed: np.ndarray, has_moved: np.ndarray | bool = False) -> list[Oddity]:
+        """Of rows with a wild value; or an odd one, if the model has badly `missed` them or its column has `moved`."""
         if len(self._old) < _FEWEST_OLD:
             return []
-        is_odd = self._outside > np.where(is_missed, _ODD, _WILD)[:, None]
+        is_odd = self._outside > np.where(is_missed[:, None] | has_moved, _ODD, _WILD)
         for column in np.flatnonzero(is_odd.any(axis=0)).tolist():
             is_odd[:, column] &= _shows_a_scale(self._filled(column))
         outside = np.where(is_odd, self._outside, 0)

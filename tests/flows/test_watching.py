@@ -10,7 +10,7 @@ from sklearn.metrics import mean_absolute_error, roc_auc_score
 
 import pipeline
 from pipeline.cluster.inline import open_inline
-from tests.flows.support import regression_table
+from tests.flows.support import ROOT, regression_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -200,6 +200,27 @@ def test_a_column_that_is_given_up_hides_no_other_unit(stores):
 
     assert night(TABLE)["test"] != "table"
     assert "'temp' lie outside" in night(newest(TABLE, 60, temp=1.8 * TABLE.temp + 32))["alarm"]
+
+
+@pytest.mark.parametrize("model", ["auto", "tabular"])
+def test_another_unit_is_kept_out_though_the_model_does_not_extrapolate(tmp_path, model):
+    sales = pd.read_csv(ROOT / "flows/sales.csv")
+    pipeline.train(model, sales[sales.day < "2026-04-24"], "sales", time="day", store=tmp_path)
+
+    def alarm(since):
+        temperature = sales.temperature.mask(sales.day >= since, 1.8 * sales.temperature + 32)
+        return pipeline.retrain(None, sales.assign(temperature=temperature), store=tmp_path, dry_run=True)["alarm"]
+
+    assert "'temperature' = 61.7" in alarm("2026-04-24")
+    assert "'temperature' = 61.7" in alarm("2026-04-28")
+    assert alarm("2027") is None
+
+
+def test_a_feature_that_grows_out_of_range_is_no_other_unit(tmp_path):
+    frame = TABLE.assign(size=TABLE.day + TABLE.x, y=TABLE.y + 0.05 * TABLE.day)
+    pipeline.train("forest", frame[:80], "y", time="day", store=tmp_path)
+    summary = pipeline.retrain(None, frame, store=tmp_path)
+    assert (summary["status"], summary["alarm"]) == ("promoted", None)
 
 
 def test_a_holiday_passes_and_a_day_of_zeros_does_not(tmp_path):
