@@ -20,7 +20,7 @@ _WRAPPING = re.compile(
 class InputError(ValueError):
     """The data, a setting or a model cannot be used. The message says what to do about it.
 
-    `settings` are the keywords of those that it is about: by default, all whose flags the message has.
+    Its `settings` are the keywords that the message names.
     """
 
     def __init__(self, message: str = "", settings: Iterable[str] | None = None) -> None:

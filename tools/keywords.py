@@ -23,6 +23,7 @@ ACCEPTED = {
     "positive": "str | int | None",
     "quantiles": "str | float | Iterable[float] | None",
     "scale": "bool | None",
+    **dict.fromkeys(("splits", "epochs", "batch_size"), "int | None"),
     "gpus": "str | int | list[int] | tuple[int, ...]",
     "gpu_memory": "str | int | None",
     "dashboard": "str | int",

@@ -32,6 +32,7 @@ class WarmCluster:
         self._close = weakref.finalize(self, stack.close)
 
     def close(self) -> None:
+        """Stop the workers."""
         self._close()
 
     def __enter__(self) -> "Client":
@@ -51,8 +52,8 @@ def start_cluster(**settings: Unpack[ClusterKeywords]) -> WarmCluster:
     """Start workers that later calls reuse, with Keras imported and programs compiled once.
 
     `with start_cluster() as client:` gives a Dask client, which calls inside the block use by default. In a notebook,
-    keep the result and pass it as `client=`. Takes the settings of "Where it runs", and `model`, whose stages decide
-    how several GPUs are shared out. With `scheduler=`, the workers join it, and listen on `host=`.
+    keep the result, pass it as `client=`, and end with its `close()`. The stages of `model=` decide how several GPUs
+    are shared out. With `scheduler=`, the workers join it, and listen on `host=`.
     """
     with in_callers_process():
         return WarmCluster(validate(Joining, dict(settings)))
@@ -70,8 +71,13 @@ def map(
 ) -> list[Any]:
     """`[fn(item) for item in items]`, on workers that each have their own GPU or share of the cores.
 
-    `setup()` runs once in each worker. If it returns anything, `fn` is called as `fn(item, that)`. When an item
-    fails, the RunError's `results` holds the finished ones by position.
+    fn: each worker unpickles it once, so a Numba kernel compiles once there.
+    device: `"gpu"` is an error without a GPU, and `"auto"` falls back with a notice. A GPU needs only dask-cuda.
+    setup: runs once in each worker, and after a restart. If it returns anything, `fn` is called as `fn(item, that)`.
+    client: a Dask client, or the result of `start_cluster`.
+
+    An item that runs out of GPU memory is retried with half as many items at once, down to one. Only JAX is held to
+    the budget here. When an item fails, the `RunError`'s `results` holds the finished ones by position.
     """
     keywords, client = with_cluster_defaults(settings, client)
     with in_callers_process(), session_for(validate(Placement, keywords), client) as session:

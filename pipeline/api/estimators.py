@@ -17,6 +17,7 @@ from pipeline.api.keywords import EstimatorKeywords
 from pipeline.api.models import chains_from
 from pipeline.api.parameters import Parameters
 from pipeline.api.session import in_callers_process, session_for
+from pipeline.api.signatures import listing_keywords
 from pipeline.cluster.inline import one_at_a_time
 from pipeline.data.frames import as_pandas
 from pipeline.data.named_inputs import by_position
@@ -192,17 +193,22 @@ class _Estimator(BaseEstimator):
         return found.prediction
 
 
+@listing_keywords(Fitting, EstimatorKeywords)
 class Regressor(RegressorMixin, _Estimator):
     """A scikit-learn regressor that fits `model` in this process, on the CPU's fast engines.
 
     model: as for `cross_validate`, but one model.
-    settings: those that shape a fit, such as `epochs=50`, and the model's own parameters, such as `width=128`.
+
+    Beside the settings it takes the model's own parameters, as `width=128` or `model__width=128`; in a chain, as
+    `ridge__alpha=5`. `seed` stands for `random_state`. After `fit`, `history_` has a network's losses. A fitted
+    estimator pickles as its stored form, so later releases open it.
     """
 
     _task = "regression"
-    _is_flat = True  # one target is predicted as it was given: as a vector, or as a column
+    _is_flat = True
 
     def predict(self, X: Any) -> np.ndarray:
+        """In the target's own units, and in the shape in which it was given."""
         values = self._predict(X).values
         return values[:, 0] if self._is_flat and values.shape[1] == 1 else values
 
@@ -217,12 +223,14 @@ class Regressor(RegressorMixin, _Estimator):
         return y if isinstance(y, pd.Series | pd.DataFrame) else values
 
 
+@listing_keywords(Fitting, EstimatorKeywords)
 class Classifier(ClassifierMixin, _Estimator):
     """A scikit-learn classifier that fits `model` in this process. The arguments are those of `Regressor`."""
 
     _task = "classification"
 
     def predict(self, X: Any) -> np.ndarray:
+        """Each row's label, from `classes_`."""
         codes = self._predict(X).values
         return self.classes_[self._places[codes]]
 

@@ -38,11 +38,14 @@ Metric = Callable[..., float]
 
 
 class CrossValidation:
-    """`summary` is what `--json` prints. `scores` and `predictions` are data frames, with a run folder's columns.
+    """What `cross_validate` returns. It prints as a table and a verdict, and in a notebook also shows a plot.
 
-    They hold only the models that were asked for, so that `scores["mse"].mean()` is never diluted by the baseline.
-    `trials`, `importance` and `segments` are data frames too, or None without `tune=`, `importance=` and `segment=`.
-    With `return_models=True`, `models[name][split]` predicts as a loaded model does.
+    summary: what `--json` prints, with the baseline's scores, the warnings and the notices.
+    scores: a data frame with a row for each fit. The baseline is left out, so that it never dilutes a column's mean.
+    predictions: a data frame of every held-out prediction, likewise.
+    trials, importance, segments: data frames, or None without `tune=`, `importance=` and `segment=`.
+    models: with `return_models=True`, `models[name][split]` predicts as a loaded model does, and gives that split's
+        own predictions. With `by=` it has all the split's groups. Pooled models are not returned.
     """
 
     def __init__(self, result: CvResult, models: Sequence[str]) -> None:
@@ -108,19 +111,24 @@ def cross_validate(
 ) -> CrossValidation:
     """Fit `model` on every split of X and y, and score it beside a constant baseline.
 
-    model: a built-in's name, "file.py:function", a function that builds a compiled Keras model or an estimator, or an
-        estimator. A tuple is a chain; a list or a dict is several models, compared on identical splits.
-    X: an array of any rank, a data frame or a table's path.
-    y: the target's values, or its column's name.
-    cv: a scikit-learn splitter, a number of folds, or (train, test) pairs. By default, 100 random splits, or 5
-        folds with "auto", unless the table shows that its rows depend on each other.
-    groups: values, or their column's name. Rows with the same value stay on one side of each split.
+    model: a built-in's name, `"file.py:function"`, a function that builds a Keras model, a PyTorch module or an
+        estimator, or an estimator. A tuple is a chain; a list or a dict is several models, on identical splits.
+    X: a table's path or URL, a data frame (pandas, polars, Arrow, Dask or cuDF), an array of any rank, a sparse matrix,
+        or a dict or list of arrays for a network's several inputs.
+    y: the target's values, matched to X by position, or its column's name. Give classes as labels, not one-hot. Whole
+        numbers need `task="classification"`, unless the model is a classifier object.
+    cv: a scikit-learn splitter, a number of unshuffled folds, or (train, test) pairs. Without it, the settings decide.
+    groups: values, or their column's name. Rows with the same value stay on one side of each split, and a `cv` that
+        divides them is refused.
     metric: the headline: a name, or a scorer from `make_scorer`. A function of (y_true, y_pred) only adds a column.
         A dict holds several by name, and its first scorer is the headline.
     weight: row weights, or their column's name.
     client: a Dask client, or the result of `start_cluster`.
-    return_models: keep each split's fitted model, as `.models[name][split]`.
-    settings: any other flag of the `cv` command, such as `epochs=50`. With `out=`, a run folder is written.
+    return_models: keep each split's fitted model, compressed. One more fit tells their size first, and the call is
+        refused if that passes half the free memory. Fits that a run folder has saved are made again.
+
+    Returns a `CrossValidation`. A fit that fails has an `error` in its scores, and a warning. If all fail, the call
+    raises `RunError`.
     """
     keywords, client = with_cluster_defaults(settings, client)
     X, y, groups = _as_table(X), as_pandas(y), as_pandas(groups)
@@ -169,7 +177,7 @@ def train(
 ) -> Training:
     """Fit `model` on all rows, or one for each value of `by=`, into a new current version of `store`.
 
-    The arguments are those of `cross_validate`. Returns the summary that the `train` command prints.
+    The arguments are those of `cross_validate`. Returns what the command prints with `--json`, as a dict.
     """
     keywords, client = with_cluster_defaults(settings, client)
     with in_callers_process():
@@ -197,8 +205,7 @@ def retrain(
     The arguments are those of `train`. What is left out is as the store's current version had it, and so is a `model`
     of None. An empty value, such as `drop=[]` or `weight=""`, returns a setting to its default.
 
-    Returns the summary that the `retrain` command prints: see its `status`, `reason`, `alarm` and `live`. With
-    `dry_run=True` nothing is written. With `strict=True`, an alarm or a fit that failed raises RunError.
+    Returns what the command prints with `--json`, as a dict: see its `status`, `reason`, `alarm` and `live`.
     """
     keywords, client = with_cluster_defaults(settings, client)
     with in_callers_process():

@@ -32,17 +32,17 @@ class _OneFit(TypedDict, total=False):
     """The rows are independent: split them at random, whatever the table suggests. Default: False."""
     set: str | Mapping[str, Any] | Iterable[str]
     """The models' parameters, such as {'ridge.alpha': 0.5}."""
-    epochs: int
-    """Passes over the training rows. Without it, auto, tabular and mlp choose. Default: 100."""
-    batch_size: int
-    """Rows in each training step. For auto and tabular the default is 128. Default: 32."""
+    epochs: int | None
+    """Passes over the training rows. Default: 100, but auto, tabular and mlp choose their own."""
+    batch_size: int | None
+    """Rows in each training step. Default: 32, or for auto and tabular 128."""
     patience: int | None
     """Stop after this many epochs, or a booster's rounds, without progress, and keep the best."""
     validation_size: float | None
     """The share of training rows held out for patience= and callbacks. Default: 0.1 when needed."""
     scale: bool | None
-    """Standardise the features. By default a table is, unless it goes to an estimator object, and an array only for a
-    built-in. True also does so for those."""
+    """Standardise the features. By default a table is, where that is harmless and unless it goes to an estimator
+    object, and an array only for a built-in. True also does so for those."""
     scale_target: bool
     """Standardise the target for training. Scores stay in its own units. Default: False."""
     log_target: bool
@@ -50,7 +50,7 @@ class _OneFit(TypedDict, total=False):
     class_weight: Literal["balanced"] | None
     """Weigh every class equally in training."""
     quantiles: str | float | Iterable[float] | None
-    """Predict these quantiles of the target, such as 0.1,0.5,0.9. The middle one is the prediction."""
+    """Predict these quantiles of the target, such as [0.1, 0.5, 0.9]. The middle one is the prediction."""
     seed: int
     """The seed of splits, starting weights and row order. Default: 0."""
     engine: Literal["auto", "keras", "compiled", "stacked", "native"]
@@ -129,8 +129,8 @@ class RetrainKeywords(TrainKeywords, total=False):
 
 
 class CvKeywords(TrainKeywords, total=False):
-    splits: int
-    """The number of random splits. Default: 100."""
+    splits: int | None
+    """The number of random splits. Default: 100, unless folds are the default."""
     test_size: float
     """The share of rows that a random split tests on. With time=, the periods in each test fold. Default: 0.2."""
     folds: int | None

@@ -26,7 +26,8 @@ class StoredModel(LoadedVersion):
     def predict(self, frame: Any, *, unknown: Literal["error", "blank"] = "error") -> pd.DataFrame:
         """What the `predict` command writes: the frame's own columns, `predicted`, `proba_<class>` and `version`.
 
-        It also takes one row as a dict or a Series, and several as a list of dicts.
+        frame: any X that training takes but a path, one row as a dict or a Series, or a list of dicts.
+        unknown: what becomes of a row whose `by` group has no model.
         """
         if unknown not in ("error", "blank"):
             raise InputError(f"unknown must be 'error' or 'blank', not {unknown!r}.")
@@ -39,7 +40,7 @@ class StoredModel(LoadedVersion):
         return table
 
     def as_estimator(self) -> "Regressor | Classifier":
-        """This model as a fitted scikit-learn estimator, for `permutation_importance` and its like."""
+        """This model as a fitted scikit-learn estimator, as for `permutation_importance`. It cannot be refitted."""
         from pipeline.api.estimators import estimator_for  # scikit-learn is slow to import
 
         return estimator_for(self, self._manifest["model"], list(self._predictor.classes.values()))
@@ -60,7 +61,7 @@ def _beside(frame: Any, added: dict[str, Any], warn: Warn) -> pd.DataFrame:
 def load(store: str | os.PathLike[str], *, version: int | None = None, trust_code: bool = False) -> StoredModel:
     """The current version of `store`, or another, to predict with in this process and on the CPU.
 
-    A version that keeps Python code loads only with `trust_code=True`, which runs that code.
+    Returns a `StoredModel`. A version that keeps Python code loads only with `trust_code=True`, which runs that code.
     """
     with in_callers_process():
         loaded = Version.read(Store(validate(Versions, {"store": store}).store), version)

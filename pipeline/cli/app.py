@@ -192,19 +192,27 @@ def rollback(typed: Invocation) -> None:
 
 
 def export(typed: Invocation) -> None:
-    """Write a version as ordinary Keras and scikit-learn files, for use without manyfit."""
+    """Write a version as ordinary files and a script, for use without manyfit."""
     with _invoked(spec.Export, typed) as (settings, _, terminal):
         summary = start.export(settings, terminal)
     _present(summary, typed, summaries.show_export, settings.quiet)
 
 
-_VERBS: dict[str, tuple[type[spec.Settings], Callable[[Invocation], None]]] = {
+Verbs = dict[str, tuple[type[spec.Settings], Callable[[Invocation], None]]]
+VERBS: Verbs = {
     "cv": (spec.Cv, cv),
     "train": (spec.Train, train),
     "predict": (spec.Predict, predict),
     "retrain": (spec.Retrain, retrain),
     "doctor": (spec.Doctor, doctor),
     "cluster": (spec.Cluster, cluster),
+}
+VERBS_OF_MODELS: Verbs = {
+    "list": (spec.Versions, list_models),
+    "history": (spec.Versions, history),
+    "prune": (spec.Prune, prune),
+    "rollback": (spec.Rollback, rollback),
+    "export": (spec.Export, export),
 }
 
 
@@ -222,16 +230,13 @@ def _before_any_verb(
 
 def _application(only: str | None) -> typer.Typer:
     app = typer.Typer(no_args_is_help=only is None, **_QUIET)
-    for verb in [only] if only else _VERBS:
-        app.command(verb)(with_flags(*_VERBS[verb]))
+    for verb in [only] if only else VERBS:
+        app.command(verb)(with_flags(*VERBS[verb]))
     if only is None:
         app.callback()(_before_any_verb)
         models = typer.Typer(no_args_is_help=True, help="Look after a store's versions.", **_QUIET)
-        models.command("list")(with_flags(spec.Versions, list_models))
-        models.command("history")(with_flags(spec.Versions, history))
-        models.command("prune")(with_flags(spec.Prune, prune))
-        models.command("rollback")(with_flags(spec.Rollback, rollback))
-        models.command("export")(with_flags(spec.Export, export))
+        for verb, (kind, command) in VERBS_OF_MODELS.items():
+            models.command(verb)(with_flags(kind, command))
         app.add_typer(models, name="models")
     return app
 

@@ -66,22 +66,32 @@ def _overridden_parameters(option: str, assignments: list[str]) -> list[Caution]
     return [warning for key, given in values.items() for warning in _overridden(f"{option} {key}", given)]
 
 
+def flag_help(field: FieldInfo) -> str:
+    """Among the metavars, choices would squeeze the help into a sliver of an 80-column terminal."""
+    default = field.default[0] if isinstance(field.default, tuple) and field.default else field.default
+    shown = not field.is_required() and type(default) in (int, float, str) and "Default" not in str(field.description)
+    choices = "".join(f"[{' | '.join(get_args(each))}] " for each in _types(field) if get_origin(each) is Literal)
+    return f"{choices}{field.description}{f' Default: {default}.' * shown}"
+
+
+def metavar(field: FieldInfo) -> str:
+    return "N" if int in _types(field) or float in _types(field) else "TEXT"
+
+
+def _types(field: FieldInfo) -> list[Any]:
+    return [field.annotation, *get_args(field.annotation)]
+
+
 def _annotation(kind: type[Settings], name: str, field: FieldInfo) -> Any:
     """Values reach the settings as text, so that one validator words every complaint. Every repeat is collected."""
     if name == "data":
         return Annotated[str | None, typer.Argument(help=f"{field.description} Or a .toml flow file.")]
-    group = next(base for base in reversed(kind.__mro__) if name in getattr(base, "model_fields", ()))
-    default = field.default[0] if isinstance(field.default, tuple) and field.default else field.default
-    shown = not field.is_required() and type(default) in (int, float, str) and "Default" not in str(field.description)
-    kinds = [field.annotation, *get_args(field.annotation)]
-    # Among the metavars, choices would squeeze the help into a sliver of an 80-column terminal.
-    choices = "".join(f"[{' | '.join(get_args(each))}] " for each in kinds if get_origin(each) is Literal)
     about: dict[str, Any] = {
-        "help": f"{choices}{field.description}{f' Default: {default}.' * shown}".replace("[", r"\["),
-        "rich_help_panel": group.__doc__,
+        "help": flag_help(field).replace("[", r"\["),
+        "rich_help_panel": kind.group_of(name).__doc__,
         "show_default": False,
     }
     if field.annotation is bool:
         return Annotated[list[bool] | None, typer.Option(f"{flag(name)}/{flag('no_' + name)}", metavar=" ", **about)]
-    option = typer.Option(flag(name), metavar="N" if int in kinds or float in kinds else "TEXT", **about)
+    option = typer.Option(flag(name), metavar=metavar(field), **about)
     return Annotated[list[str] | None, option]

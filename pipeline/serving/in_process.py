@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from os import PathLike
 from typing import Any
 
 import pandas as pd
 
 from pipeline.data.frames import as_pandas
 from pipeline.data.io.headers import numbered_names
+from pipeline.errors import InputError
 from pipeline.serving.predictor import Answer, Predictor
 from pipeline.serving.rows import rows_from
 from pipeline.store.model_store import backend_for, needs_keras
@@ -48,6 +50,8 @@ def from_records(x: Any) -> Any:
 
 def answer(model: LoadedVersion, x: Any, *, blank_unknown: bool = False) -> Answer:
     """No method, since a user's model has only its documented ones."""
+    if isinstance(x, str | PathLike):
+        raise InputError("predict takes rows, and no path. Read the file with pandas, or use `manyfit predict`.")
     predictor, rows = model._predictor, model._converted(x)
     if not hasattr(rows, "shape"):
         rows = rows_from(rows, predictor.schema, predictor.version.newest_recipe.raw)

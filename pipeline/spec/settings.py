@@ -26,6 +26,7 @@ from pipeline.spec.values import (
 Task = Literal["regression", "classification"]
 EngineName = Literal["keras", "compiled", "stacked", "native"]  # from the safest to the boldest
 WAYS_TO_SPLIT = ("group", "time", "shuffle")
+SUITED_TO_THE_MODEL = ("splits", "epochs", "batch_size", "scale")  # unless they are given
 FOLDS = 5
 Backend = Literal["tensorflow", "jax"]
 Names = Annotated[tuple[str, ...], Listed]
@@ -52,6 +53,11 @@ class Settings(BaseModel):
     @classmethod
     def affecting(cls, what: Literal["fits", "networks"]) -> list[str]:
         return [name for name, field in cls.model_fields.items() if field.json_schema_extra == {"affects": what}]
+
+    @classmethod
+    def group_of(cls, name: str) -> type["Settings"]:
+        """The class that declares a setting. Its docstring is the heading under which help lists it."""
+        return next(base for base in reversed(cls.__mro__) if name in getattr(base, "model_fields", ()))
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` that the user set, rather than left at their defaults."""
@@ -114,7 +120,9 @@ class Columns(Settings):
 class Splitting(Settings):
     """Splits"""
 
-    splits: int = _about("The number of random splits.", 100, ge=1, le=limits.MAX_SPLITS)
+    splits: int = _about(
+        "The number of random splits. Default: 100, unless folds are the default.", 100, ge=1, le=limits.MAX_SPLITS
+    )
     test_size: float = _about(
         "The share of rows that a random split tests on. With --time, the periods in each test fold.", 0.2, gt=0
     )
@@ -136,14 +144,14 @@ class Modelling(Settings):
     )
     set: Overrides = _about("A parameter: STAGE.PARAM=VALUE, with a TOML value.", {})
     epochs: int = _about(
-        "Passes over the training rows. Without it, auto, tabular and mlp choose.",
+        "Passes over the training rows. Default: 100, but auto, tabular and mlp choose their own.",
         100,
         ge=1,
         le=limits.MAX_EPOCHS,
         affects="networks",
     )
     batch_size: int = _count(
-        "Rows in each training step. For auto and tabular the default is 128.", 32, affects="networks"
+        "Rows in each training step. Default: 32, or for auto and tabular 128.", 32, affects="networks"
     )
     patience: int | None = _count(
         "Stop after this many epochs, or a booster's rounds, without progress, and keep the best.", affects="networks"
@@ -154,7 +162,7 @@ class Modelling(Settings):
         lt=1,
         affects="networks",
     )
-    scale: bool = _about("Standardise numeric features.", True, affects="fits")
+    scale: bool = _about("Standardise numeric features. Default: where that is harmless.", True, affects="fits")
     scale_target: bool = _about(
         "Standardise the target for training. Scores stay in its own units.", False, affects="fits"
     )
@@ -178,9 +186,9 @@ class Modelling(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _leave_scale_unset(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """In Python, what happens without `scale` depends on the model, so its keyword's default is None."""
-        return {name: value for name, value in values.items() if name != "scale" or value is not None}
+    def _leave_unset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """No value of these is the same as leaving them out, so their keywords' default is None."""
+        return {name: value for name, value in values.items() if name not in SUITED_TO_THE_MODEL or value is not None}
 
 
 class Searching(Settings):
@@ -347,7 +355,7 @@ class Retrain(Train):
     """Retraining"""
 
     cron: str | None = _about("Keep running, and retrain on this schedule, such as '0 3 * * *'.")
-    strict: bool = _about("Exit with code 3 if a refusal raises the alarm.", False)
+    strict: bool = _about("Exit with code 3 if the alarm is raised.", False)
     dry_run: bool = _about("Decide, and write nothing.", False)
     trust_code: bool = _about("Run the code that the current version keeps, even if it is not your model's.", False)
 
@@ -366,7 +374,7 @@ class Predict(Output, Placement, Reading):
     """Prediction"""
 
     store: Location = _about("The folder of model versions.", ...)
-    out: Location = _about("The file to write: .csv or .parquet.", ...)
+    out: Location = _about("The file to write: .csv, .tsv or .parquet.", ...)
     force: bool = _about("Replace --out even if it is not an earlier prediction. Never an input.", False)
     version: int | None = _count("Predict with this version instead of the current one.")
     unknown: Annotated[Literal["error", "blank"], AnyCase] = _about("For rows of a group that has no model.", "error")

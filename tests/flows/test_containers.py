@@ -344,3 +344,9 @@ def test_rows_may_come_as_a_web_service_has_them(tmp_path):
     assert model.predict(rows.iloc[2]).proba_bee.to_dict() == pytest.approx({2: wanted[2]})
     with pytest.raises(pipeline.InputError, match="no column 'site'"):
         model.predict({"a": 1, "b": 2})
+
+
+def test_a_loaded_model_refuses_a_path_with_the_remedy(table, tmp_path):
+    pipeline.train("ridge", table, "y", store=tmp_path / "store")
+    with pytest.raises(pipeline.InputError, match="Read the file with pandas"):
+        pipeline.load(tmp_path / "store").predict("table.csv")
