@@ -90,7 +90,7 @@ class SavedStage:
 
 @dataclass(frozen=True)
 class FitArtifact:
-    """A fitted chain as a store keeps it. docs/formats.md describes the parts."""
+    """A fitted chain as a store keeps it. docs/reference/stores.md describes the parts."""
 
     stages: tuple[SavedStage, ...] = ()  # of an ensemble, those of each member in turn
     statistics: dict[str, np.ndarray] = field(default_factory=dict)  # of the preprocessing

@@ -1,4 +1,4 @@
-"""Resolve every install line of docs/gpus.md with uv, and check that each has one major version of CUDA."""
+"""Resolve every install line for GPUs in the manual with uv, and check that each has one major version of CUDA."""
 
 import re
 import subprocess
@@ -22,7 +22,7 @@ def resolved(extras: str, python: str) -> subprocess.CompletedProcess[str]:
 
 
 def main() -> bool:
-    lines = dict.fromkeys(re.findall(r"`\.\[([\w,-]+)\]`", (ROOT / "docs/gpus.md").read_text(encoding="utf-8")))
+    lines = dict.fromkeys(re.findall(r"`\.\[([\w,-]+)\]`", (ROOT / "docs/how-to/gpus.md").read_text(encoding="utf-8")))
     failed = not lines
     for extras in lines:
         for python in PYTHONS:

@@ -1,4 +1,4 @@
-"""Sizes past which input is refused at once. docs/flow-files.md gives the reasons."""
+"""Sizes past which input is refused at once. docs/reference/flow-files.md gives the reasons."""
 
 MAX_ENCODED_COLUMNS = 20_000
 MAX_CATEGORIES = 100  # one-hot columns for one feature; past them, the target's means tell categories apart

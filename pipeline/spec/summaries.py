@@ -1,4 +1,4 @@
-"""The shapes of the JSON that is printed and stored. docs/formats.md says what each key means."""
+"""The shapes of the JSON that is printed and stored."""
 
 import json
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ class Searched(TypedDict):
 class ModelSummary(TypedDict):
     engine: str | None
     engines: dict[str, int]
-    fits: int
+    fits: int  # the reused and the failed ones included
     reused: int
     failed: int
     metrics: dict[str, Figures]
@@ -61,8 +61,8 @@ class Scores(TypedDict):
     task: str
     rows: int
     splits: int
-    split_by: dict[str, Any]
-    interval: str
+    split_by: dict[str, Any]  # beside a year, `finer` lists the columns of its month and day
+    interval: str  # corrected-t, or corrected-t-unvalidated
     metric: str
     higher_is_better: bool
     weighted: bool
@@ -70,7 +70,7 @@ class Scores(TypedDict):
     models: dict[str, ModelSummary]
     comparisons: list[dict[str, Any]]
     warnings: list[str]
-    pooled: NotRequired[dict[str, Any]]
+    pooled: NotRequired[dict[str, Any]]  # of tiny test sets: the pooled `metrics`, and a classifier's by `chance`
     positive: NotRequired[str]
     latest_value: NotRequired[float | None]  # in time order: the headline of repeating the latest target
     groups: NotRequired[dict[str, dict[str, dict[str, float | None]]]]  # by group, model and metric
@@ -173,18 +173,18 @@ class Provenance(TypedDict):
     """How a version's models were made."""
 
     model: str
-    fingerprint: str | None
-    data: dict[str, Any]
+    fingerprint: str | None  # a digest of the data, the settings and the code together
+    data: dict[str, Any]  # the table's name, rows and fingerprint
     settings: dict[str, Any]
     parameters: NotRequired[dict[str, Any]]  # since format 2
     backend: str
     split_by: NotRequired[dict[str, Any]]  # since format 3
-    given: NotRequired[dict[str, Any]]  # the settings that the user gave, or None where JSON cannot hold one
+    given: NotRequired[dict[str, Any]]  # the settings that the user gave, or None for an object or a secret
     columns: NotRequired[list[str]]  # that the table had, and that `retrain` reads
     nights: NotRequired[list[float]]  # the serving model's typical loss on the latest ones, over its usual loss
     metric: str
     scores: dict[str, dict[str, float | None]]
-    previous: NotRequired[int | None]
+    previous: NotRequired[int | None]  # the version that it replaced
     search: NotRequired[StoredSearch]
     trained: NotRequired[int]  # groups, by this version itself. `scores` are theirs
     warnings: NotRequired[list[str]]  # about its table and settings
@@ -201,7 +201,7 @@ class Manifest(Provenance):
     version: int
     created: str
     groups: int
-    needs_code: bool
+    needs_code: bool  # loading runs stored code
     libraries: dict[str, str]
     kinds: list[str]  # of its stages
     files: dict[str, str]  # the SHA-256 of each, by path

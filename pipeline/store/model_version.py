@@ -1,4 +1,4 @@
-"""One version of a store, opened. docs/formats.md describes its files."""
+"""One version of a store, opened. docs/reference/stores.md describes its files."""
 
 import io
 import json

@@ -57,7 +57,9 @@ def test_a_second_terminal_finds_a_warm_clusters_key_and_the_manuals_client_gets
             assert run_all(joined, cpu(os.getenv, "HOME")) == [os.getenv("HOME")]
             assert joined.key == about["key"]
 
-        example = re.search(r"```python\n(.*?Security.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[1]
+        example = re.search(
+            r"```python\n(.*?Security.*?)```", (ROOT / "docs/how-to/clusters.md").read_text(), re.DOTALL
+        )[1]
         example = re.sub(r'key = "[^"]*"', lambda _: f"key = {about['key']!r}", example.replace("8786", port))
         exec(example, names := {})
         with names["client"] as client:

@@ -13,7 +13,11 @@ import pipeline
 from pipeline.spec.settings import Cluster, Cv, Export, Predict, Prune, Retrain
 from tests.flows.support import ROOT, command, predictions_of
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def blocks(page, language):
@@ -23,11 +27,11 @@ def blocks(page, language):
 def commands_on_examples(page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("manyfit ")]
-    # This process stands in for the cluster that a page starts.
+    # This process stands in for the cluster that a page starts. The doctor has tests of its own.
     return [
         each[: each.index("--scheduler")] if "--scheduler" in each else each
         for each in commands
-        if each[0] != "cluster"
+        if each[0] not in ("cluster", "doctor")
     ]
 
 
@@ -36,40 +40,46 @@ def examples(tmp_path):
     shutil.copytree(ROOT / "flows", tmp_path / "flows", ignore=shutil.ignore_patterns("store"))
 
 
-@pytest.mark.parametrize("page", list(filter(commands_on_examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands_on_examples, PAGES)), ids=name_of)
 def test_a_pages_commands_run(cli, page):
     for arguments in commands_on_examples(page):
         assert cli(*arguments, as_json=False).out.strip()
 
 
+def run_python(page, capsys):
+    Path("example.py").write_text("\n".join(blocks(ROOT / page, "python")), encoding="utf-8")
+    runpy.run_path("example.py", run_name="__main__")
+    return capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("page", "expected"),
     [
-        ("README.md", [r"build +5\d\.\d.* beats the baseline"]),
-        pytest.param(
-            "docs/from-a-loop.md",
-            [r"\n(2[5-9]|3[0-5])\d\d\.\d+\n$", "predicted_high.*promoted", r"\[0, 1, 4, 9, 16\]"],
-            marks=pytest.mark.processes,
-        ),
-        ("docs/scikit-learn.md", [r"} 0\.[45]"]),
-        pytest.param(
-            "docs/retraining.md",
-            ["promoted.*rmse 17.41.*kept.*82 times.*'temperature' = 51.98.*rmse 121.2.*version 2"],
-            marks=pytest.mark.filterwarnings("ignore:The table looks spoiled"),
-        ),
-        ("docs/pytorch.md", ["beats the baseline"] * 2),
+        ("README.md", r"build +1\d\.\d.* beats the baseline"),
+        ("docs/how-to/scikit-learn.md", r"} 0\.[45]"),
+        ("docs/how-to/pytorch.md", r"regressor +1\d\.\d.* native.* beats the baseline"),
     ],
 )
 def test_a_pages_python_runs(capsys, monkeypatch, tmp_path, page, expected):
     monkeypatch.chdir(tmp_path)
-    for number, (example, pattern) in enumerate(zip(blocks(ROOT / page, "python"), expected, strict=True)):
-        (script := tmp_path / f"example{number}.py").write_text(example, encoding="utf-8")
-        runpy.run_path(str(script), run_name="__main__")
-        assert re.search(pattern, capsys.readouterr().out, re.DOTALL)
+    assert re.search(expected, run_python(page, capsys), re.DOTALL)
+
+
+def test_the_tutorial_prints_what_it_shows_but_for_rounding(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match="The table looks spoiled"):
+        printed = " ".join(run_python("docs/tutorial.md", capsys).split())
+    number = r"\d+\.\d+"
+    for block in blocks(ROOT / "docs/tutorial.md", "text")[1:]:
+        shown = " ".join(block.split())
+        found = re.search(f"({number})".join(map(re.escape, re.split(number, shown))), printed)
+        assert found, shown
+        assert list(map(float, found.groups())) == pytest.approx(list(map(float, re.findall(number, shown))), rel=0.15)
+        printed = printed[found.end() :]
 
 
 def test_the_example_finds_the_rows_that_a_model_gets_most_wrong(cli, capsys):
-    page = ROOT / "docs/run-folders.md"
+    page = ROOT / "docs/how-to/compare.md"
     cli(*commands_on_examples(page)[0])
     exec(*blocks(page, "python"), {})
     found = predictions_of("runs/sales", "ridge")
@@ -123,7 +133,7 @@ def test_the_numba_example_runs_in_the_simulator(tmp_path):
     assert [line.split()[-1] for line in lines] == ["0.000"] + ["0.500"] * 7
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere_and_flags_exist(page):
     text = page.read_text(encoding="utf-8")
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):

@@ -39,7 +39,7 @@ def test_a_store_is_trained_retrained_rolled_back_and_exported(cli, table):
 
 
 def test_the_native_engine_agrees_with_keras(cli, table):
-    flags = "cv", "table.csv", "--target", "y", "--splits", 2, "--epochs", 3
+    flags = "cv", "table.csv", "--target", "y", "--model", "mlp", "--splits", 2, "--epochs", 3
     for engine in ("native", "keras"):
         assert cli(*flags, "--engine", engine, "--out", engine).summary["models"]["mlp"]["engine"] == engine
     np.testing.assert_allclose(scores_of("native", "mlp").rmse, scores_of("keras", "mlp").rmse, rtol=1e-3)

@@ -30,7 +30,7 @@ def test_the_mlflow_example_logs_each_model(tmp_path, monkeypatch):
 
 
 def test_the_kubernetes_examples_pods_have_commands_that_exist():
-    [example] = [block for block in blocks(ROOT / "docs/clusters.md", "python") if "KubeCluster" in block]
+    [example] = [block for block in blocks(ROOT / "docs/how-to/clusters.md", "python") if "KubeCluster" in block]
     exec(example.partition("\nwith ")[0], names := {})
     for role in ("scheduler", "worker"):
         [container] = names["spec"]["spec"][role]["spec"]["containers"]

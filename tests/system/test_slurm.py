@@ -68,7 +68,9 @@ def node(tmp_path):
 
 
 def test_an_adaptive_cluster_serves_a_run_from_no_workers_and_a_job_is_cancelled(node, table):
-    example = re.search(r"```python\n(from dask_jobqueue.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[1]
+    example = re.search(r"```python\n(from dask_jobqueue.*?)```", (ROOT / "docs/how-to/clusters.md").read_text(), re.S)[
+        1
+    ]
     for written, small in SCALED_DOWN.items():
         assert written in example
         example = example.replace(written, small)

@@ -139,7 +139,7 @@ class LocalWorkers:
         try:
             from pipeline.cluster.dask.supervisor.cuda import IsolatedCudaCluster
         except Exception as error:  # a broken CUDA installation fails in many ways
-            self.no_gpu_reason = f"dask-cuda cannot be imported ({error}). docs/gpus.md has the install lines"
+            self.no_gpu_reason = f"dask-cuda cannot be imported ({error}). See docs/how-to/gpus.md"
             return None
         try:
             return IsolatedCudaCluster(usable, workers, options)
