@@ -105,7 +105,7 @@ def call_of(name, thing):
     for parameter in inspect.signature(thing).parameters.values():
         if parameter.name not in ("self", "parameters", *settings):
             shown.append(parameter.replace(annotation=parameter.empty))
-    arguments = str(inspect.Signature(shown))[1:-1]
+    arguments = str(inspect.Signature(shown))[1:-1].replace("'", '"')  # as ruff formats a page's code
     return f"{name}({', '.join(filter(None, [arguments, '**settings' * bool(settings)]))})"
 
 

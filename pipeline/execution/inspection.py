@@ -38,7 +38,7 @@ from pipeline.version import __version__
 
 _SECONDS_TO_BUILD = 600.0  # without --fit-timeout: a builder that takes longer has hung
 _SECONDS_TO_COMPILE = {"CPU": 30.0, "GPU": 120.0}  # on top of --fit-timeout
-_TRIALS = 16
+_TRIALS = 16  # enough for each value of a list, though not for their combinations
 HEAD_ROWS = 256
 _NOT_BY_IMPORT = {"cloudpickle", "jax", "keras", "pipeline", "sklearn", "tensorflow"}  # a kind says which it uses
 

@@ -93,8 +93,8 @@ class Checkpoints:
 
     def _connect(self) -> None:
         self._database = _open(self._path)
-        # A commit to the write-ahead log survives a kill without waiting for the disk. Held exclusively,
-        # the log needs no shared memory, which network filesystems lack.
+        # A commit to the write-ahead log survives a kill without waiting for the disk. A power cut may cost the
+        # latest batches. Held exclusively, the log needs no shared memory, which network filesystems lack.
         self._database.executescript("""
             PRAGMA page_size = 32768;
             PRAGMA locking_mode = EXCLUSIVE;
