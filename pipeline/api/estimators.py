@@ -70,11 +70,15 @@ class _Estimator(BaseEstimator):
         state = dict(super().__getstate__())
         if model := state.pop("_model", None):
             state["_stored_form"] = stored_form(model)
+        if state.get("_columns") is not None:  # another pandas may not read an Index
+            state["_columns"] = state["_columns"].tolist()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if saved := state.pop("_stored_form", None):
             state["_model"] = LoadedVersion(Version.from_plain(saved["version"]), saved["is_trusted"])
+        if state.get("_columns") is not None:
+            state["_columns"] = pd.Index(state["_columns"])
         super().__setstate__(state)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:

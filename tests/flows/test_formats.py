@@ -1,6 +1,7 @@
 """Stores that earlier code and older libraries wrote. write_stores.py made most of them."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -12,17 +13,17 @@ import pipeline
 from pipeline.base.installed import installed_version
 from pipeline.store.model_store import Store
 from tests.flows.support import regression_table, run_export
-from tests.flows.write_stores import table
+from tests.flows.write_stores import days, table
 from tests.libraries import skip_before
 
-FORMAT_1, FORMAT_2 = (Path(__file__).with_name(name) for name in ("format1", "format2"))
+FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).with_name(f"format{number}") for number in (1, 2, 3))
 NEWER_FILES = "the fixture's files are newer than their reader"
 RETRAIN = ("retrain", "table.csv", "--target", "y", "--store", "store")
 
 
 def assert_predicts_as_it_did(store, **options):
     expected = pd.read_csv(store.with_suffix(".csv"))
-    answers = [column for column in expected if column.startswith(("predicted", "proba_", "version"))]
+    answers = [column for column in expected if column.startswith(("predicted", "proba_", "quantile_", "version"))]
     found = pipeline.load(store, **options).predict(expected.drop(columns=answers))
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-4, obj=store.name)
 
@@ -38,6 +39,44 @@ def test_stores_of_format_2_predict_what_they_did(name):
     if writer := {"inputs": ("keras", "3.16"), "xgboost": ("xgboost", "3.2")}.get(name):
         skip_before(*writer, NEWER_FILES)
     assert_predicts_as_it_did(FORMAT_2 / name)
+
+
+@pytest.mark.parametrize("name", ["blend", "ensemble", "inputs", "module", "nights", "quantiles", "trees", "xgboost"])
+def test_stores_of_format_3_predict_what_they_did(name):
+    if name == "xgboost":
+        skip_before("xgboost", "3.2", NEWER_FILES)
+    assert_predicts_as_it_did(FORMAT_3 / name)
+
+
+@pytest.mark.parametrize("name", ["own", "pickled", "wrapped"])
+def test_a_users_estimator_of_format_3_predicts_what_it_did(name):
+    skip_before("scikit-learn", "1.9", NEWER_FILES)
+    assert_predicts_as_it_did(FORMAT_3 / name, trust_code=True)
+
+
+def test_every_built_in_of_format_3_predicts_what_it_did(tmp_path):
+    shutil.unpack_archive(FORMAT_3 / "built-ins.zip", tmp_path)
+    stores = [path for path in tmp_path.iterdir() if path.is_dir()]
+    assert len(stores) == 24
+    for store in stores:
+        assert_predicts_as_it_did(store)
+
+
+def test_a_pickled_estimator_of_format_3_predicts_what_it_did():
+    estimator = pickle.loads((FORMAT_3 / "regressor.pickle").read_bytes())
+    rows = pd.read_csv(FORMAT_3 / "regressor.csv")
+    np.testing.assert_allclose(estimator.predict(rows.drop(columns="predicted")), rows.predicted, atol=1e-4)
+
+
+def test_a_store_of_format_3_knows_its_rounded_rows_and_its_nights(cli):
+    shutil.copytree(FORMAT_3 / "nights", "store")
+    pd.concat([pd.read_parquet(FORMAT_3 / "nights.parquet"), days(860)[840:]]).round(3).to_csv("table.csv", index=False)
+    assert cli("retrain", "table.csv", "--store", "store", "--strict").summary["status"] == "promoted"
+    decisions = cli("models", "history", "--store", "store").summary["decisions"]
+    assert [each["live"]["rows"] for each in decisions[1:]] == [40, 20]
+    cli("models", "rollback", "--store", "store")
+    shutil.copy(FORMAT_3 / "nights.csv", "store.csv")
+    assert_predicts_as_it_did(Path("store"))
 
 
 @pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
