@@ -20,6 +20,7 @@ _FAR, _FARTHEST = 10, 100  # a row's loss over the usual one, from which it is f
 _BEYOND_NIGHTS = 5  # times the loss of nine earlier nights in ten
 _MISSED = 5  # times far
 _FAR_BY_CHANCE = 0.15  # by Markov's inequality a tenth at most, if the usual loss were known exactly
+_ROUGH = 5  # times the usual loss, which is worth a word even where it is no break
 _PASSING = 5  # periods that a holiday or a storm may last
 _RARE, _FEWEST_ZEROS = 0.05, 4  # the share of old labels that are zero, and how many new ones are then too many
 _LEAST_RISE, _FEWEST_SAMPLED = 1.5, 100  # of the loss on old rows, and how many of those a group needs
@@ -65,9 +66,9 @@ class Errors:
         like = like if times is None else like[np.argsort(times[like], kind="stable")]
         beside = Beside(values.names, values.at(like), values.at(rows))
         is_feature = np.arange(len(values.names)) < values.features  # a label's jump may be a holiday
+        periods = np.arange(len(rows)) if times is None else np.unique(times[rows], return_inverse=True)[1]
         is_passing = False
         if times is not None and is_far.any():
-            periods = np.unique(times[rows], return_inverse=True)[1]
             is_passing = len(set(periods[is_far])) <= _PASSING and beside.is_ordinary(is_far, periods + 1)
         return cls(
             rows=len(rows),
@@ -79,7 +80,7 @@ class Errors:
             lead=residuals.lead,
             before=SkillScore(**usual["lead"]) if usual["lead"] else None,
             correlation=residuals.correlation,
-            oddities=beside.oddities(multiples > _MISSED * far, is_feature & beside.moved(multiples)),
+            oddities=beside.oddities(multiples > _MISSED * far, is_feature & beside.moved(multiples, periods)),
             example=beside.example(int(multiples.argmax())) if is_far.any() and not stands_in else "",
             is_all_zero=not dataset.schema.classes and _is_newly_zero(dataset.y[rows], dataset.y[old]),
         )
@@ -121,6 +122,16 @@ def has_seen(errors: Errors) -> bool:
     return errors.rows >= FEWEST_ROWS and errors.mean < 1 / HARMED
 
 
+def roughness(groups: Sequence[Errors]) -> str:
+    """Words for new rows that are no break, but on which it did far worse than usual."""
+    if not groups or (multiple := np.median([each.mean for each in groups])) <= _ROUGH:
+        return ""
+    return (
+        f"the serving model's loss on the new rows was {_times(multiple)} times its usual one, "
+        "so check them unless a holiday or a season explains that"
+    )
+
+
 def typical_multiple(groups: Sequence[Errors]) -> float:
     return float(np.median([each.median for each in groups]))
 
@@ -143,9 +154,12 @@ def _far_off(groups: Sequence[Errors], broken: Sequence[Errors], level: float, n
     if len(broken) <= len(groups) / 2 or bdtrc(far - 1, rows, _FAR_BY_CHANCE) >= level:
         return ""
     example = next((f" ({each.example})" for each in broken if each.example), "")
-    multiple = np.median([each.mean for each in broken])
-    times = f"{multiple:,.0f}" if multiple < 1e6 else "over a million"
+    times = _times(np.median([each.mean for each in broken]))
     return f"on {counted(rows, noun)}, the current model's loss is {times} times its usual one{example}"
+
+
+def _times(multiple: float) -> str:
+    return f"{multiple:,.0f}" if multiple < 1e6 else "over a million"
 
 
 def _all_zero(groups: Sequence[Errors]) -> str:

@@ -13,7 +13,8 @@ from pipeline.scoring.comparisons import HARMED, SURELY
 FEWEST_ROWS = 10  # to compare two models on
 _STRANGE, _ODD, _WILD = 0.1, 0.5, 5  # in ranges of the old values, from their nearer end
 _LONG_STEP = 1.25  # times the longest between two old periods
-_FEWEST_OLD = 5
+_FEWEST_OLD, _FEWEST_MOVED = 5, 3  # rows
+_LEADING = 0.1  # of the old rows. A steady trend takes four times as many from strange values to odd ones
 _TAIL = 0.2  # the share of the old values that say how heavy their tail is
 _DWINDLED, _HARDLY = 0.1, 1e-6  # of the expected rows of a class. Rows of one day are far from independent
 _MOST_ODD = 32  # rows of one group, whose chances are worked out
@@ -39,7 +40,7 @@ class Beside:
         is_strange = (self._outside > _STRANGE) | (has_jumped & (longest > 0))
         return bool(is_strange[chosen].any(axis=1).mean() <= 0.5)
 
-    def moved(self, multiples: np.ndarray) -> np.ndarray:
+    def moved(self, multiples: np.ndarray, periods: np.ndarray) -> np.ndarray:
         """The columns that have jumped to odd values and stayed there, where the loss has these `multiples`.
 
         Trees and `tabular` do not extrapolate, so another unit harms them without making them miss badly. A season or
@@ -48,11 +49,12 @@ class Beside:
         if len(self._old) < _FEWEST_OLD:
             return np.zeros(len(self._names), bool)
         is_odd = self._outside > _ODD
-        is_since = np.logical_or.accumulate(is_odd)
+        odd = is_odd.sum(axis=0)
+        is_since = periods[:, None] >= periods[is_odd.argmax(axis=0)]
         leading = ((self._outside > _STRANGE) & ~is_since).sum(axis=0)
-        has_jumped = leading <= _STRANGE * len(self._old)
-        has_stayed = is_odd.sum(axis=0) > is_since.sum(axis=0) / 2
-        return has_jumped & has_stayed & (multiples @ is_odd > HARMED * is_odd.sum(axis=0))
+        has_jumped = leading <= _LEADING * len(self._old)
+        has_stayed = (odd >= _FEWEST_MOVED) & (odd > is_since.sum(axis=0) / 2)
+        return has_jumped & has_stayed & (multiples @ is_odd > HARMED * odd)
 
     def oddities(self, is_missed: np.ndarray, has_moved: np.ndarray | bool = False) -> list[Oddity]:
         """Of rows with a wild value; or an odd one, if the model has badly `missed` them or its column has `moved`."""

@@ -216,11 +216,22 @@ def test_another_unit_is_kept_out_though_the_model_does_not_extrapolate(tmp_path
     assert alarm("2027") is None
 
 
-def test_a_feature_that_grows_out_of_range_is_no_other_unit(tmp_path):
-    frame = TABLE.assign(size=TABLE.day + TABLE.x, y=TABLE.y + 0.05 * TABLE.day)
+def test_a_feature_that_grows_out_of_range_is_no_other_unit_but_one_that_jumps_there_is(tmp_path):
+    frame = days(160).eval("size = day + x").eval("y = y + 0.15 * size")
     pipeline.train("forest", frame[:80], "y", time="day", store=tmp_path)
-    summary = pipeline.retrain(None, frame, store=tmp_path)
-    assert (summary["status"], summary["alarm"]) == ("promoted", None)
+    grown, jumped = (
+        pipeline.retrain(None, rows, store=tmp_path, dry_run=True) for rows in (frame, frame.drop(range(80, 125)))
+    )
+    assert (grown["status"], grown["alarm"]) == ("promoted", None)
+    assert "'size' = " in jumped["alarm"]
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_one_odd_row_is_no_other_unit_wherever_it_stands_in_its_day(stores, place):
+    day = TABLE[200:204].assign(day=200)
+    is_odd = np.arange(4) == place
+    day = day.assign(temp=day.temp.mask(is_odd, 70), y=(100 + 70 + 5 * day.x + 15).where(is_odd, day.y))
+    assert tried(stores, pd.concat([TABLE[:200], day]))["status"] == "promoted"
 
 
 def test_a_holiday_passes_and_a_day_of_zeros_does_not(tmp_path):
@@ -233,6 +244,8 @@ def test_a_holiday_passes_and_a_day_of_zeros_does_not(tmp_path):
     summaries = [pipeline.retrain(None, each, store=tmp_path, dry_run=True) for each in monday]
     assert [each["status"] for each in summaries] == ["promoted", "kept"]
     assert summaries[0]["live"]["score"] > 50
+    assert ["times its usual one, so check them" in each["reason"] for each in summaries] == [True, False]
+    assert "check them" not in pipeline.retrain(None, frame, store=tmp_path, dry_run=True)["reason"]
     one = pipeline.retrain(None, frame.assign(y=frame.y.mask(frame.index == len(frame) - 1, 0)), store=tmp_path)
     assert [by for by, each in one["groups"].items() if each["status"] == "kept"] == ["u"]
 

@@ -93,6 +93,8 @@ def run(settings: Retrain, chain: Chain, store: Store | None, session: Session, 
     models = models or scorecard.models(winners or scorecard.held, tuning)
     _warn_of_unloadable(broken, decisions, session)
     decision = overall(soundness, ruling, decisions, tonight.live)
+    if tonight.doubt:
+        decision["reason"] += f"; but {tonight.doubt}"
     is_refused = decision["status"] == "kept" and chain.has_users_code and writable and not scorecard.failures
     notes = {"answer": lineages.sample_answer()} if is_refused else {}
     _sound_any_alarm(candidate, decision)

@@ -15,7 +15,7 @@ from pipeline.registry import differences
 from pipeline.registry.candidate import Candidate
 from pipeline.registry.champion import Champion, Contest
 from pipeline.registry.held_rows import HeldOutRows, pooled
-from pipeline.scoring.breaks import far_after, typical_multiple
+from pipeline.scoring.breaks import far_after, roughness, typical_multiple
 from pipeline.scoring.oddities import Oddity
 from pipeline.scoring.soundness import Columns, Signs, Soundness, judge_table
 from pipeline.scoring.statistics import number
@@ -33,6 +33,7 @@ class Tonight:
     live: Live = field(default_factory=NOT_LIVE.copy)
     groups: Mapping[str | None, Live] = field(default_factory=dict)
     memorised: Collection[str | None] = ()  # groups whose champion has trained on what look like new rows
+    doubt: str = ""  # of new rows that passed
 
 
 def watch_table(
@@ -66,6 +67,7 @@ def watch_table(
         _pooled(candidate, [each.rows for each in sightings.values() if each.rows]),
         {by: each.live for by, each in sightings.items() if each.live},
         {by for by, each in sightings.items() if each.is_memorised},
+        "" if soundness.whole else roughness(new),
     )
 
 
