@@ -219,9 +219,8 @@ def suit_inputs(context: FitContext, model: Any, sample: Sample, *, learns: bool
     if context.stage.source == "builtin":
         return
     suit_scaling(context, sample, partial(needs_of, model, learns=learns))
-    is_given = first and not sample.input.is_encoded and not settings.given("scale")
-    if is_given and starts_with_weights(model) and type(model.layers[0]).__name__ == "Dense":
-        sample.warnings += input_scale_warnings(sample.x)
+    if starts_with_weights(model) and type(model.layers[0]).__name__ == "Dense":
+        sample.warnings += input_scale_warnings(context, sample)
     coded = sample.coded_columns() if first else {}
     if coded and (places := looked_up(model, sample.x, list(coded))):
         name = coded[places[0]].name

@@ -257,8 +257,11 @@ def explaining_the_width(context: FitContext, sample: Sample) -> Iterator[None]:
         raise InputError(f"{error} {sample.input.explain_width()}".strip()) from None
 
 
-def input_scale_warnings(x: Any) -> Iterator[Caution]:
-    """For a caller's array, which a network gets as it is. A loop's StandardScaler is easily left behind."""
+def input_scale_warnings(context: FitContext, sample: Sample) -> Iterator[Caution]:
+    """For a caller's array, which a dense layer gets as it is. A loop's StandardScaler is easily left behind."""
+    if context.index or sample.input.is_encoded or context.settings.given("scale"):
+        return
+    x = sample.x
     if isinstance(x, np.ndarray) and x.ndim == 2 and (size := np.abs(network_input(x)).mean(axis=0).max()) > 100:
         yield (
             Caution(

@@ -24,6 +24,7 @@ from pipeline.stages.neural import (
     check_quantile_loss,
     check_scaled_target,
     explaining_the_width,
+    input_scale_warnings,
     network_input,
     rebuilding,
     require_code,
@@ -98,6 +99,9 @@ class PyTorchKind(NeuralKind):
             suit_scaling(context, sample, partial(listening.needs_of, spare))
             x = network_input(sample.x)
             objective = objective_of(network, x)
+        first_layer = next(each for each in spare.modules() if not list(each.children()))
+        if isinstance(first_layer, torch.nn.Linear) and not context.inputs:
+            sample.warnings += input_scale_warnings(context, sample)
         watches = bool(first.schedule and first.schedule.watches_validation)
         facts = NetworkFacts(objective.goal, first.is_trainable, wants_validation=watches)
         check_quantile_loss(context, facts, getattr(first.loss, "__module__", "").startswith("torch."))

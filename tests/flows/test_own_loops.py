@@ -19,6 +19,8 @@ load_keras("tensorflow")
 import keras  # noqa: E402
 from keras import layers, ops  # noqa: E402
 
+from tests.flows import user_modules, user_networks  # noqa: E402
+
 TRAIN, TEST = np.arange(60), np.arange(60, 80)
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(80, 2))
@@ -294,3 +296,10 @@ def test_several_inputs_come_by_name_or_by_position(cli, build, x):
         np.testing.assert_allclose(predict(test).predicted, expected, rtol=1e-3)
     fitted = pickle.loads(pickle.dumps(pipeline.Regressor(build, **HOW).fit(train, y[TRAIN])))
     np.testing.assert_allclose(fitted.predict(test), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("build", [user_modules.tiny, user_networks.tiny], ids=["pytorch", "keras"])
+def test_an_array_that_has_left_its_scaler_behind_gets_a_warning(build, recwarn):
+    for x, settings, is_warned in [(X, {}, False), (X + 1000, {"scale": True}, False), (X + 1000, {}, True)]:
+        predictions(build, x, X[:, 0], epochs=1, **settings)
+        assert any("values around 1000" in str(each.message) for each in recwarn) == is_warned

@@ -54,6 +54,11 @@ def network(input_shape):
     return module, torch.nn.MSELoss(), torch.optim.Adam(module.parameters(), 0.01)
 
 
+def not_native(input_shape):
+    module = torch.nn.Sequential(torch.nn.Linear(input_shape[0], 8), torch.nn.Tanhshrink(), torch.nn.Linear(8, 1))
+    return module, torch.nn.MSELoss(), torch.optim.Adam(module.parameters(), 0.01)
+
+
 def recurrent(input_shape):
     class Recurrent(torch.nn.Module):
         def __init__(self):
@@ -111,7 +116,7 @@ def test_a_network_whose_engine_fails_on_the_gpu_trains_on_the_cpu(monkeypatch):
     assert (devices, "CUDNN_STATUS_NOT_SUPPORTED" in said) == ({"cpu"}, True)
 
 
-@pytest.mark.parametrize(("model", "wanted"), [(network, ["TRAIN"]), (recurrent, [])])
+@pytest.mark.parametrize(("model", "wanted"), [(not_native, ["TRAIN"]), (recurrent, []), (network, [])])
 def test_work_that_repays_a_gpu_only_as_a_stack_goes_there_only_if_it_stacks(monkeypatch, card, model, wanted):
     from pipeline.execution import planner
 

@@ -176,6 +176,14 @@ def test_attention_drops_out_in_a_stack_what_it_would_in_the_loop(layer):
     assert_plain(net, fits, fit(net, "stacked", fits)[1])
 
 
+def test_the_reason_for_the_loop_is_what_keeps_a_module_off_both_fast_engines():
+    def build():
+        module, loss, optimizer = user_modules.clipped(4)
+        return module, loss, optimizer, schedulers.ReduceLROnPlateau(optimizer)
+
+    assert "hooks" in fit(network(build), "auto", replicas([21, 21], held=9))[0].reason
+
+
 def test_a_plateau_is_each_fits_own():
     net = scheduled(lambda own: schedulers.ReduceLROnPlateau(own, patience=0, threshold=0.1), epochs=8)
     choice, runs = fit(net, "auto", fits := replicas([21, 21], held=9))

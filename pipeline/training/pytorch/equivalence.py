@@ -36,7 +36,9 @@ class BriefFits:
             raise InputError(f"{network.name} cannot take a training step: {describe(error)}. Correct it.") from None
 
     def obstacle_to_a_stack(self) -> str:
-        """What a few steps might not show."""
+        """What a few steps might not show. First comes what keeps it off the native engine too."""
+        if reason := self._side_effect():
+            return reason
         built, other = (run.built for run in self._runs(False, "cpu"))
         if type(built.optimizer) not in ELEMENTWISE:
             return f"its optimizer, {type(built.optimizer).__name__}, is not known to treat each number by itself"
@@ -44,8 +46,6 @@ class BriefFits:
             return "its scheduler follows each fit's own loss"
         if built.schedule and not type(built.schedule.scheduler).__module__.startswith("torch."):
             return f"its scheduler, {type(built.schedule.scheduler).__name__}, is not known to go by the steps alone"
-        if reason := self._side_effect():
-            return reason
         is_alike = built.structure() == other.structure()
         return "" if is_alike else "its builds differ in more than their parameters and buffers"
 
