@@ -27,9 +27,9 @@ COMMANDS_OPENING = """# Commands and flags
 and so does `python -m pipeline.flows.VERB` for the first four. DATA is a [table](tables.md) or a
 [flow file](flow-files.md).
 
-Every switch has a negation, such as `--no-header`. With `--json`, standard output holds the summary and nothing else.
-Progress and warnings go to standard error. A flag that takes one value and is given two uses the last, with a
-warning."""
+Every switch below has a negation, such as `--no-header`. Each command also takes `--json`, with which standard output
+holds the summary and nothing else. Progress and warnings go to standard error. A flag that takes one value and is given
+two uses the last, with a warning."""
 PYTHON_OPENING = """# Python API
 
 `help()` shows the same, and editors complete and check the keywords. These names, the flags and the

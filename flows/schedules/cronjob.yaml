@@ -16,7 +16,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: retrain
-              image: manyfit:0.2.0
+              image: manyfit:0.3.0
               command: ["manyfit", "retrain", "/opt/manyfit/flows/shops.toml", "--quiet", "--strict", "--json"]
               resources:
                 limits: {cpu: "4", memory: 8Gi} # manyfit sizes its workers to these

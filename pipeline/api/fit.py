@@ -177,7 +177,8 @@ def train(
 ) -> Training:
     """Fit `model` on all rows, or one for each value of `by=`, into a new current version of `store`.
 
-    The arguments are those of `cross_validate`. Returns what the command prints with `--json`, as a dict.
+    The arguments are as for `cross_validate`, but `group=` names a column in place of `groups`. Returns what the
+    command prints with `--json`, as a dict.
     """
     keywords, client = with_cluster_defaults(settings, client)
     with in_callers_process():

@@ -83,7 +83,7 @@ class PlacementKeywords(TypedDict, total=False):
 
 class ClusterKeywords(PlacementKeywords, total=False):
     model: str | Iterable[str]
-    """Start the workers that this model would get. Default: 'mlp'."""
+    """Of start_cluster: start the workers that this model would get. Default: 'mlp'."""
     host: str | None
     """With scheduler=: where the workers listen. Default: the address that reaches it."""
 
@@ -132,7 +132,7 @@ class CvKeywords(TrainKeywords, total=False):
     splits: int | None
     """The number of random splits. Default: 100, unless folds are the default."""
     test_size: float
-    """The share of rows that a random split tests on. With time=, the periods in each test fold. Default: 0.2."""
+    """The share of rows that a random split tests on. Default: 0.2. With time=, a count of periods for each fold."""
     folds: int | None
     """Use k-fold splits instead. With auto, time= or tune= the default is 5."""
     repeats: int

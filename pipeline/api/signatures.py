@@ -2,6 +2,7 @@
 
 import inspect
 import textwrap
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ _UNLIKE_THE_FLAG = {
     "out": "Write a run folder here. Finished fits in it are reused.",
     "scale": "Standardise the features. By default a table is, where that is harmless and unless it goes to an "
     "estimator object, and an array only for a built-in. True also does so for those.",
+    "model": "Of start_cluster: start the workers that this model would get.",
     "strict": "Raise RunError on an alarm or a failed fit.",
 }
 
@@ -35,15 +37,17 @@ def listing_keywords(kind: type[Settings], keywords: type) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         *own, rest = inspect.signature(function).parameters.values()
         parameters = [each.replace(annotation=each.empty) for each in own]
-        lines = []
+        groups = defaultdict(list)
         for name, field in fields.items():
             default = keyword_default(name, field)
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
-            lines += textwrap.wrap(f"{name}: {keyword_help(name, field)}", 116, subsequent_indent="    ")
+            line = textwrap.fill(f"{name}: {keyword_help(name, field)}", 116, subsequent_indent="    ")
+            groups[kind.group_of(name).__doc__].append(line)
         if inspect.isclass(function):
             parameters.append(inspect.Parameter("parameters", rest.kind))
         function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        function.__doc__ = (inspect.getdoc(function) or "") + SETTINGS_HEADING + "\n".join(lines)
+        listing = "\n".join("\n".join([f"\n{title}", *lines]) for title, lines in groups.items())
+        function.__doc__ = (inspect.getdoc(function) or "") + SETTINGS_HEADING + listing
         return function
 
     return decorate

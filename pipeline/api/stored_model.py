@@ -9,7 +9,8 @@ import pandas as pd
 from pipeline.api.session import in_callers_process
 from pipeline.base.messages import Warn
 from pipeline.errors import InputError
-from pipeline.serving.in_process import LoadedVersion, answer, from_records
+from pipeline.serving.in_process import LoadedVersion, answer
+from pipeline.serving.rows import from_records
 from pipeline.serving.writer import kept_names
 from pipeline.spec.settings import Versions
 from pipeline.spec.sources import validate

@@ -1,6 +1,5 @@
 """Predicting with a version in the caller's own process, from whatever container the caller has."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 from os import PathLike
 from typing import Any
@@ -35,17 +34,6 @@ class LoadedVersion:
         """Whether the model was trained on an array, whose columns are x0, x1, ..., and the frame has other names."""
         names = [column.name for column in self._predictor.schema.features]
         return bool(names) and names == [f"x{place}" for place in range(len(names))] and "x0" not in frame
-
-
-def from_records(x: Any) -> Any:
-    """One row as a dict or a Series, or several as a list of dicts, as a frame. Anything else as it is."""
-    if isinstance(x, pd.Series) and all(isinstance(name, str) for name in x.index):
-        return pd.DataFrame([x.to_dict()], index=[0 if x.name is None else x.name])
-    if isinstance(x, Mapping) and x and all(map(pd.api.types.is_scalar, x.values())):
-        return pd.DataFrame([dict(x)])
-    if isinstance(x, list | tuple) and x and all(isinstance(row, Mapping) for row in x):
-        return pd.DataFrame(map(dict, x))
-    return x
 
 
 def answer(model: LoadedVersion, x: Any, *, blank_unknown: bool = False) -> Answer:

@@ -19,6 +19,17 @@ from pipeline.results import Prediction
 Raw = dict[str, Any] | None  # as in a recipe
 
 
+def from_records(x: Any) -> Any:
+    """One row as a dict or a Series, or several as a list of dicts, as a frame. Anything else as it is."""
+    if isinstance(x, pd.Series) and all(isinstance(name, str) for name in x.index):
+        return pd.DataFrame([x.to_dict()], index=[0 if x.name is None else x.name])
+    if isinstance(x, Mapping) and x and all(map(pd.api.types.is_scalar, x.values())):
+        return pd.DataFrame([dict(x)])
+    if isinstance(x, list | tuple) and x and all(isinstance(row, Mapping) for row in x):
+        return pd.DataFrame(map(dict, x))
+    return x
+
+
 def rows_from(arrays: Any, schema: Schema, raw: Raw) -> Any:
     """What a caller gives that has no shape. A dict is one array if training was given one too, or else a table."""
     arrays = by_position(arrays) if are_by_position(schema.inputs) else arrays

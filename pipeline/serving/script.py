@@ -46,7 +46,7 @@ from pipeline.models import portable
 from pipeline.results import Prediction
 from pipeline.scoring.ensembles import stored_mean
 from pipeline.scoring.intervals import Calibration
-from pipeline.serving.rows import columns_of, first_unknown, groups_in, input_from, rows_from
+from pipeline.serving.rows import columns_of, first_unknown, from_records, groups_in, input_from, rows_from
 from pipeline.serving.writer import holds_predictions, is_in_table, kept_names
 from pipeline.training.dense.forward import DenseNetwork
 from pipeline.training.dense.model import Architecture
@@ -61,9 +61,9 @@ Spec = dict[str, Any]
 def predict(rows: Any, warn: Warn = warnings.warn) -> pd.DataFrame:
     """`predicted` for each row, in order, with `proba_<class>` or any bounds and quantiles.
 
-    `rows` is a data frame, or whatever else the model was trained on.
+    `rows` is a data frame, a dict, a list of dicts, or whatever else the model was trained on.
     """
-    first = first_model()
+    first, rows = first_model(), from_records(rows)
     if not hasattr(rows, "shape"):
         rows = rows_from(rows, first["schema"], first["raw"])
     groups = groups_in(rows, first["schema"])

@@ -124,7 +124,9 @@ class Splitting(Settings):
         "The number of random splits. Default: 100, unless folds are the default.", 100, ge=1, le=limits.MAX_SPLITS
     )
     test_size: float = _about(
-        "The share of rows that a random split tests on. With --time, the periods in each test fold.", 0.2, gt=0
+        "The share of rows that a random split tests on. Default: 0.2. With --time, a count of periods for each fold.",
+        0.2,
+        gt=0,
     )
     folds: int | None = _about(
         "Use k-fold splits instead. With auto, --time or --tune the default is 5.", ge=2, le=limits.MAX_SPLITS

@@ -62,7 +62,9 @@ def assert_predicts_alike(cli, store, frame, files, expected, *flags):
     cli("models", "export", "--store", store, "--out", f"{store}-exported", *flags)
     found = {"frame": pipeline.load(store, trust_code=True).predict(frame).predicted}
     found["polars"] = pipeline.load(store, trust_code=True).predict(polars.from_pandas(frame)).predicted
-    found["export of a frame"] = runpy.run_path(f"{store}-exported/predict.py")["predict"](frame).predicted
+    exported = runpy.run_path(f"{store}-exported/predict.py")["predict"]
+    found["export of a frame"] = exported(frame).predicted
+    found["export of dicts"] = exported(frame.to_dict("records")).predicted
     for file in files:
         cli("predict", file, "--store", store, "--out", "out.csv", *flags)
         found[file.name] = pd.read_csv("out.csv").predicted
