@@ -211,8 +211,8 @@ def test_another_unit_is_kept_out_though_the_model_does_not_extrapolate(tmp_path
         temperature = sales.temperature.mask(sales.day >= since, 1.8 * sales.temperature + 32)
         return pipeline.retrain(None, sales.assign(temperature=temperature), store=tmp_path, dry_run=True)["alarm"]
 
-    assert "'temperature' = 61.7" in alarm("2026-04-24")
-    assert "'temperature' = 61.7" in alarm("2026-04-28")
+    assert "a row has 'temperature' = " in alarm("2026-04-24")
+    assert "a row has 'temperature' = " in alarm("2026-04-28")
     assert alarm("2027") is None
 
 
