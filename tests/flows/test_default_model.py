@@ -98,7 +98,7 @@ def test_on_noise_it_is_about_a_constant(model, most, metric):
     assert np.mean(list(map(ratio, range(4)))) < most
 
 
-@pytest.mark.parametrize("settings", [{}, {"tune": "auto", "trials": 3}])
+@pytest.mark.parametrize("settings", [{}, pytest.param({"tune": "auto", "trials": 3}, marks=pytest.mark.slow)])
 def test_the_test_rows_change_nothing_that_it_chose(settings):
     x, random = features(260)
     y = np.sin(x.x0) + x.x1 + random.normal(0, 0.3, len(x))
@@ -174,7 +174,8 @@ def test_it_fits_five_rows_of_one_group(model):
     assert np.abs(fitted.predict(table.drop(columns="y")) - table.y).mean() < np.abs(table.y - table.y.mean()).mean()
 
 
-@pytest.mark.parametrize("engine", ["keras", pytest.param("stacked", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["keras", "stacked"])
 def test_tabular_gives_the_same_with_keras_as_without(engine):
     table, settings = classification_table(), {"cv": [(np.arange(100), np.arange(100, 150))], "epochs": 3}
     native, other = (
@@ -201,7 +202,11 @@ def test_a_search_chooses_among_its_own_parameters(cli, table, model):
     [
         (grouped_table({"north": 60, "south": 30}), "--target y --by shop --interval 0.8 --log-target"),
         (classification_table(), "--target kind --class-weight balanced"),
-        (regression_table(), "--target y --target c --model autoencoder+tabular --ensemble 2 --epochs 9"),
+        pytest.param(
+            regression_table(),
+            "--target y --target c --model autoencoder+tabular --ensemble 2 --epochs 9",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["groups", "classes", "a chain"],
 )

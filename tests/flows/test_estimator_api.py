@@ -29,7 +29,7 @@ X, Y = TABLE.drop(columns="y"), TABLE.y
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [Regressor, Classifier])
+@pytest.mark.parametrize("kind", [Regressor, pytest.param(Classifier, marks=pytest.mark.slow)])
 def test_scikit_learns_own_checks(kind):
     results = check_estimator(kind(epochs=20), expected_failed_checks=EXCEPTIONS, on_fail=None)
     assert {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"} == {}

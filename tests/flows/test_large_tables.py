@@ -87,7 +87,11 @@ def is_shuffled(summary):
     ("order", "flags"),
     [
         ("mixed", ["--splits", 2, "--weight", "exposure", "--group", "clerk"]),
-        ("sorted", ["--time", "day", "--folds", 2, "--missing", -200, "--interval", 0.8, "--inner-folds", 2]),
+        pytest.param(
+            "sorted",
+            ["--time", "day", "--folds", 2, "--missing", -200, "--interval", 0.8, "--inner-folds", 2],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_cv_equals_that_of_the_table_in_memory(cli, tmp_path, large, order, flags):
@@ -119,6 +123,7 @@ def test_single_fits_that_were_saved_for_more_serve_a_plain_run_with_their_own_r
     assert_same_runs(found, expected, ["ridge", "baseline"])
 
 
+@pytest.mark.slow
 def test_classes_a_search_and_folders_as_keys(cli, tmp_path, large):
     frame = sales(6, 300).assign(region=lambda rows: rows.clerk % 2).dropna(subset="shop")
     frame["sold"] = np.where(frame.sold.isna(), None, np.where(frame.sold > 5, "many", "few"))

@@ -60,6 +60,7 @@ def as_its_library_takes(name, x):
     return x.astype({"region": "category"}) if name in ("constrained", "light") else x
 
 
+@pytest.mark.slow
 @settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(["by_name", "by_position", "by_type", "by_lambda", "constrained", "cat"]), st.integers(0, 99))
 def test_an_object_or_a_function_on_a_frame_or_a_file_gives_the_plain_fit(name, seed):

@@ -231,7 +231,9 @@ def test_a_scheduler_is_stepped_stored_and_never_left_behind(cli):
         predictions(with_a_warm_up_left_behind, X, CLAIMS)
 
 
-@pytest.mark.parametrize("engine", ["auto", "stacked", "keras"])
+@pytest.mark.parametrize(
+    "engine", ["auto", *(pytest.param(each, marks=pytest.mark.slow) for each in ("stacked", "keras"))]
+)
 def test_each_fit_is_built_with_its_own_steps(engine):
     def build(steps_per_epoch, total_steps):
         return compiled(dense(), rate=keras.optimizers.schedules.CosineDecay(0.1 / steps_per_epoch, total_steps))

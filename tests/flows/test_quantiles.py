@@ -127,7 +127,8 @@ def test_what_cannot_give_them_is_told_why(model, settings, words):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--interval 0.8",
+        pytest.param("--interval 0.8", marks=pytest.mark.slow),
+        "--model mlp --interval 0.8",
         "--model mlp --tune mlp.hidden=[[4],[8]]",
         "--model boosting --set boosting.max_iter=5",
         "--model xgboost --set xgboost.n_estimators=5",
@@ -186,6 +187,7 @@ def test_fold_models_give_their_splits_own_predictions_under_groups_a_search_and
         assert_reproduces(result, name, table)
 
 
+@pytest.mark.slow
 def test_fold_models_of_your_own_come_out_also_where_the_fits_were_saved(cluster, tmp_path):
     def network(n_features, n_outputs):
         import keras

@@ -66,6 +66,7 @@ def test_orders_drawn_ahead_are_the_same_orders(ahead):
         np.testing.assert_array_equal(np.vstack(list(orders.blocks([2, 2, 3]))), list(islice(row_orders(7, 256), 7)))
 
 
+@pytest.mark.slow
 def test_a_fit_that_starts_and_ends_elsewhere_matches_plain_fit_without_a_build(monkeypatch):
     monkeypatch.setattr(xla, "ORDERS_AHEAD", 2 * 21)
     builds, one = [], replica(4)

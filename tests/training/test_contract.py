@@ -17,10 +17,10 @@ from tests.training.zoo import ZOO, expected_refusal
 QUICK = {
     "dense": ("keras", "compiled", "native"),
     "batchnorm": ("compiled", "stacked", "native"),
-    "class_weights": ("compiled", "native"),
+    "class_weights": ("native",),
     "callbacks": ("compiled", "native"),
     "ema": ("native",),
-    "weight_penalty": ("compiled", "native"),
+    "weight_penalty": ("native",),
     "two_heads": ("native",),
     "unnamed_metric": ("native",),
     "adapted_lookup": ("native",),

@@ -38,7 +38,8 @@ def by_name(x):
     }
 
 
-@pytest.mark.parametrize("engine", ["compiled", pytest.param("stacked", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["compiled", "stacked"])
 def test_weighted_fits_with_early_stopping_equal_model_fit(engine):
     if engine == "stacked" and keras.backend.backend() == "tensorflow":
         pytest.skip("only JAX stacks embeddings")

@@ -17,7 +17,8 @@ from tests.training.helpers import BACKEND, assert_same_weights, network, plain_
 
 
 @pytest.mark.parametrize(
-    ("task", "outputs", "numbers"), [("regression", 2, 3), ("classification", 3, 4), ("regression", 1, 0)]
+    ("task", "outputs", "numbers"),
+    [("regression", 2, 3), ("classification", 3, 4), pytest.param("regression", 1, 0, marks=pytest.mark.slow)],
 )
 def test_every_build_trains_as_model_fit_does(monkeypatch, task, outputs, numbers):
     blueprint = tabular((4,), outputs, task, numbers, rows=50, total_steps=24, hidden=[9, 5], learning_rate=0.02)
