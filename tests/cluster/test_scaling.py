@@ -84,6 +84,7 @@ BARS = """() => {
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@pytest.mark.slow
 def test_a_browser_finds_the_runs_own_progress_on_the_dashboard(workers, tmp_path):
     from playwright.sync_api import sync_playwright
 

@@ -78,6 +78,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8)
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_every_container_gives_the_same_scores_and_predictions(cli, tmp_path, seed):
     frame = table_of(seed)
     files = save(frame, tmp_path)

@@ -88,6 +88,7 @@ def test_every_built_in_classifies_and_chains_pass_on_encodings(cli):
     assert ("preprocess", "PREP", "numpy", "cpu") in stages
 
 
+@pytest.mark.slow
 def test_the_three_engines_give_the_same_scores(cli, table):
     runs = {name: cli(*CV, *TINY, "--splits", 3, "--engine", name).summary for name in ("keras", "compiled", "stacked")}
     for name, summary in runs.items():
@@ -265,6 +266,7 @@ def test_one_worker_gives_the_scores_of_two_and_the_driver_imports_no_backend(cl
         assert scores_of(alone.summary["run"], model).mse.tolist() == scores_of(shared["run"], model).mse.tolist()
 
 
+@pytest.mark.slow
 def test_what_dask_draws_from_random_meanwhile_changes_no_fit(cli, cluster, table):
     def start_drawing(dask_worker):
         import random

@@ -187,6 +187,7 @@ def test_tabular_gives_the_same_with_keras_as_without(engine):
 
 
 @pytest.mark.parametrize("model", ["auto", "tabular"])
+@pytest.mark.slow
 def test_a_search_chooses_among_its_own_parameters(cli, table, model):
     flags = "--model", model, "--tune", "auto", "--trials", 6, "--store", "store"
     members = cli("train", "table.csv", "--target", "y", *flags).summary["models"][model]["searches"][0]["members"]
@@ -249,6 +250,7 @@ def test_auto_trains_without_keras_and_predicts_alike_in_a_new_process_without_a
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_workers_give_the_same_as_this_process(cli, cluster):
     table = grouped_table({f"shop {number}": 30 for number in range(8)})
     here = pipeline.cross_validate("auto", table, "y", by="shop", cpu_workers=1).predictions

@@ -36,7 +36,7 @@ def without(tmp_path):
     [
         ("mlp", "--target y --set mlp.dropout=0.2 --set mlp.hidden=[9,5] --patience 2"),
         pytest.param("mlp", "--target kind --class-weight balanced --set mlp.activation=gelu", marks=pytest.mark.slow),
-        ("autoencoder+ridge", "--target y --set autoencoder.encoding=2"),
+        pytest.param("autoencoder+ridge", "--target y --set autoencoder.encoding=2", marks=pytest.mark.slow),
     ],
 )
 def test_a_built_in_gives_the_same_without_keras_as_with_it(cli, table, model, flags):

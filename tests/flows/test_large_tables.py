@@ -111,6 +111,7 @@ def test_cv_equals_that_of_the_table_in_memory(cli, tmp_path, large, order, flag
 @pytest.mark.parametrize(
     "earlier", [("--ensemble", 2), ("--interval", 0.5, "--inner-folds", 2)], ids=lambda flags: flags[0]
 )
+@pytest.mark.slow
 def test_single_fits_that_were_saved_for_more_serve_a_plain_run_with_their_own_rows(cli, tmp_path, large, earlier):
     folder = saved(sales(8, 200).sort_values("shop", kind="stable"), tmp_path / "sales")
     arguments = ["cv", folder, "--target", "sold", "--by", "shop", "--model", "ridge", "--splits", 1]
@@ -272,6 +273,7 @@ def test_a_file_that_changes_in_mid_run_is_refused(cli, cluster, tmp_path, large
     assert "changed while it was being read" in " ".join(done.err.split())
 
 
+@pytest.mark.slow
 def test_what_the_workers_cannot_take_is_read_here_with_a_notice(cluster, large):
     frame = sales().dropna()[["shop", "size", "sold"]]
     settings = {"by": "shop", "splits": 1, "client": cluster}

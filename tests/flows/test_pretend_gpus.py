@@ -15,6 +15,7 @@ def gpus(tmp_path):
     return environment(tmp_path / "driver", 2)
 
 
+@pytest.mark.slow
 def test_a_chain_finishes_on_the_cpu_and_says_why(table, tmp_path, gpus):
     done = command(*CV, "--model", "mlp+ridge", "--gpus", "all", cwd=tmp_path, env=gpus)
     assert done.summary["models"]["mlp+ridge"]["metrics"]["r2"]["mean"] > 0.9

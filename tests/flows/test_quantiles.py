@@ -156,6 +156,7 @@ def test_a_built_in_gives_no_negative_quantile_of_a_target_that_has_none():
     assert pipeline.cross_validate("mlp", table, "y", cv=SIDES, quantiles=LEVELS).predictions["quantile_0.1"].min() == 0
 
 
+@pytest.mark.slow
 def test_adding_them_does_not_let_a_worse_model_through_the_gate(tmp_path):
     table = fanning_table(2_000).assign(day=range(2_000), y=lambda frame: 3 * frame.x + 1.2 * frame.other + frame.y / 5)
     pipeline.train("boosting", table[:1_400], "y", store=tmp_path, time="day", set={"boosting.max_iter": 40})

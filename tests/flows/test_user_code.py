@@ -176,6 +176,7 @@ def build(): return Own()
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_fit_timeout_leaves_out_imports_and_holds_right_after_them(cli, cluster, table, tmp_path):
     write("lib/slow_library.py", "import time; time.sleep(1.5)")
     in_a_fork = "assert os.waitpid(os.fork() or os._exit(not __import__('tabnanny')), 0)[1] == 0"

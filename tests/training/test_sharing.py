@@ -24,6 +24,7 @@ def hidden_factor():
 
 
 @pytest.mark.parametrize("checked_here", [True, False])
+@pytest.mark.slow
 def test_a_program_from_another_model_is_checked_before_it_is_used(monkeypatch, checked_here):
     monkeypatch.setattr("pipeline.training.keras.engines.xla.signature", lambda model: "one for all")
     monkeypatch.setattr("pipeline.training.keras.engines.program.signature", lambda model: "one for all")
