@@ -10,8 +10,7 @@ from keras import layers, ops
 
 from pipeline.errors import InputError
 from pipeline.training.keras.build import build_model
-from pipeline.training.keras.engines import catalogue as select
-from pipeline.training.keras.engines import program
+from pipeline.training.keras.engines import builds, program
 from pipeline.training.spec import Mode, Replica, Rows
 from tests.training.helpers import (
     BACKEND,
@@ -154,7 +153,7 @@ def test_the_check_catches_what_no_rule_lists():
 
 @pytest.mark.slow
 def test_the_check_overrules_wrong_padding(monkeypatch):
-    for module in (select, program):
+    for module in (builds, program):
         monkeypatch.setattr(module, "best_mode", lambda *_: Mode(pads_training=True))
     net = network(lambda: stack(layers.Dense(4, use_bias=False), Centre(), layers.Dense(1)))
     choice = choose_engine(net, "compiled", replica())
@@ -165,7 +164,7 @@ def test_the_check_overrules_wrong_padding(monkeypatch):
 @only_tensorflow
 @pytest.mark.slow
 def test_the_check_overrules_replicas_that_affect_each_other(monkeypatch):
-    monkeypatch.setattr(select, "why_not_stacked", lambda *_: "")
+    monkeypatch.setattr(builds, "why_not_stacked", lambda *_: "")
     net = network(lambda: dense(optimizer=keras.optimizers.SGD(0.1, global_clipnorm=0.1)))
     with pytest.raises(InputError, match="differs"):
         choose_engine(net, "stacked", replica())
