@@ -22,7 +22,8 @@ def probed(rows: Any, answer: Answer) -> SavedStage:
     if isinstance(rows, pd.DataFrame):
         names, texts = rows.columns.tolist(), np.flatnonzero(rows.dtypes.map(pd.api.types.is_object_dtype)).tolist()
         table = rows.set_axis(list(map(str, range(len(names)))), axis=1).to_parquet()
-        probe = SavedStage({"probe": {"columns": names, "objects": texts}}, files={"parquet": table})
+        about = {"columns": names, "objects": texts, "categories": _numbered_categories(rows)}
+        probe = SavedStage({"probe": about}, files={"parquet": table})
     else:
         is_sparse = hasattr(rows, "toarray")
         dense = rows.toarray() if is_sparse else np.array(rows.tolist() if rows.dtype == object else rows)
@@ -32,6 +33,15 @@ def probed(rows: Any, answer: Answer) -> SavedStage:
     probe.arrays["probe"] = answer(rows.copy())
     check_probe(probe, answer)
     return probe
+
+
+def _numbered_categories(rows: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    """By place, the categories that are numbers, which Parquet gives back as plain numbers."""
+    return {
+        str(place): {"categories": dtype.categories.tolist(), "ordered": dtype.ordered}
+        for place, dtype in enumerate(rows.dtypes)
+        if isinstance(dtype, pd.CategoricalDtype) and pd.api.types.is_numeric_dtype(dtype.categories)
+    }
 
 
 def warn_of_no_probe(error: Exception) -> None:
@@ -48,7 +58,9 @@ def _rows_in(saved: SavedStage) -> Any:
     about = saved.about["probe"]
     if "columns" in about:
         rows = pd.read_parquet(io.BytesIO(saved.files["parquet"]))
-        return rows.astype({str(place): object for place in about["objects"]}).set_axis(about["columns"], axis=1)
+        texts = {str(place): object for place in about["objects"]}
+        categories = {place: pd.CategoricalDtype(**own) for place, own in about.get("categories", {}).items()}
+        return rows.astype(texts | categories).set_axis(about["columns"], axis=1)
     if about["sparse"]:
         from scipy.sparse import csr_matrix
 

@@ -114,6 +114,7 @@ def one_hot_pipeline(frame):
         (lambda _: XGBRegressor(n_estimators=9, enable_categorical=True), "category"),
     ],
 )
+@pytest.mark.filterwarnings("error:.*without a probe")
 def test_an_estimator_gets_its_own_types_from_every_container(cli, tmp_path, make, texts):
     frame = table_of(1)
     x = frame.drop(columns=["y", "share", "day", "moment"]).astype(

@@ -18,6 +18,7 @@ from pipeline.flows.predict import flow as predict_flow
 from pipeline.flows.versions import prune
 from pipeline.serving import pieces
 from pipeline.spec.settings import Prune
+from pipeline.stages.probes import check_probe, probed
 from pipeline.store import draft, packs
 from tests.flows.support import grouped_table, regression_table
 
@@ -152,3 +153,12 @@ def test_a_probe_catches_a_changed_answer_and_retrain_replaces_the_model(cli, ta
     assert "scikit-learn==" in refusal
     assert cli(*retrain).summary["test"] == "loading"
     assert cli(*predict).summary["version"] == 2
+
+
+@pytest.mark.parametrize("categories", [[30, 10, 20], [0.5, 2.0, 1.0], [True, False], ["b", "a"]])
+def test_a_probe_keeps_the_order_of_categories_of_any_type(categories):
+    rows = pd.DataFrame({"kind": pd.Categorical([categories[-1], None], categories, ordered=True)})
+    probe = probed(rows, lambda rows: rows.kind.cat.codes.to_numpy(float))
+    assert probe.arrays["probe"].tolist() == [len(categories) - 1, -1]
+    with pytest.raises(ValueError, match="does not predict what it did"):
+        check_probe(probe, lambda rows: rows.kind.cat.codes.to_numpy(float) + 1)
