@@ -156,6 +156,7 @@ int fcntl64(int file, int command, ...) {
     if (command == F_SETLK || command == F_SETLKW || command == F_GETLK) { errno = ENOSYS; return -1; }
     return ((int (*)(int, int, ...))dlsym(RTLD_NEXT, "fcntl64"))(file, command, __builtin_va_arg(rest, void *));
 }
+int fcntl(int file, int command, ...) __attribute__((alias("fcntl64"))); // as conda's builds call it
 """
 
 

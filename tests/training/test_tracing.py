@@ -114,7 +114,7 @@ def unknown(*columns):
         (lambda x: keras.Sequential([keras.Sequential([adapted(RAW)])])(x), raw("Normalization", 0, 1, 2)),
         (beside(lambda: adapted(RAW[:, 1:2]), 1), raw("Normalization", 1)),
         (beside(lambda: layers.Rescaling(1 / 255), 2), raw("Rescaling", 2)),
-        (beside(lambda: layers.Discretization([2000.0, 3000.0], output_mode="one_hot"), 1), raw("Discretization", 1)),
+        (beside(lambda: layers.Discretization([2000.0, 3000.0]), 1), raw("Discretization", 1)),
         (beside(lambda: layers.Embedding(10, 2), 0), raw("Embedding", 0)),
         (beside(lambda: layers.CategoryEncoding(10, "multi_hot"), 0), raw("CategoryEncoding", 0)),
         (beside(Tower, 0), raw("Embedding", 0)),
