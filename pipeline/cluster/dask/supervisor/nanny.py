@@ -7,7 +7,7 @@ from distributed import Nanny
 from distributed.core import Status
 
 from pipeline.cluster import worker_health
-from pipeline.cluster.dask.supervisor import fork_server
+from pipeline.cluster.dask.supervisor import fork_server, shutdown
 
 _STARTS = 5
 _SECONDS_BETWEEN_LOOKS = 2
@@ -27,6 +27,8 @@ class WatchfulNanny(Nanny):
 
     async def _start_worker(self) -> Status:
         self._is_forking = await asyncio.to_thread(fork_server.wait)
+        if shutdown.has_begun.is_set():
+            await asyncio.Future()  # until this process ends: a new worker could outlive it
         try:
             return await super().instantiate()
         except Exception:

@@ -6,7 +6,6 @@ Every worker imports this module as its `__main__`, which is why a user's script
 
 import gc
 import json
-import multiprocessing
 import os
 import queue
 import signal
@@ -14,15 +13,13 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NoReturn
-
-import psutil
 
 from pipeline.base.files import discard_folder
 from pipeline.base.threads import importing, own_threads
 from pipeline.cluster.dask.supervisor.log import trim
+from pipeline.cluster.dask.supervisor.shutdown import kill_workers
 
 if TYPE_CHECKING:
     from pipeline.cluster.dask.supervisor.local import LocalWorkers
@@ -96,18 +93,8 @@ def _keep_trimming(log: Path) -> None:
 
 
 def _stop(folder: Path, log: Path) -> NoReturn:
-    """Kill the workers: they hold nothing worth saving, and a graceful close takes seconds or hangs."""
     try:
-        workers: list[psutil.Process] = []
-        doomed: list[psutil.Process] = []
-        for child in multiprocessing.active_children():
-            with suppress(psutil.Error):
-                workers.append(psutil.Process(child.pid))
-                doomed += [workers[-1], *workers[-1].children(recursive=True)]
-        for process in doomed:
-            with suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(workers, timeout=2)
+        kill_workers()
         trim(log)
         discard_folder(folder)
         if sys.platform != "win32" and os.getpgrp() == os.getpid():
