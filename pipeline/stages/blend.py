@@ -13,6 +13,7 @@ from pipeline.errors import InputError
 from pipeline.models import portable
 from pipeline.models.blends import LEARNERS
 from pipeline.models.chain import BLEND, Stage
+from pipeline.models.estimators import construct
 from pipeline.models.portable.trees import BoostingClassifier, BoostingRegressor
 from pipeline.scoring.constants import constant_quantiles
 from pipeline.stages.base import FitContext, FitData, FittedStage, LoadContext, StageKind, StagePlan, fit_alone
@@ -97,7 +98,8 @@ def _linear(context: FitContext, data: FitData) -> _Member:
     own = data.take(learning[:: -(-len(learning) * data.x.shape[1] // _LINEAR_CELLS)])
     estimator: Any = RidgeCV(_PENALTIES, alpha_per_target=True)
     if context.schema.classes:
-        estimator = LogisticRegression(C=_LOGISTIC_C, max_iter=200) if np.ptp(own.y) else DummyClassifier()
+        logistic = construct(LogisticRegression, {"C": _LOGISTIC_C, "max_iter": 200})
+        estimator = logistic if np.ptp(own.y) else DummyClassifier()
     with warnings.catch_warnings(action="ignore"):  # the blend judges how well it has converged
         estimator.fit(own.x, own.y, None if own.weights is None else own.weights / own.weights.mean())
     if levels := context.schema.quantiles:  # parallel lines, through those quantiles of its errors

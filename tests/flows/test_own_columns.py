@@ -15,8 +15,6 @@ import pytest
 from catboost import CatBoostClassifier, CatBoostRegressor, Pool
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from imblearn.over_sampling import SMOTE
-from imblearn.pipeline import make_pipeline as make_resampling_pipeline
 from lightgbm import LGBMRegressor, early_stopping
 from sklearn.base import BaseEstimator, RegressorMixin, TransformerMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -322,8 +320,9 @@ def test_catboost_classifies_with_labels_of_text():
 
 
 def test_resampled_rows_cannot_be_weighed():
+    imblearn = pytest.importorskip("imblearn", exc_type=ImportError)  # it lags behind scikit-learn
     x, y = houses()
-    model = make_resampling_pipeline(SMOTE(random_state=0), LogisticRegression())
+    model = imblearn.pipeline.make_pipeline(imblearn.over_sampling.SMOTE(random_state=0), LogisticRegression())
     with pytest.raises(pipeline.InputError, match="SMOTE resamples"):
         predicted(model, x[["size"]], y > 100, weight=x.age)
 
