@@ -88,7 +88,8 @@ def test_from_the_command_line_it_is_stored_served_and_exported(cli, name):
     x, y = houses()
     x.loc[::9, "region"] = np.nan
     how = {"index": False, "sep": ";", "decimal": ",", "na_rep": "NA"}
-    x.assign(region=" " + x.region, price=y).iloc[TRAIN].to_csv("train.csv", lineterminator=";\n", **how)
+    lines = x.assign(region=" " + x.region, price=y).iloc[TRAIN].to_csv(**how).splitlines()
+    Path("train.csv").write_text("".join(f"{line};\n" for line in lines))
     x.iloc[TEST, ::-1].to_csv("new.csv", **how)
     flags = ["train.csv", "--target", "price", "--model", f"{BOOSTERS}:{name}", "--store", "store"]
     flags += ["--categorical", "region"] * (name == "light")
