@@ -5,6 +5,7 @@ import pickle
 import pickletools
 import runpy
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -320,10 +321,13 @@ def test_catboost_classifies_with_labels_of_text():
     assert list(predicted(model, x, y)) == list(plainly(model.copy(), x, y).ravel())
 
 
+@pytest.mark.skipif(version("scikit-learn").startswith("1.10."), reason="imbalanced-learn cannot import it")
 def test_resampled_rows_cannot_be_weighed():
-    imblearn = pytest.importorskip("imblearn", exc_type=ImportError)  # it lags behind scikit-learn
+    from imblearn.over_sampling import SMOTE
+    from imblearn.pipeline import make_pipeline as make_resampling_pipeline
+
     x, y = houses()
-    model = imblearn.pipeline.make_pipeline(imblearn.over_sampling.SMOTE(random_state=0), LogisticRegression())
+    model = make_resampling_pipeline(SMOTE(random_state=0), LogisticRegression())
     with pytest.raises(pipeline.InputError, match="SMOTE resamples"):
         predicted(model, x[["size"]], y > 100, weight=x.age)
 

@@ -16,6 +16,7 @@ from tests.training.helpers import BACKEND
 
 RANDOM = np.random.default_rng(0)
 RAW = np.c_[RANDOM.integers(0, 10, 200), RANDOM.normal(3000, 800, 200), RANDOM.uniform(1, 255, 200)]
+ONE_HOT_BINS = layers.Discretization([0.0, 1.0], output_mode="one_hot")(keras.Input((1,)))
 ON_TENSORFLOW = pytest.mark.skipif(BACKEND != "tensorflow", reason="it needs TensorFlow's own operations")
 
 
@@ -115,6 +116,11 @@ def unknown(*columns):
         (beside(lambda: adapted(RAW[:, 1:2]), 1), raw("Normalization", 1)),
         (beside(lambda: layers.Rescaling(1 / 255), 2), raw("Rescaling", 2)),
         (beside(lambda: layers.Discretization([2000.0, 3000.0]), 1), raw("Discretization", 1)),
+        pytest.param(
+            beside(lambda: layers.Discretization([2000.0, 3000.0], output_mode="one_hot"), 1),
+            raw("Discretization", 1),
+            marks=pytest.mark.skipif(ONE_HOT_BINS.shape[-1] != 3, reason="an older Keras gets this shape wrong"),
+        ),
         (beside(lambda: layers.Embedding(10, 2), 0), raw("Embedding", 0)),
         (beside(lambda: layers.CategoryEncoding(10, "multi_hot"), 0), raw("CategoryEncoding", 0)),
         (beside(Tower, 0), raw("Embedding", 0)),
