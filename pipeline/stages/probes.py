@@ -20,10 +20,7 @@ _TOLERANCE = 1e-4
 def probed(rows: Any, answer: Answer) -> SavedStage:
     """What to store beside the estimator. Raises if the rows cannot be stored, or their answer is not repeatable."""
     if isinstance(rows, pd.DataFrame):
-        names, texts = rows.columns.tolist(), np.flatnonzero(rows.dtypes.map(pd.api.types.is_object_dtype)).tolist()
-        table = rows.set_axis(list(map(str, range(len(names)))), axis=1).to_parquet()
-        about = {"columns": names, "objects": texts, "categories": _numbered_categories(rows)}
-        probe = SavedStage({"probe": about}, files={"parquet": table})
+        probe = _saved_frame(rows)
     else:
         is_sparse = hasattr(rows, "toarray")
         dense = rows.toarray() if is_sparse else np.array(rows.tolist() if rows.dtype == object else rows)
@@ -33,15 +30,6 @@ def probed(rows: Any, answer: Answer) -> SavedStage:
     probe.arrays["probe"] = answer(rows.copy())
     check_probe(probe, answer)
     return probe
-
-
-def _numbered_categories(rows: pd.DataFrame) -> dict[str, dict[str, Any]]:
-    """By place, the categories that are numbers, which Parquet gives back as plain numbers."""
-    return {
-        str(place): {"categories": dtype.categories.tolist(), "ordered": dtype.ordered}
-        for place, dtype in enumerate(rows.dtypes)
-        if isinstance(dtype, pd.CategoricalDtype) and pd.api.types.is_numeric_dtype(dtype.categories)
-    }
 
 
 def warn_of_no_probe(error: Exception) -> None:
@@ -57,12 +45,33 @@ def check_probe(saved: SavedStage, answer: Answer) -> None:
 def _rows_in(saved: SavedStage) -> Any:
     about = saved.about["probe"]
     if "columns" in about:
-        rows = pd.read_parquet(io.BytesIO(saved.files["parquet"]))
-        texts = {str(place): object for place in about["objects"]}
-        categories = {place: pd.CategoricalDtype(**own) for place, own in about.get("categories", {}).items()}
-        return rows.astype(texts | categories).set_axis(about["columns"], axis=1)
+        return _frame_in(saved)
     if about["sparse"]:
         from scipy.sparse import csr_matrix
 
         return csr_matrix(saved.arrays["probe rows"])
     return saved.arrays["probe rows"].copy()
+
+
+def _saved_frame(rows: pd.DataFrame) -> SavedStage:
+    """Parquet keeps only categories of text, so a column of categories goes as its codes, and they go as a table."""
+    table = rows.set_axis(list(map(str, range(rows.shape[1]))), axis=1)
+    categorical = {place: column.cat for place, column in table.select_dtypes("category").items()}
+    about = {
+        "columns": rows.columns.tolist(),
+        "objects": np.flatnonzero(rows.dtypes.map(pd.api.types.is_object_dtype)).tolist(),
+        "ordered": {place: column.ordered for place, column in categorical.items()},
+    }
+    tables = {f"{place}.parquet": pd.DataFrame({place: column.categories}) for place, column in categorical.items()}
+    tables["parquet"] = table.assign(**{place: column.codes for place, column in categorical.items()})
+    return SavedStage({"probe": about}, files={suffix: each.to_parquet() for suffix, each in tables.items()})
+
+
+def _frame_in(saved: SavedStage) -> pd.DataFrame:
+    about = saved.about["probe"]
+    rows = pd.read_parquet(io.BytesIO(saved.files["parquet"]))
+    for place, is_ordered in about.get("ordered", {}).items():
+        categories = pd.read_parquet(io.BytesIO(saved.files[f"{place}.parquet"]))[place]
+        rows[place] = pd.Categorical.from_codes(rows[place], categories.array, is_ordered)
+    texts = {str(place): object for place in about["objects"]}
+    return rows.astype(texts).set_axis(about["columns"], axis=1)

@@ -155,10 +155,24 @@ def test_a_probe_catches_a_changed_answer_and_retrain_replaces_the_model(cli, ta
     assert cli(*predict).summary["version"] == 2
 
 
-@pytest.mark.parametrize("categories", [[30, 10, 20], [0.5, 2.0, 1.0], [True, False], ["b", "a"]])
+@pytest.mark.parametrize(
+    "categories",
+    [
+        [30, 10, 20],
+        [0.5, 2.0, 1.0],
+        [True, False],
+        ["b", "a"],
+        pd.cut([1.0, 5.0], 3).categories,
+        pd.to_datetime(["2024-03-01", "2024-01-01"]),
+        pd.to_datetime(["2024-03-01", "2024-01-01"]).tz_localize("Europe/Paris"),
+        pd.to_datetime(["2024-03-01", "2024-01-01"]).date,
+        pd.period_range("2024-01", periods=3, freq="M"),
+    ],
+)
 def test_a_probe_keeps_the_order_of_categories_of_any_type(categories):
     rows = pd.DataFrame({"kind": pd.Categorical([categories[-1], None], categories, ordered=True)})
     probe = probed(rows, lambda rows: rows.kind.cat.codes.to_numpy(float))
     assert probe.arrays["probe"].tolist() == [len(categories) - 1, -1]
+    check_probe(probe, lambda stored: np.where(stored.dtypes.equals(rows.dtypes), stored.kind.cat.codes, np.nan))
     with pytest.raises(ValueError, match="does not predict what it did"):
         check_probe(probe, lambda rows: rows.kind.cat.codes.to_numpy(float) + 1)
