@@ -17,6 +17,7 @@ import pytest
 from pipeline.cluster.dask import pool
 from pipeline.cluster.dask.connection import connect
 from pipeline.cluster.dask.pool import Pool
+from pipeline.cluster.dask.scattering import scatter
 from pipeline.cluster.jobs import Job, Step, WorkerLost
 from pipeline.cluster.worker_process import deadline, whereabouts
 from pipeline.errors import InputError, RunError
@@ -204,7 +205,7 @@ def test_a_run_that_ends_while_it_sends_a_value_leaves_nothing_on_the_cluster(wo
     async def abandon(pool):
         stalled = asyncio.create_task(pool.ask(address, time.sleep, 1))
         await asyncio.sleep(0.2)
-        sending = pool.spawn(pool.scatter({"abandoned": 0}, address))
+        sending = pool.spawn(scatter(pool.client, {"abandoned": 0}, address))
         await asyncio.sleep(0.2)
         await pool.close()
         await stalled

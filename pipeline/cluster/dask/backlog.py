@@ -16,7 +16,8 @@ import dask
 from dask.utils import parse_timedelta
 from distributed import Future
 
-from pipeline.cluster.dask.pool import WORKER_GONE, Pool
+from pipeline.cluster.dask.pool import Pool
+from pipeline.cluster.dask.scattering import WORKER_GONE, scatter
 from pipeline.cluster.progress import Progress, Stages, by_stage
 
 UPDATE_SECONDS = 1.0
@@ -94,7 +95,7 @@ class Backlog:
         _trim(markers, count)
         if keys := _keys(stage, count - len(markers)):
             with suppress(*WORKER_GONE):
-                markers += (await self._pool.scatter(dict.fromkeys(keys, 0), worker)).values()
+                markers += (await scatter(self._pool.client, dict.fromkeys(keys, 0), worker)).values()
 
 
 def _keys(name: str, count: int) -> list[str]:

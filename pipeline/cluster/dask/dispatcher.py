@@ -18,7 +18,9 @@ from distributed import Future, KilledWorker
 from pipeline.base.role import Tag
 from pipeline.cluster import worker_process
 from pipeline.cluster.calls import Call, StepFailure
-from pipeline.cluster.dask.pool import WORKER_GONE, Pool, Wanted, WorkerHandle
+from pipeline.cluster.dask.handles import WorkerHandle
+from pipeline.cluster.dask.pool import Pool, Wanted
+from pipeline.cluster.dask.scattering import WORKER_GONE, scatter
 from pipeline.cluster.dask.watchdog import restart_if_leaking, watch_task
 from pipeline.cluster.gpus.checks import HealthCheck, check_failure
 from pipeline.cluster.jobs import Shared, Step, WorkerLost
@@ -238,13 +240,13 @@ class Dispatcher:
         """Keep one key of each name alive. Whenever a name has no task left, the scheduler leaks 5 kB of statistics."""
         if not any(name in other.copies for other in self.pool.handles.values()):
             key = f"{name}-{uuid.uuid4().hex}"
-            handle.copies[name] = (await self.pool.scatter({key: 0}, handle.address, timeout=600))[key]
+            handle.copies[name] = (await scatter(self.pool.client, {key: 0}, handle.address, timeout=600))[key]
 
     async def _copy_on(self, handle: WorkerHandle, shared: Shared) -> Future:
         """Each worker has a copy under its own key, which Dask removes even if the driver is killed."""
         if shared not in handle.copies:
             key = f"data-{uuid.uuid4().hex}"
-            copies = await self.pool.scatter({key: shared.pickled}, handle.address, timeout=600)
+            copies = await scatter(self.pool.client, {key: shared.pickled}, handle.address, timeout=600)
             handle.copies[shared] = copies[key]
         return handle.copies[shared]
 

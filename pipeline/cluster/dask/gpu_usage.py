@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pipeline.cluster.dask.pool import Pool, WorkerHandle
+from pipeline.cluster.dask.handles import WorkerHandle
+from pipeline.cluster.dask.pool import Pool
 
 SAMPLE_SECONDS = 0.25
 

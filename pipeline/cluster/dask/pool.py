@@ -7,17 +7,18 @@ import queue
 import time
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pipeline.base.messages import plain_list
 from pipeline.base.role import Device, Tag
 from pipeline.cluster import worker_health, worker_process
-from pipeline.cluster.jobs import Shared, WorkerInfo
+from pipeline.cluster.dask.handles import WorkerHandle
+from pipeline.cluster.jobs import WorkerInfo
 from pipeline.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from distributed import Client, Future
+    from distributed import Client
 
 POLL_SECONDS = 0.25
 _TICKS_WHEN_SETTLED = 4  # between two polls, each of which costs the driver a few small fits
@@ -32,35 +33,7 @@ _UNEXPLAINED = "died: it was killed, perhaps for lack of memory, or its code end
 _GONE = "has left the cluster: its job has ended, or its machine cannot be reached"
 _ADD_WORKERS = "Add some: `manyfit cluster --scheduler ADDRESS`."
 
-WORKER_GONE = (OSError, KeyError)  # from `scatter`, before and after the scheduler has noticed
-
 Wanted = Callable[[WorkerInfo], bool]
-
-
-@dataclass(eq=False)
-class WorkerHandle:
-    """One life of one worker."""
-
-    address: str
-    about: worker_process.WorkerDetails
-    death: asyncio.Future[worker_health.Exit]
-    busy: bool = False
-    step: str = ""  # the name and the key of the last task that we gave it
-    task: str = ""
-    is_behind_another: bool = False  # that task waits for one of another run
-    restart_reason: str = ""  # if we have ended it
-    memory_peaks: list[int] = field(default_factory=list)  # since it was last given new data or a new kind of step
-    steps_seen: set[str] = field(default_factory=set)
-    copies: dict[Shared | str, "Future"] = field(default_factory=dict)  # shared values, and anchors by step name
-    healthy: set[Tag | None] = field(default_factory=set)
-
-    @property
-    def info(self) -> WorkerInfo:
-        return self.about.info
-
-    @property
-    def process(self) -> worker_health.WorkerProcess:
-        return self.about.process
 
 
 @dataclass(eq=False)
@@ -113,7 +86,7 @@ class Pool:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for handle in self.handles.values():
-            self._drop_copies(handle)
+            handle.drop_copies()
 
     def serving(self, tag: Tag | None, device: Device) -> Wanted:
         def serves(info: WorkerInfo) -> bool:
@@ -149,16 +122,6 @@ class Pool:
     async def ask(self, address: str, function: Callable[..., Any], *args: Any) -> Any:
         """Call a quick function on a worker's or a nanny's event loop, beside whatever task it runs."""
         return (await self.client.run(function, *args, workers=[address]))[address]
-
-    async def scatter(self, values: dict[str, Any], address: str, **options: Any) -> dict[str, "Future"]:
-        """Dask keeps the values of a cancelled scatter while the client lives, so it is left to end, and undone."""
-        sending = asyncio.create_task(self.client.scatter(values, workers=[address], **options))
-        try:
-            await asyncio.wait([sending])
-        except asyncio.CancelledError:
-            sending.add_done_callback(_release_scattered)
-            raise
-        return sending.result()
 
     async def keep_polling(self) -> None:
         try:
@@ -219,7 +182,7 @@ class Pool:
     def mark_dead(self, handle: WorkerHandle) -> None:
         if self.handles.get(handle.address) is handle:
             del self.handles[handle.address]
-            self._drop_copies(handle)
+            handle.drop_copies()
             self._restarting[handle] = time.monotonic() + RESTART_SECONDS
             self.spawn(self._diagnose_exit(handle))
 
@@ -335,17 +298,6 @@ class Pool:
                 asking = self.ask(handle.process.nanny, worker_health.after_exit, handle.process.crash_log)
                 return await asyncio.wait_for(asking, 5)
         return None
-
-    @staticmethod
-    def _drop_copies(handle: WorkerHandle) -> None:
-        while handle.copies:
-            handle.copies.popitem()[1].release()
-
-
-def _release_scattered(sending: asyncio.Task[dict[str, "Future"]]) -> None:
-    if not sending.cancelled() and sending.exception() is None:
-        for future in sending.result().values():
-            future.release()
 
 
 def incompatible(who: str, problem: str) -> InputError:

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from pipeline.base.messages import gigabytes
 from pipeline.cluster import worker_health
-from pipeline.cluster.dask.pool import Pool, WorkerHandle
+from pipeline.cluster.dask.handles import WorkerHandle
+from pipeline.cluster.dask.pool import Pool
 from pipeline.cluster.worker_health import WorkerProcess
 
 LOOK_SECONDS = 1.0
