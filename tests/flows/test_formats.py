@@ -48,7 +48,7 @@ def test_stores_of_format_3_predict_what_they_did(name):
     assert_predicts_as_it_did(FORMAT_3 / name)
 
 
-@pytest.mark.parametrize("name", ["own", "pickled", "wrapped"])
+@pytest.mark.parametrize("name", ["categories", "own", "pickled", "wrapped"])
 def test_a_users_estimator_of_format_3_predicts_what_it_did(name):
     skip_before("scikit-learn", "1.9", NEWER_FILES)
     assert_predicts_as_it_did(FORMAT_3 / name, trust_code=True)

@@ -14,6 +14,7 @@ from sklearn.compose import TransformedTargetRegressor, make_column_selector, ma
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import pipeline
 
@@ -72,7 +73,7 @@ def days(count):
 
 
 def features(folder, cluster):
-    for write in (networks_and_trees, groups, estimators, nights, inputs):
+    for write in (networks_and_trees, groups, estimators, categories, nights, inputs):
         write(folder, cluster)
 
 
@@ -114,6 +115,15 @@ def estimators(folder, cluster):
     sales = pd.read_csv(FLOWS / "sales.csv")
     train(folder / "own", f"{FLOWS / 'columns.py'}:by_name", sales, "sales", cluster, time="day")
     record(folder / "own", sales[:12].drop(columns="sales"))
+
+
+def categories(folder, cluster):
+    """The probe of such a model has a table of each column's categories."""
+    rows = table(80, 0)[["a", "site", "y"]].astype({"site": "category"})
+    rows["size"] = pd.Categorical.from_codes(rows.index % 3, [30, 10, 20], ordered=True)
+    columns = make_column_transformer((OneHotEncoder(), ["site", "size"]), remainder="passthrough")
+    pipeline.train(make_pipeline(columns, Ridge()), rows, "y", store=folder / "categories", client=cluster)
+    record(folder / "categories", rows[:12].drop(columns="y"))
 
 
 def nights(folder, cluster):
