@@ -32,6 +32,7 @@ class _Importer(MetaPathFinder, Loader):
 
     def __init__(self, code: Code) -> None:
         self.code = code  # with any files that turn out to be imported too
+        self.imports = code.imports  # not in `find_spec`: parsing may import a module, which would ask us again
         self.paths = {name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): name for name in code.files}
         self.paths[code.module] = self.paths.pop(code.entry.removesuffix(".py"))
         for folder in {parent for name in code.files for parent in PurePosixPath(name).parents[:-1]}:
@@ -54,7 +55,7 @@ class _Importer(MetaPathFinder, Loader):
     def _is_on_disk(self, name: str) -> bool:
         """Whether it is a module beside the others that was not gathered, since its name is computed."""
         top = name.partition(".")[0]
-        is_users = top in self.paths if top != name else name in self.code.imports and name != "pipeline"
+        is_users = top in self.paths if top != name else name in self.imports and name != "pipeline"
         stem = name.replace(".", "/")
         for file in (f"{stem}/__init__.py", f"{stem}.py") if is_users else ():
             if self.code.on_disk(file) is not None:
@@ -67,6 +68,7 @@ class _Importer(MetaPathFinder, Loader):
         file = self.paths[module.__name__]
         if file not in self.code.files and (late := self.code.on_disk(file)) is not None:
             self.code = self.code.with_files({file: late})
+            self.imports = self.code.imports
         source = self.code.files.get(file, "")
         # TensorFlow's autograph reads source through linecache; it must get this text, not the disk's.
         linecache.cache[module.__file__] = (len(source), None, source.splitlines(keepends=True), module.__file__)

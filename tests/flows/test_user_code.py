@@ -1,5 +1,7 @@
 """Users' code: what counts as a change to it, and that it never meets another's modules."""
 
+import ast
+import importlib
 import json
 import os
 import shutil
@@ -14,6 +16,8 @@ import pytest
 import pipeline
 from pipeline.base.installed import is_installed
 from pipeline.cluster.serialization import pack
+from pipeline.models import user_code
+from pipeline.models.sources import Code
 from tests.flows.support import ESTIMATORS, command, predictions_of
 
 CONSTANT = """
@@ -185,3 +189,15 @@ def test_fit_timeout_leaves_out_imports_and_holds_right_after_them(cli, cluster,
     assert cli("train", *MODEL, "--fit-timeout", 1, "--store", "store").summary["models"]["m"]["failed"] == 0
     write("model/mine.py", source(seconds=0, then="sum(range(10**15))"))  # which holds the GIL
     assert "took longer than --fit-timeout" in cli("cv", *MODEL, "--fit-timeout", 1, "--splits", 1, code=1).err
+
+
+def test_code_loads_where_reading_it_imports_a_module(tmp_path, monkeypatch):
+    """As `ast.unparse` does on its first call, from Python 3.14 on."""
+    write(tmp_path / "lazily_needed.py", "")
+    write(tmp_path / "library.py", "VALUE = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    unparse = ast.unparse
+    monkeypatch.setattr(ast, "unparse", lambda node: importlib.import_module("lazily_needed") and unparse(node))
+    code = Code("mine.py", {"mine.py": "import library\nVALUE = library.VALUE + int('1')"}, "stored")
+    with user_code.running(code):
+        assert user_code.load(code).VALUE == 8
