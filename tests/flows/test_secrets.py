@@ -1,6 +1,5 @@
 """What is shown, stored and exported holds no secret, no file and no training row that it can do without."""
 
-import io
 import json
 import shutil
 import sys
@@ -20,6 +19,7 @@ import manyfit
 from pipeline.base.redaction import redacted, secrets_in, source_has_secret
 from pipeline.models.sources import gather
 from pipeline.stages.probe_rows import made_up_rows
+from pipeline.stages.probes import check_probe
 from pipeline.store.model_store import Store
 from pipeline.store.model_version import Version
 from tests.flows.support import command, run_export
@@ -242,7 +242,9 @@ def test_a_probe_holds_no_training_row_and_still_notices_a_change(tmp_path, monk
     steps = (OneHotEncoder(), ["ward", "blood"]), (TfidfVectorizer(min_df=5), "note"), ("passthrough", ["dose"])
     manyfit.train(make_pipeline(make_column_transformer(*steps), Ridge()), frame, y, store=tmp_path)
     [saved] = Version.read(Store(tmp_path)).artifact(None).stages
-    probe = pd.read_parquet(io.BytesIO(saved.files["parquet"])).set_axis(frame.columns, axis=1)
+    asked = []
+    check_probe(saved, lambda rows: asked.append(rows) or saved.arrays["probe"])
+    [probe] = asked
     real = [name for name in frame if set(probe[name]) & set(frame[name])]
     assert (real, set(probe.note)) == (["ward", "blood"], {"feels ill said x"})
     assert not any("mail.example" in name for name in probe.mail.cat.categories)
