@@ -54,16 +54,17 @@ def _rows_in(saved: SavedStage) -> Any:
 
 
 def _saved_frame(rows: pd.DataFrame) -> SavedStage:
-    """Parquet keeps only categories of text, so a column of categories goes as its codes, and they go as a table."""
+    """Parquet keeps only categories of text, so a column of others goes as its codes, and they go as a table."""
     table = rows.set_axis(list(map(str, range(rows.shape[1]))), axis=1)
     categorical = {place: column.cat for place, column in table.select_dtypes("category").items()}
+    coded = {place: column for place, column in categorical.items() if column.categories.inferred_type != "string"}
     about = {
         "columns": rows.columns.tolist(),
         "objects": np.flatnonzero(rows.dtypes.map(pd.api.types.is_object_dtype)).tolist(),
-        "ordered": {place: column.ordered for place, column in categorical.items()},
+        "ordered": {place: column.ordered for place, column in coded.items()},
     }
-    tables = {f"{place}.parquet": pd.DataFrame({place: column.categories}) for place, column in categorical.items()}
-    tables["parquet"] = table.assign(**{place: column.codes for place, column in categorical.items()})
+    tables = {f"{place}.parquet": pd.DataFrame({place: column.categories}) for place, column in coded.items()}
+    tables["parquet"] = table.assign(**{place: column.codes for place, column in coded.items()})
     return SavedStage({"probe": about}, files={suffix: each.to_parquet() for suffix, each in tables.items()})
 
 

@@ -118,7 +118,7 @@ def estimators(folder, cluster):
 
 
 def categories(folder, cluster):
-    """The probe of such a model has a table of each column's categories."""
+    """The probe of such a model has tables of categories."""
     rows = table(80, 0)[["a", "site", "y"]].astype({"site": "category"})
     rows["size"] = pd.Categorical.from_codes(rows.index % 3, [30, 10, 20], ordered=True)
     columns = make_column_transformer((OneHotEncoder(), ["site", "size"]), remainder="passthrough")
